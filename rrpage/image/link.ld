@@ -1,0 +1,18 @@
+/* One flat, read-only image at the address that src/layout.rs gives. */
+ENTRY(rr_entry)
+SECTIONS {
+    . = 0x551000000000;
+    .image : {
+        KEEP(*(.rr.entry))
+        . = ALIGN(0x1000);
+        KEEP(*(.rr.page))
+        . = ALIGN(0x1000);
+        KEEP(*(.rr.text))
+        *(.text .text.*)
+        *(.rodata .rodata.* .data.rel.ro .data.rel.ro.* .got .got.*)
+    }
+    .writable : { *(.data .data.* .bss .bss.*) }
+    /DISCARD/ : { *(.eh_frame .eh_frame_hdr .gcc_except_table* .note.* .comment) }
+}
+ASSERT(SIZEOF(.writable) == 0, "rrpage cannot have mutable statics: its image is read-only")
+ASSERT(SIZEOF(.image) <= 0x100000, "rrpage has outgrown layout::IMAGE")

@@ -1,0 +1,39 @@
+//! Where Backspin's own memory lies in a traced process.
+
+use trace_format::{Addr, PAGE_SIZE, Span};
+
+const MIB: u64 = 1 << 20;
+const GIB: u64 = 1 << 30;
+
+/// Just below where the kernel loads position-independent executables: a range that every
+/// sanitizer leaves to the application, and that the kernel does not hand out unasked.
+const BASE: Addr = Addr(0x5510_0000_0000);
+
+const fn region(offset: u64, length: u64) -> Span {
+    Span { start: BASE.offset(offset), length }
+}
+
+/// All that follows. None of it is the program's state, and it differs between record and replay.
+pub const RESERVED: Span = region(0, 64 * GIB);
+
+/// Stubs jump here in place of a `syscall`, with the address after that instruction in `rcx` and
+/// nothing in `r11`. Traces contain stubs, so this address and convention never change.
+pub const ENTRY: Addr = BASE;
+
+/// This crate's code and constants.
+pub const IMAGE: Span = region(0, MIB);
+
+/// The seccomp filters let a syscall through only if it is made from here.
+pub const RR_PAGE: Span = region(PAGE_SIZE, PAGE_SIZE);
+
+/// Memory of one address space. Its first word is the address at which [`ENTRY`] continues.
+pub const PRIVATE: Span = region(MIB, GIB - MIB);
+
+/// Replay only: the counting executor's code and data.
+pub const CODE_CACHE: Span = region(GIB, GIB);
+
+/// Recording only: memory that the supervisor and all tracees share.
+pub const ARENA: Span = region(2 * GIB, 14 * GIB);
+
+/// Recording only: room for the outputs of calls too large for a thread's own scratch space.
+pub const LARGE_SCRATCH: Span = region(16 * GIB, 48 * GIB);

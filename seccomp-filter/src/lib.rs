@@ -1,0 +1,2 @@
+//! The classic-BPF programs that Backspin installs.
+#![no_std]

@@ -1,0 +1,7 @@
+//! Backspin: a record-and-replay debugger for Linux x86-64.
+
+mod sys;
+
+mod tracee;
+
+fn main() {}

@@ -1,0 +1,11 @@
+//! Kernel interfaces that `rustix` lacks or leaves unsafe. The supervisor's `unsafe` lives here.
+#![allow(unsafe_code)]
+
+pub mod process;
+pub mod ptrace;
+
+use std::io;
+
+fn checked(result: Result<usize, syscalls::Errno>) -> io::Result<usize> {
+    result.map_err(|errno| io::Error::from_raw_os_error(errno.into_raw()))
+}

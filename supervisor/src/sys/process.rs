@@ -1,0 +1,111 @@
+//! Starting, signalling and waiting for processes.
+
+use std::ffi::{CStr, CString, c_char};
+use std::time::Duration;
+use std::{io, ptr};
+
+use linux_raw_sys::general::{__WALL, __WNOTHREAD, SIG_BLOCK, SIG_SETMASK, SIGCHLD, WNOHANG};
+use linux_raw_sys::ptrace::{
+    SECCOMP_FILTER_FLAG_SPEC_ALLOW, SECCOMP_SET_MODE_FILTER, sock_filter, sock_fprog,
+};
+use syscalls::{Sysno, syscall};
+
+use super::checked;
+
+/// Runs `child` in a new process, which exits with the status that it returns.
+///
+/// Other threads do not exist in the child, so `child` must take no lock and must not allocate.
+pub fn fork(child: impl FnOnce() -> i32) -> io::Result<i32> {
+    // SAFETY: the child has its own copy of memory, and never returns from this function.
+    match checked(unsafe { syscall!(Sysno::clone, SIGCHLD, 0, 0, 0, 0) })? {
+        0 => {
+            let status = child();
+            loop {
+                // SAFETY: ending the process touches no memory.
+                let _ = unsafe { syscall!(Sysno::exit_group, status) };
+            }
+        }
+        pid => Ok(pid as i32),
+    }
+}
+
+/// Strings in the form that `execve` takes, prepared ahead of a [`fork`].
+pub struct StringArray {
+    _strings: Vec<CString>,
+    pointers: Vec<*const c_char>,
+}
+
+impl StringArray {
+    pub fn new(strings: Vec<CString>) -> Self {
+        let pointers = strings.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect();
+        Self { _strings: strings, pointers }
+    }
+}
+
+/// Returns only on failure.
+pub fn execve(path: &CStr, arguments: &StringArray, environment: &StringArray) -> io::Error {
+    let (arguments, environment) = (arguments.pointers.as_ptr(), environment.pointers.as_ptr());
+    // SAFETY: the kernel only reads these arrays, which are terminated and whose strings are alive.
+    let result = unsafe { syscall!(Sysno::execve, path.as_ptr(), arguments, environment) };
+    checked(result).err().unwrap_or(io::ErrorKind::Other.into())
+}
+
+/// Installs a seccomp filter on the calling thread, leaving speculation mitigations as they are.
+pub fn install_filter(program: &[sock_filter]) -> io::Result<()> {
+    let program = sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() };
+    let flags = SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+    // SAFETY: the kernel only reads the program, within the length given.
+    checked(unsafe { syscall!(Sysno::seccomp, SECCOMP_SET_MODE_FILTER, flags, &raw const program) })
+        .map(drop)
+}
+
+pub fn signal_thread(tid: i32, signal: u32) -> io::Result<()> {
+    // SAFETY: it takes no pointer.
+    checked(unsafe { syscall!(Sysno::tkill, tid, signal) }).map(drop)
+}
+
+pub fn signal_process(pid: i32, signal: u32) -> io::Result<()> {
+    assert!(pid > 0);
+    // SAFETY: it takes no pointer.
+    checked(unsafe { syscall!(Sysno::kill, pid, signal) }).map(drop)
+}
+
+/// The next change of state of `tid`, or of any child or tracee of this thread where that is -1.
+pub fn wait(tid: i32, block: bool) -> io::Result<Option<(i32, i32)>> {
+    let flags = __WALL | __WNOTHREAD | if block { 0 } else { WNOHANG };
+    let mut status = 0i32;
+    loop {
+        // SAFETY: the kernel writes one `int` to `status`.
+        match checked(unsafe { syscall!(Sysno::wait4, tid, &raw mut status, flags, 0) }) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            result => return result.map(|tid| (tid != 0).then_some((tid as i32, status))),
+        }
+    }
+}
+
+/// Blocks these signals in the calling thread, and returns the mask from before.
+pub fn block_signals(mask: u64) -> io::Result<u64> {
+    change_signal_mask(SIG_BLOCK, mask)
+}
+
+pub fn set_signal_mask(mask: u64) -> io::Result<u64> {
+    change_signal_mask(SIG_SETMASK, mask)
+}
+
+fn change_signal_mask(how: u32, mask: u64) -> io::Result<u64> {
+    let mut old = 0u64;
+    // SAFETY: the kernel reads `mask` and writes `old`, eight bytes each.
+    checked(unsafe { syscall!(Sysno::rt_sigprocmask, how, &raw const mask, &raw mut old, 8) })?;
+    Ok(old)
+}
+
+/// Takes one of the blocked signals in `mask`, waiting no longer than `timeout` for it.
+pub fn take_signal(mask: u64, timeout: Duration) -> Option<[u8; 128]> {
+    let timeout = [timeout.as_secs(), timeout.subsec_nanos().into()];
+    let mut info = [0u8; 128];
+    // SAFETY: the kernel reads `mask` and `timeout`, and writes one `siginfo_t` of 128 bytes.
+    let result = unsafe {
+        syscall!(Sysno::rt_sigtimedwait, &raw const mask, &raw mut info, &raw const timeout, 8)
+    };
+    result.is_ok().then_some(info)
+}

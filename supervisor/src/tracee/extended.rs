@@ -1,0 +1,36 @@
+//! Floating-point and vector registers.
+
+use std::arch::x86_64::__cpuid_count;
+use std::sync::LazyLock;
+
+/// The size of an area that holds every component that the kernel has enabled.
+static AREA_SIZE: LazyLock<usize> = LazyLock::new(|| __cpuid_count(0xd, 0).ebx as usize);
+
+/// An `xsave` area in the standard layout, as ptrace gives and takes it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ExtendedState(Vec<u8>);
+
+impl ExtendedState {
+    pub const MAX_SIZE: usize = 16 << 10;
+
+    pub fn from_area(area: Vec<u8>) -> Self {
+        Self(area)
+    }
+
+    /// The inverse of [`Self::trimmed`].
+    pub fn from_trimmed(bytes: &[u8]) -> Self {
+        let mut area = bytes.to_vec();
+        area.resize(*AREA_SIZE, 0);
+        Self(area)
+    }
+
+    pub fn area(&self) -> &[u8] {
+        &self.0
+    }
+
+    /// The form that a trace holds: without trailing zeros.
+    pub fn trimmed(&self) -> &[u8] {
+        let length = self.0.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1);
+        &self.0[..length]
+    }
+}

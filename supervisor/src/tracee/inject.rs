@@ -1,0 +1,76 @@
+//! Making a stopped task run a syscall, or a routine of `rrpage`, for the supervisor.
+
+use std::io;
+
+use linux_raw_sys::errno::ESRCH;
+use syscalls::Sysno;
+use trace_format::Registers;
+
+use super::{Resume, Signal, Stop, Task, image};
+
+impl Task {
+    /// Runs a syscall in the task, whose registers, memory and signal mask end up as they were.
+    /// Whatever stop it was in, it is in a [`Stop::Seccomp`] afterwards: when resumed, it runs the
+    /// syscall that `orig_rax` names, if any.
+    pub fn inject(self, call: Sysno, args: &[u64]) -> io::Result<u64> {
+        let mut all_args = [0; 6];
+        all_args[..args.len()].copy_from_slice(args);
+        let result = self.run_to_doorbell(|registers| {
+            registers.rip = image::INJECT.0;
+            registers.rax = call.id() as u64;
+            registers.set_syscall_args(all_args);
+        })?;
+        match result as i64 {
+            errno @ -4095..0 => Err(io::Error::from_raw_os_error(-errno as i32)),
+            _ => Ok(result),
+        }
+    }
+
+    /// Runs the task from the registers that `prepare` sets until it rings the doorbell, and
+    /// returns its `rdi` there. It leaves the task as [`Self::inject`] does.
+    pub fn run_to_doorbell(self, prepare: impl FnOnce(&mut Registers)) -> io::Result<u64> {
+        let saved = self.registers()?;
+        let mask = self.signal_mask()?;
+        let mut registers = saved.normalized();
+        prepare(&mut registers);
+        self.set_registers(&registers)?;
+        self.set_signal_mask(!Signal::FAULTS)?;
+
+        let mut postponed = Vec::new();
+        let mut job_stopped = false;
+        let result = loop {
+            self.resume(Resume::Continue)?;
+            match self.wait()? {
+                Stop::Seccomp => {
+                    let registers = self.registers()?;
+                    if registers.ip() == image::DOORBELL_RUNG {
+                        break registers.rdi;
+                    }
+                }
+                Stop::Signal(signal) if self.signal_info()?.is_fault() => {
+                    let address = self.registers()?.ip();
+                    return Err(io::Error::other(format!(
+                        "injected code got {signal} at {address}"
+                    )));
+                }
+                Stop::Signal(signal) => postponed.push(signal),
+                Stop::GroupStop(_) => job_stopped = true,
+                Stop::Exiting => {
+                    self.resume(Resume::Continue)?;
+                    return Err(io::Error::from_raw_os_error(ESRCH as i32));
+                }
+                Stop::Dead(_) => return Err(io::Error::from_raw_os_error(ESRCH as i32)),
+                Stop::SyscallExit | Stop::Spawned | Stop::Exec | Stop::Interrupted => {}
+            }
+        };
+
+        self.set_registers(&saved)?;
+        self.set_signal_mask(mask)?;
+        postponed.into_iter().try_for_each(|signal| self.send(signal))?;
+        if job_stopped {
+            // Makes the kernel report the job-control stop again.
+            self.interrupt()?;
+        }
+        Ok(result)
+    }
+}

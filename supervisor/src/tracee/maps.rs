@@ -1,0 +1,49 @@
+//! `/proc/PID/maps`.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::{fs, io};
+
+use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
+use trace_format::{Addr, Span};
+
+use super::Task;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mapping {
+    pub range: Span,
+    /// `PROT_*` bits.
+    pub protection: u32,
+    pub shared: bool,
+    pub offset: u64,
+    /// Zero for private anonymous memory.
+    pub inode: u64,
+    /// A path, a label such as `[stack]`, or nothing.
+    pub name: PathBuf,
+}
+
+/// The task's mappings, in order of address.
+pub fn read(task: Task) -> io::Result<Vec<Mapping>> {
+    Ok(fs::read(task.proc_path("maps"))?.split(|byte| *byte == b'\n').filter_map(parse).collect())
+}
+
+pub fn parse(line: &[u8]) -> Option<Mapping> {
+    let mut fields = line.splitn(6, |byte| *byte == b' ');
+    let mut text = || str::from_utf8(fields.next()?).ok();
+    let hex = |digits| u64::from_str_radix(digits, 16).ok();
+    let (start, end) = text()?.split_once('-')?;
+    let (flags, offset, _device, inode) = (text()?, text()?, text()?, text()?);
+    let protection = [('r', PROT_READ), ('w', PROT_WRITE), ('x', PROT_EXEC)]
+        .into_iter()
+        .filter_map(|(letter, bit)| flags.contains(letter).then_some(bit))
+        .sum();
+    Some(Mapping {
+        range: Span::between(Addr(hex(start)?), Addr(hex(end)?)),
+        protection,
+        shared: flags.ends_with('s'),
+        offset: hex(offset)?,
+        inode: inode.parse().ok()?,
+        name: OsStr::from_bytes(fields.next().unwrap_or_default().trim_ascii_start()).into(),
+    })
+}

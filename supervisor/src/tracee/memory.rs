@@ -1,0 +1,61 @@
+//! A tracee's memory.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use linux_raw_sys::errno::EFAULT;
+use trace_format::Addr;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::Task;
+use crate::sys::ptrace;
+
+/// One address space, whatever the protection of its pages. The handle outlives the task that it
+/// was opened through, for as long as any task uses the space.
+pub struct Memory(File);
+
+impl Memory {
+    pub fn open(task: Task) -> io::Result<Self> {
+        File::options().read(true).write(true).open(task.proc_path("mem")).map(Self)
+    }
+
+    /// Reads up to the first unmapped page, and returns how much that was.
+    pub fn peek(&self, address: Addr, into: &mut [u8]) -> usize {
+        self.0.read_at(into, address.0).unwrap_or(0)
+    }
+
+    /// Fails on shared mappings that are not writable.
+    pub fn poke(&self, address: Addr, bytes: &[u8]) -> io::Result<()> {
+        self.0.write_all_at(bytes, address.0)
+    }
+}
+
+/// Access with the program's own rights, which is also the faster kind.
+impl Task {
+    /// Reads up to the first unreadable page, and returns how much that was.
+    pub fn read_some(self, address: Addr, into: &mut [u8]) -> io::Result<usize> {
+        match ptrace::read_memory(self.0, address.0, into) {
+            Err(error) if error.raw_os_error() == Some(EFAULT as i32) => Ok(0),
+            result => result,
+        }
+    }
+
+    pub fn read(self, address: Addr, into: &mut [u8]) -> io::Result<()> {
+        whole(ptrace::read_memory(self.0, address.0, into)?, into.len())
+    }
+
+    pub fn read_value<T: FromBytes + IntoBytes>(self, address: Addr) -> io::Result<T> {
+        let mut value = T::new_zeroed();
+        self.read(address, value.as_mut_bytes())?;
+        Ok(value)
+    }
+
+    pub fn write(self, address: Addr, bytes: &[u8]) -> io::Result<()> {
+        whole(ptrace::write_memory(self.0, address.0, bytes)?, bytes.len())
+    }
+}
+
+fn whole(done: usize, wanted: usize) -> io::Result<()> {
+    if done == wanted { Ok(()) } else { Err(io::Error::from_raw_os_error(EFAULT as i32)) }
+}

@@ -1,0 +1,14 @@
+//! A traced thread and its memory, as both the recorder and the replayer see them.
+
+mod extended;
+pub mod image;
+mod inject;
+pub mod maps;
+mod memory;
+mod signal;
+mod task;
+
+pub use extended::ExtendedState;
+pub use memory::Memory;
+pub use signal::{Signal, SignalInfo};
+pub use task::{Resume, Stop, Task, is_gone};

@@ -1,0 +1,84 @@
+//! Signal numbers and `siginfo_t`.
+
+use std::fmt;
+
+use linux_raw_sys::general as kernel;
+use trace_format::Addr;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Signal(pub u8);
+
+macro_rules! signals {
+    ($($name:ident)*) => {
+        #[allow(dead_code, reason = "the list is whole so that every signal has a name")]
+        impl Signal {
+            $(pub const $name: Self = Self(kernel::$name as u8);)*
+        }
+
+        impl fmt::Display for Signal {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                match *self {
+                    $(Self::$name => f.write_str(stringify!($name)),)*
+                    Self(number) => write!(f, "SIG{number}"),
+                }
+            }
+        }
+    };
+}
+
+signals! {
+    SIGHUP SIGINT SIGQUIT SIGILL SIGTRAP SIGABRT SIGBUS SIGFPE SIGKILL SIGUSR1 SIGSEGV SIGUSR2
+    SIGPIPE SIGALRM SIGTERM SIGSTKFLT SIGCHLD SIGCONT SIGSTOP SIGTSTP SIGTTIN SIGTTOU SIGURG
+    SIGXCPU SIGXFSZ SIGVTALRM SIGPROF SIGWINCH SIGIO SIGPWR SIGSYS
+}
+
+impl Signal {
+    /// The signals that an instruction can raise, as a mask.
+    pub const FAULTS: u64 =
+        Self::mask(&[Self::SIGILL, Self::SIGTRAP, Self::SIGBUS, Self::SIGFPE, Self::SIGSEGV]);
+
+    /// Its bit in a signal mask.
+    pub const fn bit(self) -> u64 {
+        1 << (self.0.wrapping_sub(1) % 64)
+    }
+
+    pub const fn mask(signals: &[Self]) -> u64 {
+        match signals {
+            [] => 0,
+            [first, rest @ ..] => first.bit() | Self::mask(rest),
+        }
+    }
+}
+
+/// The kernel's `siginfo_t`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SignalInfo(pub [u8; 128]);
+
+impl SignalInfo {
+    fn field<const N: usize>(&self, offset: usize) -> [u8; N] {
+        std::array::from_fn(|index| self.0[offset + index])
+    }
+
+    pub fn signal(&self) -> Signal {
+        Signal(self.0[0])
+    }
+
+    pub fn code(&self) -> i32 {
+        i32::from_ne_bytes(self.field(8))
+    }
+
+    /// For a signal that a process sent.
+    pub fn sender(&self) -> i32 {
+        i32::from_ne_bytes(self.field(16))
+    }
+
+    /// For a fault.
+    pub fn address(&self) -> Addr {
+        Addr(u64::from_ne_bytes(self.field(16)))
+    }
+
+    /// Whether the thread's own instruction raised it.
+    pub fn is_fault(&self) -> bool {
+        self.signal().bit() & Signal::FAULTS != 0 && self.code() > 0
+    }
+}

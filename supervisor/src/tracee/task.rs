@@ -1,0 +1,201 @@
+//! One traced kernel thread.
+
+use std::{fmt, io};
+
+use linux_raw_sys::elf_uapi::{NT_PRSTATUS, NT_X86_XSTATE};
+use linux_raw_sys::ptrace as kernel;
+use trace_format::Registers;
+use zerocopy::IntoBytes;
+
+use super::{ExtendedState, Signal, SignalInfo};
+use crate::sys::process;
+use crate::sys::ptrace::{self, Command, Item};
+
+/// `offsetof(struct user, u_debugreg)`.
+const DEBUG_REGISTERS: usize = 848;
+
+/// A thread that this thread traces. `SIGKILL` can end it at any moment, even during a stop, so any
+/// request may fail with an error for which [`is_gone`] holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Task(pub i32);
+
+/// Why a task stopped, or how it ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// At the start of a syscall that the filter traps.
+    Seccomp,
+    /// At the end of a syscall, after [`Resume::ToSyscallExit`].
+    SyscallExit,
+    /// About to receive a signal.
+    Signal(Signal),
+    /// Inside `fork`, `vfork` or `clone`; the event message is the new tid.
+    Spawned,
+    /// Inside a successful `exec`; the event message is the former tid.
+    Exec,
+    /// About to die; the event message is the status.
+    Exiting,
+    /// Interrupted by the tracer, newly attached, or continued after job control.
+    Interrupted,
+    /// Stopped by job control.
+    GroupStop(Signal),
+    /// Dead, with this `wait` status.
+    Dead(i32),
+}
+
+impl Stop {
+    fn from_status(status: i32) -> Self {
+        if status & 0xff != 0x7f {
+            return Self::Dead(status);
+        }
+        let signal = Signal((status >> 8) as u8);
+        match (status >> 16) as u32 {
+            0 if signal.0 & 0x80 != 0 => Self::SyscallExit,
+            0 => Self::Signal(signal),
+            kernel::PTRACE_EVENT_SECCOMP => Self::Seccomp,
+            kernel::PTRACE_EVENT_EXEC => Self::Exec,
+            kernel::PTRACE_EVENT_EXIT => Self::Exiting,
+            kernel::PTRACE_EVENT_STOP if signal == Signal::SIGTRAP => Self::Interrupted,
+            kernel::PTRACE_EVENT_STOP => Self::GroupStop(signal),
+            _ => Self::Spawned,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resume {
+    Continue,
+    ToSyscallExit,
+    Step,
+    /// Leave it in its job-control stop, but report when that ends.
+    Listen,
+}
+
+/// Whether a request failed because the task was killed.
+pub fn is_gone(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(linux_raw_sys::errno::ESRCH as i32)
+}
+
+impl Task {
+    /// Traces a process and all that it spawns; they die with this one. `more_options` are
+    /// `PTRACE_O_*` flags.
+    pub fn seize(pid: i32, more_options: u32) -> io::Result<Self> {
+        let options = kernel::PTRACE_O_TRACESYSGOOD
+            | kernel::PTRACE_O_TRACEFORK
+            | kernel::PTRACE_O_TRACEVFORK
+            | kernel::PTRACE_O_TRACECLONE
+            | kernel::PTRACE_O_TRACEEXEC
+            | kernel::PTRACE_O_TRACESECCOMP
+            | kernel::PTRACE_O_EXITKILL
+            | more_options;
+        ptrace::command(Command::Seize, pid, 0, options as usize)?;
+        Ok(Self(pid))
+    }
+
+    pub fn wait(self) -> io::Result<Stop> {
+        let (_, status) = process::wait(self.0, true)?.ok_or(io::ErrorKind::WouldBlock)?;
+        Ok(Stop::from_status(status))
+    }
+
+    /// This task's next stop, if it has happened.
+    pub fn poll(self) -> io::Result<Option<Stop>> {
+        Ok(process::wait(self.0, false)?.map(|(_, status)| Stop::from_status(status)))
+    }
+
+    /// Any task's next stop, if there is one.
+    pub fn poll_any() -> io::Result<Option<(Self, Stop)>> {
+        Ok(process::wait(-1, false)?.map(|(tid, status)| (Self(tid), Stop::from_status(status))))
+    }
+
+    pub fn resume(self, how: Resume) -> io::Result<()> {
+        self.resume_with(how, Signal(0))
+    }
+
+    /// Resumes from a [`Stop::Signal`], delivering `signal`.
+    pub fn resume_with(self, how: Resume, signal: Signal) -> io::Result<()> {
+        let command = match how {
+            Resume::Continue => Command::Continue,
+            Resume::ToSyscallExit => Command::Syscall,
+            Resume::Step => Command::Step,
+            Resume::Listen => Command::Listen,
+        };
+        ptrace::command(command, self.0, 0, signal.0.into())
+    }
+
+    /// Asks for a [`Stop::Interrupted`]. Another stop may come first, or in its place.
+    pub fn interrupt(self) -> io::Result<()> {
+        ptrace::command(Command::Interrupt, self.0, 0, 0)
+    }
+
+    pub fn send(self, signal: Signal) -> io::Result<()> {
+        process::signal_thread(self.0, signal.0.into())
+    }
+
+    pub fn registers(self) -> io::Result<Registers> {
+        let mut registers = Registers::default();
+        ptrace::get_register_set(NT_PRSTATUS, self.0, registers.as_mut_bytes())?;
+        Ok(registers)
+    }
+
+    /// Whether it runs 32-bit code, for which the kernel offers a smaller register set.
+    pub fn is_32_bit(self) -> io::Result<bool> {
+        let mut room = [0; size_of::<Registers>()];
+        Ok(ptrace::get_register_set(NT_PRSTATUS, self.0, &mut room)? < room.len())
+    }
+
+    pub fn set_registers(self, registers: &Registers) -> io::Result<()> {
+        ptrace::set_register_set(NT_PRSTATUS, self.0, registers.as_bytes())
+    }
+
+    pub fn extended_state(self) -> io::Result<ExtendedState> {
+        let mut area = vec![0; ExtendedState::MAX_SIZE];
+        let size = ptrace::get_register_set(NT_X86_XSTATE, self.0, &mut area)?;
+        area.truncate(size);
+        Ok(ExtendedState::from_area(area))
+    }
+
+    pub fn set_extended_state(self, state: &ExtendedState) -> io::Result<()> {
+        ptrace::set_register_set(NT_X86_XSTATE, self.0, state.area())
+    }
+
+    pub fn signal_info(self) -> io::Result<SignalInfo> {
+        let mut info = [0; 128];
+        ptrace::get(Item::SignalInfo, self.0, &mut info)?;
+        Ok(SignalInfo(info))
+    }
+
+    pub fn set_signal_info(self, info: &SignalInfo) -> io::Result<()> {
+        ptrace::set(Item::SignalInfo, self.0, &info.0)
+    }
+
+    pub fn signal_mask(self) -> io::Result<u64> {
+        self.word(Item::SignalMask)
+    }
+
+    /// This also forgets a mask that `ppoll` or `sigsuspend` was about to restore.
+    pub fn set_signal_mask(self, mask: u64) -> io::Result<()> {
+        ptrace::set(Item::SignalMask, self.0, mask.as_bytes())
+    }
+
+    pub fn event_message(self) -> io::Result<u64> {
+        self.word(Item::EventMessage)
+    }
+
+    pub fn debug_register(self, index: usize) -> io::Result<u64> {
+        self.word(Item::UserWord(DEBUG_REGISTERS + 8 * index))
+    }
+
+    pub fn set_debug_register(self, index: usize, value: u64) -> io::Result<()> {
+        ptrace::command(Command::PokeUser, self.0, DEBUG_REGISTERS + 8 * index, value as usize)
+    }
+
+    fn word(self, item: Item) -> io::Result<u64> {
+        let mut word = 0u64;
+        ptrace::get(item, self.0, word.as_mut_bytes())?;
+        Ok(word)
+    }
+
+    /// The path of one of its files under `/proc`.
+    pub fn proc_path(self, name: impl fmt::Display) -> String {
+        format!("/proc/{}/{name}", self.0)
+    }
+}

@@ -1,0 +1,331 @@
+//! The events of a trace: one sequence for the whole recording, each encoded by `postcard`.
+//!
+//! Every event belongs to the thread that the latest [`Event::Switch`] named. There are two sorts:
+//!
+//! - A *stop* ([`Event::is_stop`]) says "the thread ran its own code up to here". Nothing else makes
+//!   a thread run, so the order of the stops is the schedule.
+//! - Every other event is an *effect*: something that the kernel did while the thread stood still.
+//!
+//! Variants and fields are encoded by position. Add new variants at the end and change no old one.
+
+use serde::{Deserialize, Serialize, Serializer};
+
+use crate::{Addr, ObjectId, ProcessId, Registers, ThreadId};
+
+/// The most payload that one event carries. Longer data is split over several events.
+pub const MAX_PAYLOAD: usize = 1 << 20;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Event<'a> {
+    /// The events that follow belong to this thread.
+    Switch(ThreadId),
+    /// Stop: the thread executed a `syscall` instruction. It now stands just after it, with the
+    /// number in `rax`, `rip` in `rcx` and its flags in `r11`. A call that was restarted or that
+    /// never returns has no `Return`.
+    Enter(Call),
+    /// The syscall's result, for `rax`.
+    Return(i64),
+    /// The kernel wrote to memory that the program itself could have written.
+    Write {
+        address: Addr,
+        bytes: Bytes<'a>,
+    },
+    /// Memory that the program sent to the recorder's stdout or stderr.
+    Output {
+        stream: Stream,
+        address: Addr,
+        length: u64,
+        digest: u32,
+    },
+    /// New zeroed private memory, or a view of an object. It replaces whatever was there.
+    Map {
+        range: Span,
+        protection: u32,
+        backing: Backing,
+    },
+    Unmap(Span),
+    Protect {
+        range: Span,
+        protection: u32,
+    },
+    /// `madvise` with advice that changes what the program sees, such as `MADV_DONTNEED`.
+    Advise {
+        range: Span,
+        advice: u32,
+    },
+    /// `mremap`. With `keep_source`, the old range stays mapped (`MREMAP_DONTUNMAP`).
+    Remap {
+        from: Span,
+        to: Span,
+        keep_source: bool,
+    },
+    /// A write to private memory, whatever its protection.
+    Poke {
+        address: Addr,
+        bytes: Bytes<'a>,
+    },
+    /// The recorder rerouted a syscall site through `rrpage`.
+    Detour(#[serde(borrow)] Detour<'a>),
+    /// Output that never passed through the program's memory, as with `sendfile`.
+    OutputCopy {
+        stream: Stream,
+        bytes: Bytes<'a>,
+    },
+
+    /// Introduces an object. With `stored`, the trace holds its first contents; else they are zeros.
+    Object {
+        id: ObjectId,
+        size: u64,
+        stored: bool,
+        path: Bytes<'a>,
+    },
+    /// The object changed other than by a replayed store through a mapping.
+    ObjectWrite {
+        id: ObjectId,
+        offset: u64,
+        bytes: Bytes<'a>,
+    },
+    ObjectResize {
+        id: ObjectId,
+        size: u64,
+    },
+    /// Nothing maps the object, and no later event names it.
+    ObjectRetire(ObjectId),
+
+    /// Stop: the thread reached an instruction whose result the recorder supplied. The values are
+    /// the whole of `rax`, `rbx`, `rcx` and `rdx` afterwards.
+    Instruction {
+        kind: Instruction,
+        address: Addr,
+        values: [u64; 4],
+    },
+    /// Stop: the thread's own instruction raised this signal, leaving these (normalized) registers.
+    Fault {
+        signal: u8,
+        registers: Registers,
+    },
+    /// Hashes for the next `Point` or `Checksum`, as [`Pairs`] of page address and hash.
+    PageHashes(#[serde(borrow)] Pairs<'a>),
+    /// Stop: the thread was interrupted between syscalls, in this state.
+    Point(#[serde(borrow)] Point<'a>),
+    /// The address space's memory has the hashes just given.
+    Checksum,
+    /// The thread receives a signal. If it is handled, the frame and the handler's registers follow.
+    Signal {
+        signal: u8,
+        fatal: bool,
+        info: Bytes<'a>,
+    },
+    /// Replaces the thread's registers. `extended` is an `xsave` area in the standard layout, less
+    /// its trailing zeros; where it is empty, that state stays as it is.
+    SetRegisters {
+        registers: Registers,
+        extended: Bytes<'a>,
+    },
+
+    /// The thread, which is in a syscall, made another.
+    Spawn(Spawn),
+    /// The thread's process has a new, empty address space; maps, writes and registers follow. It
+    /// is also how the first thread and process come to be. The thread's tid is now `pid`.
+    Exec(#[serde(borrow)] Exec<'a>),
+    /// The thread is gone. `status` is as `wait` gives it. A process ends with its last thread.
+    Exit {
+        status: i32,
+    },
+    /// Nanoseconds since the recording began.
+    Clock(u64),
+    /// The thread's name, as `prctl` sets it.
+    ThreadName(#[serde(borrow)] Bytes<'a>),
+    /// The last event of a whole trace. `early` is why recording stopped before the program did.
+    End {
+        early: Option<&'a str>,
+    },
+}
+
+impl Event<'_> {
+    /// Whether a thread runs to reach this event. Stops are what event numbers count, from 1.
+    pub fn is_stop(&self) -> bool {
+        matches!(
+            self,
+            Self::Enter(_) | Self::Instruction { .. } | Self::Fault { .. } | Self::Point(_)
+        )
+    }
+}
+
+/// A syscall as the program made it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Call {
+    /// The low half of `rax`, which is all that the kernel reads.
+    pub number: u32,
+    /// As many arguments as the call takes.
+    pub args: heapless::Vec<u64, 6>,
+    /// The address just after the program's `syscall` instruction.
+    pub resume: Addr,
+    /// [`Registers::digest_at_syscall`].
+    #[serde(with = "postcard::fixint::le")]
+    pub digest: u32,
+}
+
+impl Call {
+    /// The call of a thread whose `rip` is just after its `syscall` instruction.
+    #[inline]
+    pub fn new(number: u32, arity: usize, registers: &Registers) -> Self {
+        let mut args = heapless::Vec::from_array(registers.syscall_args());
+        args.truncate(arity);
+        Self { number, args, resume: registers.ip(), digest: registers.digest_at_syscall() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Span {
+    pub start: Addr,
+    pub length: u64,
+}
+
+impl Span {
+    pub const fn between(start: Addr, end: Addr) -> Self {
+        Self { start, length: end.0.saturating_sub(start.0) }
+    }
+
+    /// The whole pages that an address-space call on `length` bytes at `start` affects.
+    pub const fn pages(start: Addr, length: u64) -> Self {
+        Self { start, length: Addr(length).page_up().0 }
+    }
+
+    pub const fn end(self) -> Addr {
+        Addr(self.start.0.saturating_add(self.length))
+    }
+
+    pub const fn contains(self, address: Addr) -> bool {
+        self.start.0 <= address.0 && address.0 < self.end().0
+    }
+
+    pub const fn overlaps(self, other: Self) -> bool {
+        self.start.0 < other.end().0 && other.start.0 < self.end().0
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Backing {
+    Zeros,
+    Private { object: ObjectId, offset: u64 },
+    Shared { object: ObjectId, offset: u64 },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+/// An instruction that faults while recording, so that its result can be logged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Instruction {
+    Rdtsc,
+    Rdtscp,
+    Cpuid,
+}
+
+impl Instruction {
+    /// What the recorder writes over the first byte of a `cpuid` to make it fault: `hlt`.
+    pub const CPUID_TRAP: u8 = 0xf4;
+
+    /// The instruction that `code` starts with, if it is one of these.
+    pub fn decode(code: &[u8]) -> Option<Self> {
+        match code {
+            [0x0f, 0x31, ..] => Some(Self::Rdtsc),
+            [0x0f, 0x01, 0xf9, ..] => Some(Self::Rdtscp),
+            [0x0f | Self::CPUID_TRAP, 0xa2, ..] => Some(Self::Cpuid),
+            _ => None,
+        }
+    }
+
+    pub fn length(self) -> u64 {
+        match self {
+            Self::Rdtsc | Self::Cpuid => 2,
+            Self::Rdtscp => 3,
+        }
+    }
+}
+
+/// A jump from shortly before a `syscall` to a stub that repeats the instructions in between and
+/// enters `rrpage`. It changes nothing that the program computes: running the original instructions
+/// in its place reaches the same state.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Detour<'a> {
+    /// Where `jump` replaces `original`, which is as long.
+    pub address: Addr,
+    #[serde(borrow)]
+    pub original: Bytes<'a>,
+    pub jump: Bytes<'a>,
+    pub stub: Addr,
+    pub code: Bytes<'a>,
+    /// For each instruction in the stub at which the thread's state is that of an original
+    /// instruction about to run: its address, and the original's.
+    pub origins: Pairs<'a>,
+}
+
+/// A moment between syscalls, named by the state of the thread and its memory.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Point<'a> {
+    pub registers: Registers,
+    /// As in [`Event::SetRegisters`].
+    #[serde(borrow)]
+    pub extended: Bytes<'a>,
+    /// Addresses and values of a few words that tell laps of a loop apart.
+    pub witnesses: Pairs<'a>,
+    /// No less than the CPU time that the thread used since its last stop. It bounds the search.
+    pub cpu_nanoseconds: u64,
+}
+
+/// A new thread. It starts with its parent's registers, but for `rax` (zero) and those given here.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Spawn {
+    pub thread: ThreadId,
+    pub tid: i32,
+    /// The parent's own process, or a new one.
+    pub process: ProcessId,
+    pub pid: i32,
+    /// Whether it runs in its parent's address space or in a copy.
+    pub shares_memory: bool,
+    pub rsp: u64,
+    pub fs_base: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Exec<'a> {
+    pub process: ProcessId,
+    pub pid: i32,
+    pub executable: ObjectId,
+    /// Each argument, followed by a zero byte; cut at [`MAX_PAYLOAD`].
+    #[serde(borrow)]
+    pub arguments: Bytes<'a>,
+    pub auxv: Bytes<'a>,
+}
+
+/// Bytes that are encoded in one copy rather than one by one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+pub struct Bytes<'a>(pub &'a [u8]);
+
+impl Serialize for Bytes<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(self.0)
+    }
+}
+
+/// A list of (address, value), each half a little-endian 64-bit word.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pairs<'a>(#[serde(borrow)] Bytes<'a>);
+
+impl<'a> Pairs<'a> {
+    pub fn new(pairs: &'a [[u64; 2]]) -> Self {
+        Self(Bytes(zerocopy::IntoBytes::as_bytes(pairs)))
+    }
+
+    pub fn iter(self) -> impl ExactSizeIterator<Item = (Addr, u64)> + 'a {
+        self.0.0.as_chunks::<16>().0.iter().map(|pair| {
+            let pair = u128::from_le_bytes(*pair);
+            (Addr(pair as u64), (pair >> 64) as u64)
+        })
+    }
+}

@@ -1,0 +1,15 @@
+//! What a Backspin trace is made of: events, their framing, and the syscall table.
+//!
+//! This crate is internal to Backspin. The bytes of a trace are stable; these Rust items are not.
+#![no_std]
+
+mod digest;
+mod event;
+mod ids;
+mod registers;
+pub mod syscalls;
+
+pub use digest::{digest_bytes, digest_words};
+pub use event::*;
+pub use ids::{Addr, ObjectId, PAGE_SIZE, ProcessId, ThreadId};
+pub use registers::Registers;
