@@ -2,6 +2,7 @@
 
 mod sys;
 
+mod trace;
 mod tracee;
 
 fn main() {}

@@ -5,11 +5,14 @@
 
 mod digest;
 mod event;
+pub mod framing;
+mod header;
 mod ids;
 mod registers;
 pub mod syscalls;
 
 pub use digest::{digest_bytes, digest_words};
 pub use event::*;
+pub use header::{Cpu, CpuidLeaf, Header, XsaveComponent};
 pub use ids::{Addr, ObjectId, PAGE_SIZE, ProcessId, ThreadId};
 pub use registers::Registers;

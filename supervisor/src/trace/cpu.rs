@@ -1,0 +1,40 @@
+//! Describes this machine's CPU for a trace's header.
+
+use std::arch::x86_64::__cpuid_count;
+
+use trace_format::{Cpu, CpuidLeaf, XsaveComponent};
+
+use crate::sys;
+
+const EXTENDED: u32 = 0x8000_0000;
+const XSAVE: u32 = 0xd;
+const FEATURE_LEAVES: [(u32, u32); 6] =
+    [(1, 0), (7, 0), (7, 1), (XSAVE, 1), (EXTENDED + 1, 0), (EXTENDED + 8, 0)];
+/// The size of an `fxsave` area, which is all there is without `xsave`.
+const LEGACY_AREA: u32 = 512;
+
+fn cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
+    let result = __cpuid_count(leaf, subleaf);
+    [result.eax, result.ebx, result.ecx, result.edx]
+}
+
+pub fn describe() -> Cpu {
+    let [last_basic, ebx, ecx, edx] = cpuid(0, 0);
+    let [last_extended, ..] = cpuid(EXTENDED, 0);
+    let features = FEATURE_LEAVES
+        .into_iter()
+        .filter(|(leaf, _)| *leaf <= last_basic || (EXTENDED..=last_extended).contains(leaf))
+        .map(|(leaf, subleaf)| CpuidLeaf { leaf, subleaf, values: cpuid(leaf, subleaf) });
+    let xcr0 = sys::cpu::xcr0();
+    let components = (2..64).filter(|bit| xcr0 >> bit & 1 != 0).map(|bit: u8| {
+        let [size, offset, ..] = cpuid(XSAVE, bit.into());
+        XsaveComponent { bit, offset, size }
+    });
+    Cpu {
+        vendor: zerocopy::transmute!([ebx, edx, ecx]),
+        features: features.collect(),
+        xcr0,
+        xsave_size: if xcr0 == 0 { LEGACY_AREA } else { cpuid(XSAVE, 0)[1] },
+        xsave_components: components.collect(),
+    }
+}

@@ -1,0 +1,92 @@
+//! Reads events in order, a chunk at a time.
+
+use std::fs::File;
+use std::rc::Rc;
+
+use anyhow::Result;
+use trace_format::Event;
+
+use super::Damaged;
+use super::chunks::Chunk;
+
+/// A place between two events. Clones are cheap and move independently.
+///
+/// A read that meets damage fails with [`Damaged`], and leaves the cursor where it was.
+#[derive(Clone)]
+pub struct Cursor {
+    file: Rc<File>,
+    chunk: Rc<Chunk>,
+    /// How much of the chunk lies behind the cursor.
+    consumed: usize,
+    ended: bool,
+}
+
+/// One event. It keeps its chunk alive, so it borrows nothing from the cursor.
+#[derive(Clone)]
+pub struct Entry {
+    chunk: Rc<Chunk>,
+    start: usize,
+    end: usize,
+    is_last: bool,
+}
+
+impl Entry {
+    pub fn event(&self) -> Event<'_> {
+        postcard::from_bytes(self.encoded()).expect("it was decoded to find its end")
+    }
+
+    pub fn encoded(&self) -> &[u8] {
+        &self.chunk.contents[self.start..self.end]
+    }
+}
+
+impl Cursor {
+    pub(super) fn after(file: Rc<File>, chunk: Rc<Chunk>) -> Self {
+        Self { file, consumed: chunk.contents.len(), chunk, ended: false }
+    }
+
+    /// The next event, without passing it. `None` comes only after [`Event::End`].
+    pub fn peek(&mut self) -> Result<Option<Entry>> {
+        if self.ended {
+            return Ok(None);
+        }
+        let Ok((event, after)) = postcard::take_from_bytes::<Event>(self.rest_of_chunk()?) else {
+            let (within, offset) = (self.consumed, self.chunk.offset);
+            let problem = format!("no event starts {within} bytes into the chunk at byte {offset}");
+            return Err(Damaged::BadContents(problem).into());
+        };
+        let (is_last, unread) = (matches!(event, Event::End { .. }), after.len());
+        let end = self.chunk.contents.len() - unread;
+        Ok(Some(Entry { chunk: self.chunk.clone(), start: self.consumed, end, is_last }))
+    }
+
+    /// Passes the event that [`Self::peek`] just gave.
+    pub fn advance(&mut self, entry: &Entry) {
+        assert!(entry.chunk.offset == self.chunk.offset && entry.start == self.consumed);
+        (self.consumed, self.ended) = (entry.end, entry.is_last);
+    }
+
+    /// The next event, passing it. `None` comes only after [`Event::End`].
+    pub fn read(&mut self) -> Result<Option<Entry>> {
+        Ok(self.peek()?.inspect(|entry| self.advance(entry)))
+    }
+
+    /// The encoded events from here to the end of a chunk: at least one, until the trace has ended.
+    /// Their checksum was right, but they may yet fail to decode.
+    pub fn rest_of_chunk(&mut self) -> Result<&[u8]> {
+        if self.ended {
+            return Ok(&[]);
+        }
+        if self.consumed == self.chunk.contents.len() {
+            self.chunk = Chunk::read(&self.file, self.chunk.end)?.into();
+            self.consumed = 0;
+        }
+        Ok(&self.chunk.contents[self.consumed..])
+    }
+
+    /// Passes whole events at the start of [`Self::rest_of_chunk`], none of them [`Event::End`].
+    pub fn skip(&mut self, bytes: usize) {
+        assert!(bytes <= self.chunk.contents.len() - self.consumed);
+        self.consumed += bytes;
+    }
+}

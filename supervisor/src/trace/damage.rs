@@ -1,0 +1,27 @@
+//! What can be wrong with a trace.
+
+use trace_format::ObjectId;
+use trace_format::framing::VERSION;
+
+const COPY_AGAIN: &str = "copy the trace again from its source, or record again";
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Damaged {
+    #[error(
+        "the trace is cut short at byte {offset} of its events file: the recorder was killed, ran \
+         out of space or is still running, or a copy is incomplete; only what precedes that replays"
+    )]
+    CutShort { offset: u64 },
+    #[error("the trace is damaged: bad checksum at byte {offset} of its events file; {COPY_AGAIN}")]
+    BadChecksum { offset: u64 },
+    /// The bytes are as they were written, but make no sense.
+    #[error("the trace is damaged: {0}; {COPY_AGAIN}")]
+    BadContents(String),
+    #[error("the trace is damaged: its copy of mapped file {} {problem}; {COPY_AGAIN}", id.0)]
+    BadObject { id: ObjectId, problem: String },
+    #[error(
+        "the trace has format version {0}, which is unsupported: this Backspin reads version \
+         {VERSION}; use the release that recorded it"
+    )]
+    UnsupportedVersion(u32),
+}

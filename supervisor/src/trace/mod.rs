@@ -1,0 +1,18 @@
+//! Writes and reads trace directories. `docs/trace-format.md` describes their bytes.
+
+mod chunks;
+mod contents;
+mod cpu;
+mod cursor;
+mod damage;
+mod files;
+mod objects;
+mod reader;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+pub use cursor::{Cursor, Entry};
+pub use damage::Damaged;
+pub use reader::{NotATrace, Trace};
+pub use writer::TraceWriter;
