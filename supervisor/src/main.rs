@@ -1,8 +1,19 @@
 //! Backspin: a record-and-replay debugger for Linux x86-64.
+#![cfg_attr(not(test), no_main)]
 
+mod cli;
+mod debugger;
+mod gdb;
+mod record;
+mod replay;
 mod sys;
-
 mod trace;
 mod tracee;
 
-fn main() {}
+/// The C entry point. Rust's own would ignore `SIGPIPE` and reopen closed standard streams, and the
+/// recorded program must inherit exactly what Backspin did.
+#[allow(unsafe_code, reason = "`no_main` leaves no other symbol of this name")]
+#[cfg_attr(not(test), unsafe(no_mangle))]
+extern "C" fn main() -> std::ffi::c_int {
+    std::process::exit(cli::run(std::env::args_os().collect()).into())
+}

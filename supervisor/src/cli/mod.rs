@@ -1,0 +1,106 @@
+//! The commands, their messages and their exit statuses.
+
+mod dump;
+mod home;
+mod record;
+mod replay;
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, IntoRawFd};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Parser;
+use rustix::fs::{Mode, OFlags};
+
+use crate::replay::Divergence;
+use crate::trace::{Damaged, NotATrace, Trace};
+
+const FAILURE: u8 = 1;
+const USAGE: u8 = 2;
+// These three are from `sysexits.h`.
+const DAMAGED_TRACE: u8 = 65;
+const NO_TRACE: u8 = 66;
+const DIVERGENCE: u8 = 70;
+
+/// Record a program once, then replay it exactly, forwards and backwards, under gdb.
+#[derive(Parser)]
+#[command(name = "backspin", version)]
+enum Command {
+    /// Run a program and record it
+    Record(record::Arguments),
+    /// Replay a trace: under gdb, unless told otherwise
+    Replay(replay::Arguments),
+    /// Print a trace's events
+    Dump(TraceArgument),
+}
+
+#[derive(clap::Args)]
+struct TraceArgument {
+    /// A trace's directory, or its name in the trace home [default: the latest]
+    trace: Option<PathBuf>,
+}
+
+impl TraceArgument {
+    fn open(&self) -> Result<Trace> {
+        Trace::open(&home::find_trace(self.trace.as_deref())?)
+    }
+}
+
+/// Returns the exit status.
+pub fn run(arguments: Vec<OsString>) -> u8 {
+    occupy_closed_streams();
+    let command = match Command::try_parse_from(&arguments) {
+        Ok(command) => command,
+        Err(message) => {
+            let _ = message.print();
+            return match arguments.get(1) {
+                _ if !message.use_stderr() => 0,
+                Some(command) if command == "record" => record::OWN_FAILURE,
+                _ => USAGE,
+            };
+        }
+    };
+    match command {
+        Command::Record(arguments) => conclude(arguments.run(), record::failure_status),
+        Command::Replay(arguments) => conclude(arguments.run(), failure_status),
+        Command::Dump(trace) => {
+            conclude(trace.open().and_then(|trace| dump::run(&trace)).map(|()| 0), failure_status)
+        }
+    }
+}
+
+fn conclude(outcome: Result<u8>, failure_status: fn(&anyhow::Error) -> u8) -> u8 {
+    outcome.unwrap_or_else(|error| {
+        complain(format_args!("{error:#}"));
+        failure_status(&error)
+    })
+}
+
+fn failure_status(error: &anyhow::Error) -> u8 {
+    if error.is::<Damaged>() {
+        DAMAGED_TRACE
+    } else if error.is::<Divergence>() {
+        DIVERGENCE
+    } else if error.is::<NotATrace>() || error.is::<home::NoLatestTrace>() {
+        NO_TRACE
+    } else {
+        FAILURE
+    }
+}
+
+fn complain(message: impl Display) {
+    let _ = writeln!(io::stderr(), "backspin: {message}");
+}
+
+/// Keeps Backspin's own files off descriptors 0 to 2, where a message could land in them. The
+/// stand-ins can be neither read nor written, and a program that Backspin starts finds them closed.
+fn occupy_closed_streams() {
+    while let Ok(stand_in) = rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+        && stand_in.as_raw_fd() <= 2
+    {
+        let _ = stand_in.into_raw_fd();
+    }
+}

@@ -1,0 +1,57 @@
+//! `backspin record`.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::ExitStatus;
+
+use anyhow::Result;
+
+use super::home::NewTrace;
+use crate::record::{self, CannotStart};
+
+/// As for `env` and `timeout`: the highest status that a shell gives no meaning of its own.
+pub const OWN_FAILURE: u8 = 125;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Write the trace to DIR, which must be new or empty [default: NAME-N in the trace home]
+    #[arg(short, long, value_name = "DIR")]
+    output_trace_dir: Option<PathBuf>,
+    #[command(flatten)]
+    options: record::Options,
+    /// Print fast calls, stops by cause and the trace's size on stderr
+    #[arg(long)]
+    stats: bool,
+    /// The program, then its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<u8> {
+        let trace = match self.output_trace_dir {
+            Some(directory) => NewTrace::at(directory)?,
+            None => NewTrace::in_home(&self.command[0])?,
+        };
+        let recorded = record::run(&self.command, trace.path(), &self.options);
+        if recorded.as_ref().is_err_and(|error| error.is::<CannotStart>()) {
+            trace.discard();
+        }
+        let recorded = recorded?;
+        if self.stats {
+            let _ = writeln!(io::stderr(), "{}", recorded.stats.to_string().trim_end());
+        }
+        Ok(shell_status(ExitStatus::from_raw(recorded.status)))
+    }
+}
+
+pub fn failure_status(error: &anyhow::Error) -> u8 {
+    error.downcast_ref().map_or(OWN_FAILURE, CannotStart::exit_status)
+}
+
+pub fn shell_status(status: ExitStatus) -> u8 {
+    let code = status.code().or(status.signal().map(|signal| 128 + signal));
+    code.map_or(OWN_FAILURE, |code| code as u8)
+}
