@@ -6,6 +6,7 @@ mod debugger;
 mod gdb;
 mod record;
 mod replay;
+mod rewrite;
 mod sys;
 mod trace;
 mod tracee;

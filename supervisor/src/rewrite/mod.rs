@@ -1,0 +1,45 @@
+//! Plans changes to a program's code. Bytes go in and bytes come out: nothing here touches a tracee.
+
+mod branches;
+mod cpuid;
+mod decode;
+mod elf;
+mod hazards;
+mod resolver;
+mod site;
+mod stub;
+#[cfg(test)]
+mod tests;
+mod vdso;
+
+pub use hazards::{Hazards, scan};
+pub use site::{Reroute, reroute_syscall};
+pub use stub::MAX_STUB;
+use trace_format::Addr;
+pub use vdso::vdso;
+
+/// Machine code, and the address of its first byte.
+#[derive(Clone, Copy)]
+pub struct Code<'a> {
+    pub start: Addr,
+    pub bytes: &'a [u8],
+}
+
+impl<'a> Code<'a> {
+    fn end(self) -> Addr {
+        self.start + self.bytes.len() as u64
+    }
+
+    /// The part of this code that lies between two addresses.
+    fn between(self, from: Addr, to: Addr) -> Code<'a> {
+        let from = from.clamp(self.start, self.end());
+        let to = to.clamp(from, self.end());
+        let offsets = (from - self.start) as usize..(to - self.start) as usize;
+        Code { start: from, bytes: &self.bytes[offsets] }
+    }
+
+    /// The part of this code from `before` bytes below `address` to `after` bytes above it.
+    fn around(self, address: Addr, before: u64, after: u64) -> Code<'a> {
+        self.between(Addr(address.0.saturating_sub(before)), address + after)
+    }
+}

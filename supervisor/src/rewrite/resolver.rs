@@ -1,0 +1,99 @@
+//! Makes glibc's lazy-binding and TLS-descriptor resolvers leave the same bytes on every run.
+//!
+//! They save the vector registers with `xsave`, whose header says which parts the CPU considers in
+//! use. For a part that is all zeros, that depends on when the kernel last switched tasks. The
+//! replacement overwrites those bits with a function of the values. It does not just set them all,
+//! because `xrstor` would then mark the upper halves dirty, which slows down SSE code.
+//!
+//! glibc clears the header with eight long moves; a loop frees the room for this. Its `xsavec`
+//! variant stays as it is, since programs are told that the CPU lacks that instruction.
+
+use std::arch::x86_64::__cpuid_count;
+
+use memchr::memmem;
+
+/// `xsave [rsp + disp8]`, less the displacement.
+const XSAVE: [u8; 4] = [0x0f, 0xae, 0x64, 0x24];
+/// The length of `mov eax, parts; xor edx, edx`, the eight moves and the `xsave`.
+const SEQUENCE: usize = 5 + 2 + 8 * 8 + 5;
+
+const HEADER_OFFSET: u32 = 512;
+const YMM_UPPER_OFFSET: u32 = 576;
+
+// Parts of the state, as bits of the header's first byte.
+const X87_AND_SSE: u8 = 0x03;
+const YMM_UPPER: u8 = 0x04;
+const ZMM_UPPER: u8 = 0x40;
+const MASKS_AND_HIGH_ZMM: u8 = 0xa0;
+
+/// The offset and replacement of each of glibc's save sequences in `code`.
+pub fn find(code: &[u8]) -> impl Iterator<Item = (usize, Vec<u8>)> {
+    memmem::find_iter(code, &XSAVE).filter_map(|xsave| {
+        let start = (xsave + XSAVE.len() + 1).checked_sub(SEQUENCE)?;
+        let found = code.get(start..start + SEQUENCE)?;
+        let parts = u32::from_le_bytes(*found[1..].first_chunk()?);
+        let area = found[SEQUENCE - 1];
+        (found == original(parts, area)).then(|| (start, replacement(parts, area)))
+    })
+}
+
+/// glibc's code to save `parts` at `rsp + area`.
+fn original(parts: u32, area: u8) -> Vec<u8> {
+    let mut code = with_word(&[0xb8], parts); // mov eax, parts
+    code.extend([0x31, 0xd2]); // xor edx, edx
+    for word in 0..8 {
+        let offset = u32::from(area) + HEADER_OFFSET + 8 * word;
+        code.extend(with_word(&[0x48, 0x89, 0x94, 0x24], offset)); // mov [rsp + offset], rdx
+    }
+    code.extend(XSAVE);
+    code.push(area);
+    code
+}
+
+/// Besides `rax`, `rdx` and the flags, this clobbers `rcx`, which both resolvers have saved.
+fn replacement(parts: u32, area: u8) -> Vec<u8> {
+    const STORE_RDX: u8 = 0x89;
+    const OR_INTO_RDX: u8 = 0x0b;
+    let at = |offset| u32::from(area) + offset;
+    let saved = parts as u8 & enabled_parts();
+
+    let mut code = with_word(&[0xb8], parts); // mov eax, parts
+    code.extend([0x31, 0xd2, 0x31, 0xc9]); // xor edx, edx; xor ecx, ecx
+    code.extend(for_each_word(STORE_RDX, at(HEADER_OFFSET), 8));
+    code.extend(XSAVE);
+    code.push(area);
+    if saved & YMM_UPPER != 0 {
+        code.extend(for_each_word(OR_INTO_RDX, at(YMM_UPPER_OFFSET), 32));
+    }
+    if saved & ZMM_UPPER != 0 {
+        let offset = __cpuid_count(0xd, ZMM_UPPER.ilog2()).ebx;
+        code.extend(for_each_word(OR_INTO_RDX, at(offset), 64));
+    }
+    code.extend([0xb0, saved & !(YMM_UPPER | ZMM_UPPER)]); // mov al, parts without upper halves
+    code.extend([0x48, 0x85, 0xd2, 0x74, 0x02]); // test rdx, rdx; jz over the next
+    code.extend([0xb0, saved]); // mov al, all parts
+    code.extend(with_word(&[0x88, 0x84, 0x24], at(HEADER_OFFSET))); // mov [rsp + header], al
+    code.resize(SEQUENCE, 0x90);
+    code
+}
+
+/// A loop that applies `opcode` to `rdx` and each of `count` words at `rsp + offset`. It needs
+/// `rcx` to be zero, and leaves it so.
+fn for_each_word(opcode: u8, offset: u32, count: u8) -> Vec<u8> {
+    let mut code = vec![0xb1, count]; // mov cl, count
+    code.extend(with_word(&[0x48, opcode, 0x94, 0xcc], offset - 8)); // [rsp + rcx * 8 + offset - 8]
+    code.extend([0xff, 0xc9, 0x75, 0xf4]); // dec ecx; jnz back
+    code
+}
+
+/// The parts that this machine has. `xrstor` faults on a header that names any other.
+fn enabled_parts() -> u8 {
+    let avx = if is_x86_feature_detected!("avx") { YMM_UPPER } else { 0 };
+    let avx512 =
+        if is_x86_feature_detected!("avx512f") { ZMM_UPPER | MASKS_AND_HIGH_ZMM } else { 0 };
+    X87_AND_SSE | avx | avx512
+}
+
+fn with_word(opcode: &[u8], word: u32) -> Vec<u8> {
+    [opcode, &word.to_le_bytes()].concat()
+}

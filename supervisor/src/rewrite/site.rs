@@ -1,0 +1,170 @@
+//! Reroutes a syscall site through `rrpage`.
+//!
+//! A jump replaces code shortly before the `syscall`, and a stub repeats everything from there on.
+//! The `syscall` and what follows it never change, so restarts, returns from signal handlers and
+//! declined calls need no help. Replacing one long instruction is always safe. Replacing several
+//! short ones is safe only if nothing can arrive between them.
+
+use std::cell::LazyCell;
+use std::ops::Range;
+
+use iced_x86::{FlowControl, Instruction, Mnemonic};
+use trace_format::Addr;
+
+use super::Code;
+use super::branches::{SHORT_REACH, has_table_jump, long_targets, short_branches};
+use super::decode::{Reader, is_implausible, leading_to};
+use super::stub::{Assembler, INT3, JUMP_LENGTH, MAX_STUB, SYSCALL};
+
+/// How far before its `syscall` a jump may be.
+const MAX_MOVED: u64 = 64;
+
+/// Where decoding starts: early enough to have settled where a short branch could come from.
+const LOOKBACK: u64 = SHORT_REACH + MAX_MOVED;
+
+/// The fields of [`trace_format::Detour`].
+#[derive(Debug)]
+pub struct Reroute {
+    pub address: Addr,
+    pub original: Vec<u8>,
+    pub jump: Vec<u8>,
+    pub code: Vec<u8>,
+    pub origins: Vec<[u64; 2]>,
+}
+
+/// Plans a detour for the `syscall` at `site`, through a stub at `stub`.
+///
+/// `window` is the current code around the site, and `whole` fetches all of its mapping. `busy` is
+/// where threads will resume, in interrupted frames too.
+pub fn reroute_syscall(
+    window: Code,
+    site: Addr,
+    stub: Addr,
+    whole: impl FnOnce() -> Option<(Addr, Vec<u8>)>,
+    busy: &[Addr],
+) -> Option<Reroute> {
+    if window.around(site, 0, 2).bytes != SYSCALL {
+        return None;
+    }
+    let proven = leading_to(window.around(site, LOOKBACK, 0), site);
+    let path = straight_path(&proven, site);
+    let first = Addr(path.first()?.ip());
+
+    // Every way to the syscall passes through the instructions after the last join.
+    let join = last_join(window, &proven, first, site);
+    let (before_join, after_join) = path.split_at(path.partition_point(|i| Addr(i.ip()) < join));
+
+    let entries = LazyCell::new(|| {
+        let mut entries = possible_entries(window, &proven, first, site, whole)?;
+        entries.extend(busy);
+        Some(entries)
+    });
+    let is_sealed = |run: &Range<Addr>| {
+        let is_inside = |&entry: &Addr| run.start < entry && entry < run.end;
+        entries.as_ref().is_some_and(|entries| !entries.iter().any(is_inside))
+    };
+    let replaced = long_instruction(after_join)
+        .or_else(|| short_runs(after_join).find(is_sealed))
+        .or_else(|| long_instruction(before_join))
+        .or_else(|| short_runs(before_join).find(is_sealed))?;
+    assemble(window, path, replaced, site, stub)
+}
+
+/// The last of the `proven` instructions, as far back as a stub could repeat them.
+fn straight_path(proven: &[Instruction], site: Addr) -> &[Instruction] {
+    let fits = |instruction: &&Instruction| {
+        site.0 - instruction.ip() <= MAX_MOVED && is_movable(instruction)
+    };
+    &proven[proven.len() - proven.iter().rev().take_while(fits).count()..]
+}
+
+fn is_movable(instruction: &Instruction) -> bool {
+    use Mnemonic::*;
+    match instruction.mnemonic() {
+        // Padding and `endbr64` mark places where code is entered, perhaps through a pointer.
+        Nop | Endbr64 => false,
+        // These trap, and are known by their address.
+        Cpuid | Hlt | Rdtsc | Rdtscp => false,
+        _ if is_implausible(instruction) => false,
+        _ => instruction.flow_control() == FlowControl::Next || instruction.is_jcc_short_or_near(),
+    }
+}
+
+/// The last address from `first` to `site` to which nearby code branches, or else `first`.
+fn last_join(window: Code, proven: &[Instruction], first: Addr, site: Addr) -> Addr {
+    let following = Reader::new(window.around(site, 0, SHORT_REACH)).sweep(site);
+    let decoded = proven.iter().copied().chain(following).map(|i| Addr(i.near_branch_target()));
+    let targets = decoded.chain(long_targets(window, first..=site));
+    targets.filter(|&target| target <= site).fold(first, Addr::max)
+}
+
+/// Every address from `first` to `site` to which anything might branch, if that can be known.
+fn possible_entries(
+    window: Code,
+    proven: &[Instruction],
+    first: Addr,
+    site: Addr,
+    whole: impl FnOnce() -> Option<(Addr, Vec<u8>)>,
+) -> Option<Vec<Addr>> {
+    if has_table_jump(window) {
+        return None;
+    }
+    let (start, bytes) = whole()?;
+    let whole = Code { start, bytes: &bytes };
+    let mut entries = long_targets(whole, first..=site);
+    // Where the instructions are known, bytes that only look like a branch do not count.
+    let known = Addr(proven.first()?.ip())..site;
+    let nearby = short_branches(whole.around(site, LOOKBACK, SHORT_REACH));
+    entries.extend(nearby.filter(|(opcode, _)| !known.contains(opcode)).map(|(_, target)| target));
+    entries.extend(proven.iter().map(|instruction| Addr(instruction.near_branch_target())));
+    Some(entries)
+}
+
+/// Branches stay in place, so that the scan for a later site still sees them.
+fn is_replaceable(instruction: &Instruction) -> bool {
+    instruction.flow_control() == FlowControl::Next
+}
+
+fn long_instruction(path: &[Instruction]) -> Option<Range<Addr>> {
+    let long = path.iter().rfind(|i| i.len() >= JUMP_LENGTH && is_replaceable(i))?;
+    Some(Addr(long.ip())..Addr(long.next_ip()))
+}
+
+/// The runs of instructions that just hold a jump, last first.
+fn short_runs(path: &[Instruction]) -> impl Iterator<Item = Range<Addr>> {
+    (0..path.len()).rev().filter_map(|index| {
+        let start = path[index].ip();
+        let mut ends = path[index..].iter().take_while(|i| is_replaceable(i)).map(|i| i.next_ip());
+        let end = ends.find(|end| end - start >= JUMP_LENGTH as u64)?;
+        Some(Addr(start)..Addr(end))
+    })
+}
+
+fn assemble(
+    window: Code,
+    path: &[Instruction],
+    replaced: Range<Addr>,
+    site: Addr,
+    stub: Addr,
+) -> Option<Reroute> {
+    let mut code = Assembler::new(stub);
+    let mut origins = Vec::new();
+    for instruction in path.iter().skip_while(|i| Addr(i.ip()) < replaced.start) {
+        origins.push([code.here().0, instruction.ip()]);
+        code.relocate(instruction, window)?;
+    }
+    origins.push([code.here().0, site.0]);
+    code.enter_rrpage(site + SYSCALL.len() as u64)?;
+
+    let original = window.between(replaced.start, replaced.end).bytes.to_vec();
+    let mut jump = Assembler::new(replaced.start);
+    jump.jump(stub)?;
+    jump.bytes.resize(original.len(), INT3);
+    (code.bytes.len() as u64 <= MAX_STUB).then_some(Reroute {
+        address: replaced.start,
+        original,
+        jump: jump.bytes,
+        code: code.bytes,
+        origins,
+    })
+}

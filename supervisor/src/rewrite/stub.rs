@@ -1,0 +1,82 @@
+//! Assembles the code that enters `rrpage` in place of a `syscall`.
+
+use iced_x86::{Decoder, DecoderOptions, Instruction};
+use rrpage::layout::ENTRY;
+use trace_format::Addr;
+
+use super::Code;
+
+/// No stub is longer.
+pub const MAX_STUB: u64 = 128;
+
+pub const JUMP_LENGTH: usize = 5;
+pub const SYSCALL: [u8; 2] = [0x0f, 0x05];
+pub const INT3: u8 = 0xcc;
+
+/// The length of what [`Assembler::enter_rrpage`] emits.
+pub const ENTER_LENGTH: u64 = 20;
+
+/// Code under construction. Methods return `None` if a displacement does not fit in 32 bits.
+pub struct Assembler {
+    start: Addr,
+    pub bytes: Vec<u8>,
+}
+
+impl Assembler {
+    pub fn new(start: Addr) -> Self {
+        Self { start, bytes: Vec::with_capacity(MAX_STUB as usize) }
+    }
+
+    pub fn here(&self) -> Addr {
+        self.start + self.bytes.len() as u64
+    }
+
+    pub fn emit(&mut self, bytes: &[u8]) {
+        self.bytes.extend_from_slice(bytes);
+    }
+
+    pub fn jump(&mut self, target: Addr) -> Option<()> {
+        self.relative(&[0xe9], target)
+    }
+
+    /// Stands in for a `syscall` that ends at `resume`. Like one, it clobbers only `rcx` and `r11`.
+    pub fn enter_rrpage(&mut self, resume: Addr) -> Option<()> {
+        self.relative(&[0x48, 0x8d, 0x0d], resume)?; // lea rcx, [resume]
+        self.emit(&[0x49, 0xbb]); // mov r11, ENTRY
+        self.emit(&ENTRY.0.to_le_bytes());
+        self.emit(&[0x41, 0xff, 0xe3]); // jmp r11
+        Some(())
+    }
+
+    /// Repeats an instruction of `code`: a conditional jump, or one that does not branch.
+    pub fn relocate(&mut self, instruction: &Instruction, code: Code) -> Option<()> {
+        if instruction.is_jcc_short_or_near() {
+            // The enumeration follows the encoding, after a first variant for "none".
+            let condition = instruction.condition_code() as u8 - 1;
+            return self
+                .relative(&[0x0f, 0x80 | condition], Addr(instruction.near_branch_target()));
+        }
+        let original = code.between(Addr(instruction.ip()), Addr(instruction.next_ip())).bytes;
+        let start = self.bytes.len();
+        self.emit(original);
+        if instruction.is_ip_rel_memory_operand() {
+            let mut decoder = Decoder::new(64, original, DecoderOptions::NONE);
+            let decoded = decoder.decode();
+            let field = start + decoder.get_constant_offsets(&decoded).displacement_offset();
+            let target = Addr(instruction.ip_rel_memory_address());
+            let displacement = displacement(self.here(), target)?;
+            self.bytes[field..field + 4].copy_from_slice(&displacement);
+        }
+        Some(())
+    }
+
+    fn relative(&mut self, opcode: &[u8], target: Addr) -> Option<()> {
+        self.emit(opcode);
+        self.emit(&displacement(self.here() + 4, target)?);
+        Some(())
+    }
+}
+
+fn displacement(next_instruction: Addr, target: Addr) -> Option<[u8; 4]> {
+    i32::try_from((target - next_instruction) as i64).ok().map(i32::to_le_bytes)
+}

@@ -1,0 +1,124 @@
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use trace_format::{Addr, Instruction, Span};
+
+use super::{BUSYBOX, LIBC, LIBCRYPTO, LOADER, MUSL};
+use super::{addresses_of, compile, disassemble, output_of};
+use crate::rewrite::elf::Elf;
+use crate::rewrite::{Code, cpuid, resolver, scan};
+
+fn trapped(file: &[u8]) -> Vec<Addr> {
+    let (offset, text) = Elf::parse(file).unwrap().executable_segments().next().unwrap();
+    let patches = scan(file).patches(Span::between(text.start, text.end()), offset);
+    let traps = patches.into_iter().filter(|(_, bytes)| *bytes == [Instruction::CPUID_TRAP]);
+    traps.map(|(address, _)| address).collect()
+}
+
+#[test]
+fn cpuid_is_found_where_objdump_sees_it() {
+    for path in [LIBC, LOADER, BUSYBOX, MUSL] {
+        let expected = addresses_of(&disassemble(path), "cpuid");
+        assert_eq!(trapped(&fs::read(path).unwrap()), expected, "{path}");
+    }
+}
+
+/// OpenSSL keeps large tables among its code, outside every function.
+#[test]
+fn openssl_tables_are_left_alone() {
+    let file = fs::read(LIBCRYPTO).unwrap();
+    let (elf, sites) = (Elf::parse(&file).unwrap(), trapped(&file));
+    assert!(!sites.is_empty());
+    assert!(sites.iter().all(|&site| elf.indexed_function(site).is_some()), "{sites:?}");
+}
+
+#[test]
+fn cpuid_is_found_in_code_that_nothing_describes() {
+    let source = r#"asm(".globl _start; .fill 64, 1, 0xcc; _start:"
+        "mov $0xa20f, %ecx; mov 8(%rsp), %eax; mov 12(%rsp), %ecx; cpuid; mov %ebx, 16(%rsp); ret;"
+        ".fill 300, 1, 0; .byte 0x0f, 0xa2; .fill 300, 1, 0");"#;
+    let folder = tempfile::tempdir().unwrap();
+    let path = compile(folder.path(), "bare", source, &["-static", "-nostdlib", "-s"]);
+    assert_eq!(trapped(&fs::read(&path).unwrap()), addresses_of(&disassemble(&path), "cpuid")[..1]);
+}
+
+#[test]
+fn random_data_does_not_look_like_code() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut bytes = [0; 512];
+    for _ in 0..50_000 {
+        random.fill(&mut bytes);
+        bytes[256..258].copy_from_slice(&[0x0f, 0xa2]);
+        assert!(!cpuid::looks_like_code(Code { start: Addr(0), bytes: &bytes }, Addr(256)));
+    }
+}
+
+#[test]
+fn damaged_files_cause_no_panic() {
+    let file = fs::read(LOADER).unwrap();
+    let elf = Elf::parse(&file).unwrap();
+    let index = elf.section(".eh_frame_hdr").unwrap().start.0 as usize;
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..300 {
+        let mut damaged = file.clone();
+        for area in [4..700, index..index + 4096, file.len() - 1500..file.len()] {
+            (0..8).for_each(|_| damaged[random.usize(area.clone())] = random.u8(..));
+        }
+        let patches = scan(&damaged).patches(Span { start: Addr(0), length: u64::MAX }, 0);
+        assert!(patches.iter().all(|(at, bytes)| at.0 as usize + bytes.len() <= file.len()));
+    }
+    assert!(scan(b"#!/bin/sh\n\x0f\xa2").is_empty());
+}
+
+#[test]
+fn patches_stay_inside_the_mapping() {
+    let file = fs::read(LOADER).unwrap();
+    let (offset, code) = resolver::find(&file).next().unwrap();
+    let range = Span { start: Addr(0x1000), length: 8 };
+    assert_eq!(
+        scan(&file).patches(range, offset as u64 + 4),
+        [(range.start, code[4..12].to_vec())]
+    );
+}
+
+fn rewrite_resolvers(path: &Path) {
+    let mut file = fs::read(path).unwrap();
+    for (offset, code) in resolver::find(&file).collect::<Vec<_>>() {
+        file[offset..][..code.len()].copy_from_slice(&code);
+    }
+    fs::write(path, file).unwrap();
+}
+
+#[test]
+fn dynamic_and_static_glibc_have_their_resolvers_replaced() {
+    for path in [LOADER, BUSYBOX] {
+        let saves = disassemble(path).values().filter(|text| text.starts_with("xsave ")).count();
+        let hazards = scan(&fs::read(path).unwrap());
+        let patches = hazards.patches(Span { start: Addr(0), length: u64::MAX }, 0);
+        assert_eq!(patches.iter().filter(|(_, code)| code.len() > 1).count(), saves, "{path}");
+    }
+}
+
+#[test]
+fn the_resolver_keeps_vector_arguments_and_saves_by_value() {
+    let widths = [
+        (16, "-msse2", true),
+        (32, "-mavx", is_x86_feature_detected!("avx")),
+        (64, "-mavx512f", is_x86_feature_detected!("avx512f")),
+    ];
+    let folder = tempfile::tempdir().unwrap();
+    let loader = folder.path().join("loader");
+    output_of(Command::new("cp").arg(LOADER).arg(&loader));
+    rewrite_resolvers(&loader);
+    for (width, feature, _) in widths.into_iter().filter(|&(.., present)| present) {
+        let (source, width) = (include_str!("lazy_binding.c"), format!("-DWIDTH={width}"));
+        let library = [&width, feature, "-O1", "-DLIBRARY", "-shared", "-fPIC"];
+        let library = compile(folder.path(), "library.so", source, &library);
+        let flags = [&width, feature, "-O1", "-Wl,-z,lazy", library.to_str().unwrap()];
+        let program = compile(folder.path(), "program", source, &flags);
+        let mut run = Command::new("timeout");
+        run.arg("20").arg(&loader).arg(program).env("LD_BIND_NOT", "1");
+        assert_eq!(output_of(run.env("GLIBC_TUNABLES", "glibc.cpu.hwcaps=-XSAVEC")), "ok\n");
+    }
+}

@@ -1,0 +1,107 @@
+//! Turns the vDSO's functions, which read the kernel's memory and the TSC, into syscalls.
+//!
+//! All of the kernel's code is erased. Each function becomes a jump, since some are only that long,
+//! to a stub in the room that this leaves.
+
+use anyhow::{Context, Result, ensure};
+use gimli::{DW_CFA_nop, DW_EH_PE_sdata4};
+use linux_raw_sys::errno::ENOSYS;
+use object::elf::SHT_DYNSYM;
+use syscalls::Sysno;
+use trace_format::{Addr, Span};
+
+use super::Code;
+use super::elf::{Elf, Frame, extent};
+use super::stub::{Assembler, ENTER_LENGTH, INT3, JUMP_LENGTH, SYSCALL};
+
+/// The functions that take the same arguments as the syscalls they are named after.
+const SYSCALLS: [Sysno; 5] =
+    [Sysno::clock_gettime, Sysno::clock_getres, Sysno::gettimeofday, Sysno::time, Sysno::getcpu];
+
+const STUB_ROOM: u64 = 32;
+const RET: u8 = 0xc3;
+
+/// The image to map in place of the kernel's. It works at any address.
+pub fn vdso(image: &[u8]) -> Result<Vec<u8>> {
+    rewrite(image).context("this kernel's vDSO has a layout that Backspin does not know")
+}
+
+fn rewrite(image: &[u8]) -> Result<Vec<u8>> {
+    let elf = Elf::parse(image).context("it is not an x86-64 ELF image")?;
+    let (_, loaded) = elf.executable_segments().next().context("it has no code")?;
+    let section = |name| elf.section(name).with_context(|| format!("it has no {name}"));
+    let (text, unwind_table) = (section(".text")?, section(".eh_frame")?);
+    let mut output = image.to_vec();
+    let mut write = |address: Addr, bytes: &[u8]| -> Result<()> {
+        let rest = output.get_mut((address - loaded.start) as usize..);
+        let place = rest.and_then(|rest| rest.get_mut(..bytes.len()));
+        place.context("an address lies outside it")?.copy_from_slice(bytes);
+        Ok(())
+    };
+    write(text.start, &vec![INT3; text.bytes.len()])?;
+
+    // With no rules of its own, an entry says that the return address is on top of the stack.
+    let frames = elf.frames();
+    for frame in &frames {
+        let rules = unwind_rules(unwind_table, frame)?;
+        write(rules.start, &vec![DW_CFA_nop.0; rules.bytes.len()])?;
+    }
+
+    let mut functions: Vec<_> = (elf.symbols(SHT_DYNSYM))
+        .map(|(name, extent)| (Span { length: JUMP_LENGTH as u64, ..extent }, syscall_named(name)))
+        .collect();
+    functions.sort_by_key(|(jump, call)| (jump.start, call.is_none()));
+    functions.dedup_by_key(|(jump, _)| jump.start);
+    ensure!(functions.windows(2).all(|two| !two[0].0.overlaps(two[1].0)), "its functions overlap");
+
+    let mut free = (frames.iter().map(extent).flat_map(stub_places))
+        .filter(|&place| !functions.iter().any(|(jump, _)| jump.overlaps(place)));
+    for &(entry, call) in &functions {
+        let place = free.next().context("it has too little room")?.start;
+        let mut jump = Assembler::new(entry.start);
+        let code = jump.jump(place).and(stub(place, call)).context("it is too large")?;
+        write(entry.start, &jump.bytes)?;
+        write(place, &code)?;
+    }
+    Ok(output)
+}
+
+fn syscall_named(symbol: &[u8]) -> Option<Sysno> {
+    let name = symbol.strip_prefix(b"__vdso_").unwrap_or(symbol);
+    SYSCALLS.into_iter().find(|call| call.name().as_bytes() == name)
+}
+
+fn stub_places(function: Span) -> impl Iterator<Item = Span> {
+    (0..function.length / STUB_ROOM)
+        .map(move |index| Span { start: function.start + index * STUB_ROOM, length: STUB_ROOM })
+}
+
+/// A function that makes `call`, or else fails with `ENOSYS` so that its caller falls back.
+fn stub(start: Addr, call: Option<Sysno>) -> Option<Vec<u8>> {
+    let mut code = Assembler::new(start);
+    if let Some(call) = call {
+        code.emit(&[0xb8]); // mov eax, number
+        code.emit(&call.id().to_le_bytes());
+        // `rrpage` declines a call by jumping to the `syscall` before the resume address.
+        code.enter_rrpage(code.here() + ENTER_LENGTH + SYSCALL.len() as u64)?;
+        code.emit(&SYSCALL);
+    } else {
+        code.emit(&[0x48, 0xc7, 0xc0]); // mov rax, -ENOSYS
+        code.emit(&ENOSYS.wrapping_neg().to_le_bytes());
+    }
+    code.emit(&[RET]);
+    Some(code.bytes)
+}
+
+/// The part of an unwind entry that says how its function changes the stack.
+fn unwind_rules<'a>(table: Code<'a>, frame: &Frame) -> Result<Code<'a>> {
+    // Four 32-bit fields (length, parent, start, size) and an empty augmentation come first.
+    const HEADER: u64 = 17;
+    let format = frame.cie().fde_address_encoding().map(|encoding| encoding.format());
+    ensure!(
+        format == Some(DW_EH_PE_sdata4) && !frame.cie().has_lsda(),
+        "its unwind table has an unusual encoding"
+    );
+    let start = table.start + frame.offset() as u64;
+    Ok(table.between(start + HEADER, start + 4 + frame.entry_len() as u64))
+}
