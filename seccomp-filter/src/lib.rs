@@ -1,2 +1,87 @@
 //! The classic-BPF programs that Backspin installs.
+//!
+//! This crate is internal to Backspin.
 #![no_std]
+
+mod assembler;
+
+use linux_raw_sys::errno::EPERM;
+use linux_raw_sys::general as kernel;
+use linux_raw_sys::ptrace::{
+    AUDIT_ARCH_X86_64, SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO, SECCOMP_RET_TRACE,
+};
+
+use assembler::{Assembler, Field};
+pub use linux_raw_sys::ptrace::sock_filter;
+
+pub type Program = heapless::Vec<sock_filter, 32>;
+
+/// The message of a seccomp stop at an x86-64 syscall.
+pub const NATIVE_ABI: u32 = 0;
+/// The message of a seccomp stop at an i386 or x32 syscall.
+pub const FOREIGN_ABI: u32 = 1;
+
+const PAGE_MASK: u32 = !0xfff;
+
+/// What a replayed task needs to build its address space, receive objects, fork and end.
+const REPLAY_CALLS: [u32; 12] = [
+    kernel::__NR_mmap,
+    kernel::__NR_munmap,
+    kernel::__NR_mprotect,
+    kernel::__NR_mremap,
+    kernel::__NR_madvise,
+    kernel::__NR_clone,
+    kernel::__NR_recvmsg,
+    kernel::__NR_close,
+    kernel::__NR_arch_prctl,
+    kernel::__NR_exit,
+    kernel::__NR_exit_group,
+    kernel::__NR_getpid,
+];
+
+/// Allows x86-64 syscalls made from the page at `rr_page`, and traces all others.
+pub fn record(rr_page: u64) -> Program {
+    let mut code = trace_unless_from(rr_page);
+    code.give(SECCOMP_RET_ALLOW);
+    code.finish()
+}
+
+/// Like [`record`], but even from that page, calls that replay does not need fail with `EPERM`.
+pub fn replay(rr_page: u64) -> Program {
+    let mut code = trace_unless_from(rr_page);
+    let allow = code.label();
+    code.load(Field::Number);
+    for number in REPLAY_CALLS {
+        code.jump_if_equal(number, allow);
+    }
+    code.give(SECCOMP_RET_ERRNO | EPERM);
+    code.bind(allow);
+    code.give(SECCOMP_RET_ALLOW);
+    code.finish()
+}
+
+/// The start of a program, which only x86-64 syscalls from `page` get past.
+fn trace_unless_from(page: u64) -> Assembler {
+    let mut code = Assembler::default();
+    let [foreign, elsewhere, inside] = [code.label(), code.label(), code.label()];
+
+    code.load(Field::Architecture);
+    code.jump_unless_equal(AUDIT_ARCH_X86_64, foreign);
+    // A negative number has the x32 bit too, but is only an unknown native call.
+    code.load(Field::Number);
+    code.and(1 << 31 | kernel::__X32_SYSCALL_BIT);
+    code.jump_if_equal(kernel::__X32_SYSCALL_BIT, foreign);
+
+    code.load(Field::AddressHigh);
+    code.jump_unless_equal((page >> 32) as u32, elsewhere);
+    code.load(Field::AddressLow);
+    code.and(PAGE_MASK);
+    code.jump_if_equal(page as u32 & PAGE_MASK, inside);
+
+    code.bind(elsewhere);
+    code.give(SECCOMP_RET_TRACE | NATIVE_ABI);
+    code.bind(foreign);
+    code.give(SECCOMP_RET_TRACE | FOREIGN_ABI);
+    code.bind(inside);
+    code
+}
