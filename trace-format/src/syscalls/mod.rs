@@ -1,5 +1,16 @@
 //! The one description of each syscall, which the recorder, `rrpage` and `dump` all read.
 
+mod handler;
+mod marshal;
+mod param;
 mod row;
+mod table;
 
-pub use row::*;
+pub use handler::{FileChange, Handler, Wait};
+pub use marshal::{Fault, Memory, Plan, Unprepared, finish, prepare, sent};
+pub use param::{Output, Param};
+pub use row::{Case, Syscall};
+pub use table::{describe, rows};
+
+/// The six registers that carry a syscall's arguments.
+pub type Args = [u64; 6];

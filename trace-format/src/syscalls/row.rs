@@ -1,99 +1,265 @@
-//! What a row of the syscall table says.
+//! A row of the syscall table, and the words in which rows are written.
 
-/// Whether a call can block, which decides what happens to the baton while it runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Wait {
-    /// It cannot wait for another thread. The baton stays, and the kernel writes outputs in place.
-    Never,
-    /// It usually returns at once. The baton stays, but can be taken away.
-    Rarely,
-    /// It waits unless the descriptor in the first argument is readable or non-blocking.
-    UntilReadable,
-    /// It waits unless the descriptor in the first argument is writable or non-blocking.
-    UntilWritable,
-    /// It is made in order to wait. The baton goes to another thread.
-    Always,
+use linux_raw_sys::errno::{ENOSYS, EPERM};
+use syscalls::Sysno;
+
+use super::{Args, FileChange, Handler, Param, Wait};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Syscall {
+    pub(super) number: Option<Sysno>,
+    params: [Param; 6],
+    arity: u8,
+    /// A bit for each argument that is an output.
+    pub(super) outputs: u8,
+    /// Whether the kernel may skip some of the bytes that it says it wrote.
+    pub(super) leaves_gaps: bool,
+    returns_address: bool,
+    guessed: bool,
+    wait: Wait,
+    haste: Haste,
+    handler: Handler,
+    /// Tried in order. Where no case matches, this row applies.
+    choices: &'static [Choice],
 }
 
-/// What the recorder does about a call besides logging its result and outputs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Handler {
-    /// Nothing.
-    Plain,
-    /// Fails without reaching the kernel. With `quiet`, programs expect that and nobody is warned.
-    Refuse {
-        errno: u32,
-        reason: &'static str,
-        quiet: bool,
-    },
-    /// Changes the contents or size of the file open at argument `fd`.
-    ChangeFile {
-        fd: u8,
-        change: FileChange,
-    },
-    /// `open` and its kin with `O_TRUNC`, `creat` and `truncate`: resizes the file at argument
-    /// `path`, which is relative to the descriptor at argument `directory` if there is one.
-    ResizePath {
-        directory: Option<u8>,
-        path: u8,
-    },
-    Close,
-    CloseRange,
-    /// Returns a copy of the descriptor in the first argument: `dup` and `F_DUPFD`.
-    Duplicate,
-    /// `dup2` and `dup3`.
-    DuplicateOnto,
-    Mmap,
-    Munmap,
-    /// `mprotect` and `pkey_mprotect`.
-    Mprotect,
-    Mremap,
-    Madvise,
-    Brk,
-    Shmat,
-    Shmdt,
-    /// `fork`, `vfork`, `clone` and `clone3`.
-    Clone,
-    /// `execve` and `execveat`.
-    Exec,
-    Exit,
-    ExitGroup,
-    Unshare,
-    SetTidAddress,
-    /// `arch_prctl` that sets the base of FS or GS.
-    SetSegmentBase,
-    SetName,
-    /// `PR_SET_DUMPABLE` and `PR_GET_DUMPABLE`: a process that is not dumpable cannot be read.
-    Dumpable,
-    /// `setrlimit`, and `prlimit64` with a new limit.
-    SetLimit,
-    GetAffinity,
-    SetAffinity,
-    /// A `futex` operation that wakes other threads.
-    Wake,
-    Sigaction,
-    Sigprocmask,
-    Sigreturn,
-    RestartSyscall,
-    /// `seccomp` and `prctl` calls that install or report on a filter.
-    Seccomp,
-    Ptrace,
-    ProcessVmWritev,
+/// What keeps a call from waiting.
+#[derive(Clone, Copy, Debug)]
+enum Haste {
+    Nothing,
+    Flag { arg: u8, flag: u16 },
+    ZeroTimeout { arg: u8 },
 }
 
-/// Which part of a file a call changes. Numbers are argument positions.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FileChange {
-    /// As many bytes as it returns, from the program's memory, at the file's position.
-    Write,
-    /// The same, at the offset in this argument (the file's position where that is -1).
-    WriteAt(u8),
-    /// As many bytes as it returns, from another descriptor. The offsets are pointers, maybe null.
-    Copy { source: u8, source_offset: Option<u8>, target_offset: Option<u8> },
-    /// The range that these arguments give: `fallocate`.
-    Range { offset: u8, length: u8 },
-    /// Only the size: `ftruncate`.
-    Size,
-    /// Any part: `FICLONE`.
-    Whole,
+/// Other rows, selected by some bits of an argument.
+#[derive(Debug)]
+pub(super) struct Choice {
+    pub arg: u8,
+    pub mask: u64,
+    pub cases: &'static [Case],
 }
+
+/// The row for some values of an argument.
+#[derive(Debug)]
+pub struct Case {
+    pub(super) values: &'static [u32],
+    /// The name of each value, followed by a space.
+    pub(super) names: &'static str,
+    pub row: Syscall,
+}
+
+impl Case {
+    pub fn names(&self) -> impl Iterator<Item = &'static str> {
+        self.names.split_whitespace()
+    }
+}
+
+impl Choice {
+    /// The matching case, and which of its values matched.
+    #[inline]
+    fn select(&self, args: &Args) -> Option<(&'static Case, usize)> {
+        let key = args[usize::from(self.arg)] & self.mask;
+        self.cases.iter().find_map(|case| {
+            Some((case, case.values.iter().position(|value| u64::from(*value) == key)?))
+        })
+    }
+}
+
+impl Syscall {
+    pub fn name(&self) -> &'static str {
+        self.number.map_or("unknown", |number| number.name())
+    }
+
+    #[inline]
+    pub fn arity(&self) -> usize {
+        self.arity.into()
+    }
+
+    #[inline]
+    pub fn params(&self) -> &[Param] {
+        &self.params[..self.arity()]
+    }
+
+    #[inline]
+    pub fn handler(&self) -> Handler {
+        self.handler
+    }
+
+    #[inline]
+    pub fn wait(&self, args: &Args) -> Wait {
+        let hurried = match self.haste {
+            Haste::Nothing => false,
+            Haste::Flag { arg, flag } => args[usize::from(arg)] & u64::from(flag) != 0,
+            Haste::ZeroTimeout { arg } => args[usize::from(arg)] as u32 == 0,
+        };
+        if hurried { Wait::Rarely } else { self.wait }
+    }
+
+    /// Whether the kernel can write to the program's memory. If not, there is nothing to marshal.
+    #[inline]
+    pub fn has_outputs(&self) -> bool {
+        self.outputs != 0
+    }
+
+    pub fn returns_address(&self) -> bool {
+        self.returns_address
+    }
+
+    /// Whether this is an unknown `ioctl`, trusted to write only what its request declares.
+    pub fn is_guess(&self) -> bool {
+        self.guessed
+    }
+
+    /// The rows that stand in for this one, given certain arguments.
+    pub fn cases(&self) -> impl Iterator<Item = &'static Case> + use<> {
+        self.choices.iter().flat_map(|choice| choice.cases)
+    }
+
+    /// The name of the [`Param::Command`] among `args`, for a row as [`super::rows`] gives it.
+    pub fn command_name(&self, args: &Args) -> Option<&'static str> {
+        let (case, index) = self.choices.first()?.select(args)?;
+        case.names().nth(index)
+    }
+
+    #[inline]
+    pub(super) fn resolve(&'static self, args: &Args) -> &'static Self {
+        let mut row = self;
+        while let Some((case, _)) = row.choices.iter().find_map(|choice| choice.select(args)) {
+            row = &case.row;
+        }
+        row
+    }
+}
+
+pub(super) const UNKNOWN: Syscall = Syscall {
+    number: None,
+    params: [Param::Pointer; 6],
+    arity: 6,
+    outputs: 0,
+    leaves_gaps: false,
+    returns_address: false,
+    guessed: false,
+    wait: Wait::Never,
+    haste: Haste::Nothing,
+    handler: Handler::Refuse { errno: ENOSYS, reason: "Backspin does not know it", quiet: false },
+    choices: &[],
+};
+
+/// A call that [rarely](Wait::Rarely) waits, and needs no handler.
+pub(super) const fn call(number: Sysno, params: &[Param]) -> Syscall {
+    let mut row = Syscall { number: Some(number), arity: 0, wait: Wait::Rarely, ..UNKNOWN }
+        .by(Handler::Plain);
+    while (row.arity as usize) < params.len() {
+        let param = params[row.arity as usize];
+        row.params[row.arity as usize] = param;
+        row.outputs |= (matches!(param, Param::Out(_)) as u8) << row.arity;
+        row.arity += 1;
+    }
+    row
+}
+
+/// A call that [never](Wait::Never) waits.
+pub(super) const fn instant(number: Sysno, params: &[Param]) -> Syscall {
+    call(number, params).waits(Wait::Never)
+}
+
+/// A call that is [made to wait](Wait::Always).
+pub(super) const fn blocking(number: Sysno, params: &[Param]) -> Syscall {
+    call(number, params).waits(Wait::Always)
+}
+
+/// A call that waits until its first argument is readable.
+pub(super) const fn reading(number: Sysno, params: &[Param]) -> Syscall {
+    call(number, params).waits(Wait::UntilReadable)
+}
+
+/// A call that writes the program's memory to its first argument, once that is writable.
+pub(super) const fn writing(number: Sysno, params: &[Param]) -> Syscall {
+    call(number, params).waits(Wait::UntilWritable).changes(0, FileChange::Write)
+}
+
+/// A number that Linux reserves, or no longer implements.
+pub(super) const fn absent(number: Sysno) -> Syscall {
+    call(number, &[]).hidden(ENOSYS, "Linux does not implement it on x86-64")
+}
+
+impl Syscall {
+    pub(super) const fn waits(self, wait: Wait) -> Self {
+        Self { wait, ..self }
+    }
+
+    pub(super) const fn unless_flag(self, arg: u8, flag: u32) -> Self {
+        assert!(flag <= u16::MAX as u32);
+        Self { haste: Haste::Flag { arg, flag: flag as u16 }, ..self }
+    }
+
+    pub(super) const fn unless_zero(self, arg: u8) -> Self {
+        Self { haste: Haste::ZeroTimeout { arg }, ..self }
+    }
+
+    pub(super) const fn by(self, handler: Handler) -> Self {
+        Self { handler, ..self }
+    }
+
+    pub(super) const fn changes(self, fd: u8, change: FileChange) -> Self {
+        self.by(Handler::ChangeFile { fd, change })
+    }
+
+    pub(super) const fn with_gaps(self) -> Self {
+        Self { leaves_gaps: true, ..self }
+    }
+
+    pub(super) const fn giving_address(self) -> Self {
+        Self { returns_address: true, ..self }
+    }
+
+    pub(super) const fn guessed(self) -> Self {
+        Self { guessed: true, ..self }
+    }
+
+    /// Fails, with a warning.
+    pub(super) const fn refused(self, errno: u32, reason: &'static str) -> Self {
+        self.waits(Wait::Never).by(Handler::Refuse { errno, reason, quiet: false })
+    }
+
+    /// Fails as on a kernel without the feature, which programs are ready for.
+    pub(super) const fn hidden(self, errno: u32, reason: &'static str) -> Self {
+        self.waits(Wait::Never).by(Handler::Refuse { errno, reason, quiet: true })
+    }
+
+    pub(super) const fn privileged(self) -> Self {
+        self.refused(EPERM, "it is privileged, and its outputs are not described")
+    }
+
+    pub(super) const fn obsolete(self) -> Self {
+        self.refused(ENOSYS, "it is obsolete")
+    }
+
+    /// Refuses the commands that `choices` lack.
+    pub(super) const fn only(self, errno: u32, choices: &'static [Choice]) -> Self {
+        self.refused(errno, "Backspin does not know this command").except(choices)
+    }
+
+    pub(super) const fn except(self, choices: &'static [Choice]) -> Self {
+        Self { choices, ..self }
+    }
+}
+
+/// A [`Choice`], written like a `match` on the low half of an argument, or on `argument & mask`.
+macro_rules! choice {
+    ($arg:literal { $($cases:tt)* }) => {
+        choice!($arg & (u32::MAX) { $($cases)* })
+    };
+    ($arg:literal & $mask:tt { $($($value:ident)|+ => $row:expr),+ $(,)? }) => {
+        $crate::syscalls::row::Choice {
+            arg: $arg,
+            mask: $mask as u64,
+            cases: &[$($crate::syscalls::Case {
+                values: &[$($value),+],
+                names: concat!($(stringify!($value), " "),+),
+                row: $row,
+            }),+],
+        }
+    };
+}
+pub(super) use choice;

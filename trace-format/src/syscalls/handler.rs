@@ -1,0 +1,99 @@
+//! What the recorder does about a call.
+
+/// Whether a call can block, which decides what happens to the baton while it runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wait {
+    /// It cannot wait for another thread. The baton stays, and the kernel writes outputs in place.
+    Never,
+    /// It usually returns at once. The baton stays, but can be taken away.
+    Rarely,
+    /// It waits unless the descriptor in the first argument is readable or non-blocking.
+    UntilReadable,
+    /// It waits unless the descriptor in the first argument is writable or non-blocking.
+    UntilWritable,
+    /// It is made in order to wait. The baton goes to another thread.
+    Always,
+}
+
+/// What the recorder does about a call besides logging its result and outputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Handler {
+    /// Nothing.
+    Plain,
+    /// Fails without reaching the kernel. With `quiet`, programs expect that and nobody is warned.
+    Refuse {
+        errno: u32,
+        reason: &'static str,
+        quiet: bool,
+    },
+    /// Changes the contents or size of the file open at argument `fd`.
+    ChangeFile {
+        fd: u8,
+        change: FileChange,
+    },
+    /// `open` and its kin with `O_TRUNC`, `creat` and `truncate`: resizes the file at argument
+    /// `path`, which is relative to the descriptor at argument `directory` if there is one.
+    ResizePath {
+        directory: Option<u8>,
+        path: u8,
+    },
+    Close,
+    CloseRange,
+    /// Returns a copy of the descriptor in the first argument: `dup` and `F_DUPFD`.
+    Duplicate,
+    /// `dup2` and `dup3`.
+    DuplicateOnto,
+    Mmap,
+    Munmap,
+    /// `mprotect` and `pkey_mprotect`.
+    Mprotect,
+    Mremap,
+    Madvise,
+    Brk,
+    Shmat,
+    Shmdt,
+    /// `fork`, `vfork`, `clone` and `clone3`.
+    Clone,
+    /// `execve` and `execveat`.
+    Exec,
+    Exit,
+    ExitGroup,
+    Unshare,
+    SetTidAddress,
+    /// `arch_prctl` that sets the base of FS or GS.
+    SetSegmentBase,
+    SetName,
+    /// `PR_SET_DUMPABLE` and `PR_GET_DUMPABLE`: a process that is not dumpable cannot be read.
+    Dumpable,
+    /// `setrlimit`, and `prlimit64` with a new limit.
+    SetLimit,
+    GetAffinity,
+    SetAffinity,
+    /// A `futex` operation that wakes other threads.
+    Wake,
+    Sigaction,
+    Sigprocmask,
+    Sigreturn,
+    RestartSyscall,
+    /// `seccomp` and `prctl` calls that install or report on a filter.
+    Seccomp,
+    Ptrace,
+    ProcessVmWritev,
+}
+
+/// Which part of a file a call changes. Numbers are argument positions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FileChange {
+    /// As many bytes as it returns, from the program's memory, at the file's position.
+    Write,
+    /// The same, at the offset in this argument (the file's position where that is -1).
+    WriteAt(u8),
+    /// As many bytes as it returns, from another descriptor. The offsets are pointers, maybe null.
+    Copy { source: u8, source_offset: Option<u8>, target_offset: Option<u8> },
+    /// The range that these arguments give: `fallocate`.
+    Range { offset: u8, length: u8 },
+    /// Only the size: `ftruncate`.
+    Size,
+    /// Any part: `FICLONE`.
+    Whole,
+}

@@ -1,0 +1,196 @@
+//! Moves a call's outputs to scratch space before it, and back into place after it.
+//!
+//! Pointers, lengths and even the [`Plan`] are under the program's control. Nothing here may panic
+//! or loop without bound, whatever they hold.
+
+mod buffer;
+mod memory;
+mod message;
+mod scratch;
+mod vectors;
+
+use linux_raw_sys::errno::EFAULT;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use memory::{Delivery, load};
+pub use memory::{Fault, Memory};
+use scratch::Scratch;
+
+use super::{Args, Output, Param, Syscall};
+use crate::{Addr, Span};
+
+/// What [`prepare`] leaves for [`finish`], for each argument that is an output.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Plan {
+    /// The pointer that the kernel was given.
+    given: [u64; 6],
+    /// The output's size before the call.
+    room: [u32; 6],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unprepared {
+    /// An output cannot be moved, because a pointer is bad. The call may yet succeed in place.
+    Fault,
+    /// The call needs this much scratch space in all.
+    NeedsScratch(u64),
+}
+
+impl From<Fault> for Unprepared {
+    fn from(_: Fault) -> Self {
+        Self::Fault
+    }
+}
+
+/// Where the program wants an output, and where the kernel writes it.
+#[derive(Clone, Copy)]
+struct Place {
+    home: Addr,
+    given: Addr,
+}
+
+impl Place {
+    fn is_moved(self) -> bool {
+        self.given != self.home
+    }
+
+    fn offset(self, bytes: u64) -> Self {
+        Self { home: self.home + bytes, given: self.given + bytes }
+    }
+}
+
+/// How much a call wrote, as its result tells.
+#[derive(Clone, Copy, PartialEq)]
+enum Outcome {
+    Returned(u64),
+    /// The kernel met a bad pointer, perhaps after writing a part.
+    Faulted,
+    Failed,
+}
+
+/// The outputs that are not null, with their positions.
+#[inline]
+fn outputs(row: &Syscall, args: &Args) -> impl Iterator<Item = (usize, Output)> {
+    let params = if row.has_outputs() { row.params() } else { &[] };
+    params.iter().zip(args).enumerate().filter_map(|(position, (param, value))| match param {
+        Param::Out(output) if *value != 0 => Some((position, *output)),
+        _ => None,
+    })
+}
+
+/// The number of elements of the array at `position`.
+fn count_after(args: &Args, position: usize) -> u64 {
+    args.get(position + 1).map_or(0, |count| u64::from(*count as u32))
+}
+
+/// Returns the arguments to give the kernel. With `scratch`, they lead every output there. Without
+/// it they are `args`, and this cannot fail.
+#[inline]
+pub fn prepare(
+    row: &Syscall,
+    args: &Args,
+    scratch: Option<Span>,
+    memory: &mut impl Memory,
+    plan: &mut Plan,
+) -> Result<Args, Unprepared> {
+    let mut given = *args;
+    let mut scratch = scratch.map(|span| Scratch::new(span, row.leaves_gaps));
+    for (position, output) in outputs(row, args) {
+        let home = Addr(args[position]);
+        let room = match output {
+            Output::Buffer(room, _) => buffer::measure(room, row, args, home, memory),
+            Output::Message | Output::Messages => message::name_room(home, memory),
+            Output::Indirect { length, .. } => load(memory, home + length.into()).unwrap_or(0),
+            Output::Vectors | Output::SplicedVectors => 0,
+        };
+        if let Some(scratch) = &mut scratch {
+            let count = count_after(args, position);
+            let span = Span { start: home, length: room.into() };
+            let moved = match output {
+                Output::Buffer(_, filled) => buffer::redirect(span, filled, scratch, memory)?,
+                Output::Vectors => vectors::redirect(home, count, scratch, memory)?,
+                Output::Message => message::redirect_one(home, scratch, memory)?,
+                Output::Messages => message::redirect_many(home, count, scratch, memory)?,
+                Output::SplicedVectors | Output::Indirect { .. } => home,
+            };
+            given[position] = moved.0;
+        }
+        plan.given[position] = given[position];
+        plan.room[position] = room;
+    }
+    match scratch.and_then(|scratch| scratch.shortfall()) {
+        Some(needed) => Err(Unprepared::NeedsScratch(needed)),
+        None => Ok(given),
+    }
+}
+
+/// Copies what the kernel wrote into place, and reports spans that cover every byte of the
+/// program's memory that the call changed. All of them are writable.
+///
+/// It may be cut short anywhere and run again, and run again after `restart_syscall`.
+#[inline]
+pub fn finish(
+    row: &Syscall,
+    args: &Args,
+    plan: &Plan,
+    result: i64,
+    memory: &mut impl Memory,
+    written: &mut impl FnMut(Span),
+) -> Result<(), Fault> {
+    let outcome = match u64::try_from(result) {
+        Ok(count) => Outcome::Returned(count),
+        Err(_) if result == -i64::from(EFAULT) => Outcome::Faulted,
+        Err(_) => Outcome::Failed,
+    };
+    let to = &mut Delivery { memory, written };
+    for (position, output) in outputs(row, args) {
+        let place = Place { home: Addr(args[position]), given: Addr(plan.given[position]) };
+        let room = u64::from(plan.room[position]);
+        let count = count_after(args, position);
+        match output {
+            Output::Buffer(shape, filled) => {
+                buffer::deliver(place, room, (shape, filled), plan, outcome, to)?;
+            }
+            Output::Vectors | Output::SplicedVectors => {
+                vectors::deliver(place, count, outcome, to)?;
+            }
+            Output::Message => message::deliver_one(place, room, outcome, to)?,
+            Output::Messages => message::deliver_many(place, count, room, outcome, to)?,
+            Output::Indirect { address, .. } => {
+                to.suspect(place.home, 16);
+                if let Ok(buffer) = load(to.memory, place.home + address.into()) {
+                    to.suspect(Addr(buffer), room);
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// For a call that sends the program's memory to a descriptor, gives the spans that were sent.
+pub fn sent(
+    row: &Syscall,
+    args: &Args,
+    result: i64,
+    memory: &mut impl Memory,
+    piece: &mut impl FnMut(Span),
+) -> Result<(), Fault> {
+    let Ok(length @ 1..) = u64::try_from(result) else { return Ok(()) };
+    let start = Addr(args[1]);
+    let (array, count) = match row.params().get(1) {
+        Some(Param::Sent) => {
+            piece(Span { start, length });
+            return Ok(());
+        }
+        Some(Param::SentVectors | Param::Out(Output::SplicedVectors)) => {
+            (start, count_after(args, 1))
+        }
+        Some(Param::SentMessage) => message::vectors_of(start, memory)?,
+        _ => return Ok(()),
+    };
+    vectors::walk(array, count, length, memory, |_, _, span| {
+        piece(span);
+        Ok(())
+    })
+}

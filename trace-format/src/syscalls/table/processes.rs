@@ -1,0 +1,85 @@
+//! The life of threads and processes, their identities, limits and scheduling.
+
+use linux_raw_sys::general::WNOHANG;
+
+use super::vocabulary::*;
+
+const USAGE: usize = size_of::<kernel::rusage>();
+const LIMIT: Param = out(size_of::<kernel::rlimit64>());
+const PRLIMIT: Syscall = instant(prlimit64, &[Int, Int, Pointer, LIMIT]);
+const NULL: u32 = 0;
+
+#[rustfmt::skip]
+pub const ROWS: &[Syscall] = &[
+    instant(fork, &[]).by(Handler::Clone),
+    instant(vfork, &[]).by(Handler::Clone),
+    instant(clone, &[Flags, Pointer, Pointer, Pointer, Pointer]).by(Handler::Clone),
+    instant(clone3, &[Pointer, Size]).by(Handler::Clone),
+    instant(execve, &[Text, Pointer, Pointer]).by(Handler::Exec),
+    instant(execveat, &[Fd, Text, Pointer, Pointer, Flags]).by(Handler::Exec),
+    instant(exit, &[Int]).by(Handler::Exit),
+    instant(exit_group, &[Int]).by(Handler::ExitGroup),
+    instant(set_tid_address, &[Pointer]).by(Handler::SetTidAddress),
+    instant(unshare, &[Flags]).by(Handler::Unshare),
+    call(setns, &[Fd, Flags]),
+    blocking(wait4, &[Int, out_if_positive(4), Flags, out_if_positive(USAGE)]).unless_flag(2, WNOHANG),
+    blocking(waitid, &[Int, Int, edit(size_of::<kernel::siginfo>()), Flags, edit(USAGE)]).unless_flag(3, WNOHANG),
+    instant(ptrace, &[Long, Int, Pointer, Pointer]).by(Handler::Ptrace),
+    instant(personality, &[Flags]),
+    instant(pidfd_open, &[Int, Flags]),
+    call(pidfd_getfd, &[Fd, Int, Flags]),
+    call(kcmp, &[Int, Int, Int, Pointer, Pointer]),
+
+    instant(getpid, &[]),
+    instant(getppid, &[]),
+    instant(gettid, &[]),
+    instant(getpgrp, &[]),
+    instant(getpgid, &[Int]),
+    instant(setpgid, &[Int, Int]),
+    instant(getsid, &[Int]),
+    instant(setsid, &[]),
+
+    instant(getuid, &[]),
+    instant(geteuid, &[]),
+    instant(getgid, &[]),
+    instant(getegid, &[]),
+    instant(getresuid, &[INT, INT, INT]),
+    instant(getresgid, &[INT, INT, INT]),
+    instant(getgroups, &[Int, returned(array(0, 4))]),
+    instant(setuid, &[Int]),
+    instant(setgid, &[Int]),
+    instant(setreuid, &[Int, Int]),
+    instant(setregid, &[Int, Int]),
+    instant(setresuid, &[Int, Int, Int]),
+    instant(setresgid, &[Int, Int, Int]),
+    instant(setfsuid, &[Int]),
+    instant(setfsgid, &[Int]),
+    instant(setgroups, &[Int, Pointer]),
+    instant(capget, &[edit(8), edit(24)]),
+    instant(capset, &[edit(8), Pointer]),
+
+    instant(getrlimit, &[Int, LIMIT]),
+    instant(setrlimit, &[Int, Pointer]).by(Handler::SetLimit),
+    PRLIMIT.by(Handler::SetLimit).except(&[choice!(2 & (u64::MAX) { NULL => PRLIMIT })]),
+    instant(getrusage, &[Int, out(USAGE)]),
+    instant(times, &[out(32)]),
+
+    blocking(sched_yield, &[]),
+    instant(sched_getaffinity, &[Int, Unsigned, bytes(1)]).by(Handler::GetAffinity),
+    instant(sched_setaffinity, &[Int, Unsigned, Pointer]).by(Handler::SetAffinity),
+    instant(getcpu, &[INT, INT]),
+    instant(sched_getparam, &[Int, INT]),
+    instant(sched_setparam, &[Int, Pointer]),
+    instant(sched_getscheduler, &[Int]),
+    instant(sched_setscheduler, &[Int, Int, Pointer]),
+    instant(sched_getattr, &[Int, edit_in(array(2, 1)), Unsigned, Flags]),
+    // On `E2BIG` the kernel writes the size that it wants.
+    instant(sched_setattr, &[Int, edit_in(Room::SelfCounted { offset: 0, unit: 1, header: 4 }), Flags]),
+    instant(sched_get_priority_max, &[Int]),
+    instant(sched_get_priority_min, &[Int]),
+    instant(sched_rr_get_interval, &[Int, TIME]),
+    instant(getpriority, &[Int, Int]),
+    instant(setpriority, &[Int, Int, Int]),
+    instant(ioprio_get, &[Int, Int]),
+    instant(ioprio_set, &[Int, Int, Int]),
+];
