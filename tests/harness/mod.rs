@@ -1,0 +1,13 @@
+//! What the tests share.
+//!
+//! Most need one line, such as `Scenario::guest("futex").matches_native()`. The others make a
+//! [`Sandbox`] and [`Run`] commands in it.
+
+mod compile;
+mod process;
+mod sandbox;
+mod scenario;
+
+pub use process::{Finished, Run};
+pub use sandbox::Sandbox;
+pub use scenario::{PATHS, Scenario};

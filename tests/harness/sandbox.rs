@@ -1,0 +1,107 @@
+//! A temporary home in which commands run as an ordinary user, with a fixed environment.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::fs::chown;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use tempfile::TempDir;
+
+use super::compile::{GUESTS, compile};
+use super::{Finished, Run};
+
+const NOBODY: u32 = 65534;
+
+pub struct Sandbox {
+    home: TempDir,
+    /// Who to be, if the tests were started as root.
+    user: Option<u32>,
+}
+
+impl Sandbox {
+    pub fn new() -> Self {
+        let home = tempfile::Builder::new().prefix("backspin-test-").tempdir().unwrap();
+        let sandbox = Self { home, user: rustix::process::geteuid().is_root().then_some(NOBODY) };
+        fs::create_dir(sandbox.path("bin")).unwrap();
+        sandbox.give_away("");
+        sandbox.give_away("bin");
+        // The user may be unable to reach the build directory.
+        let binary = Path::new(env!("CARGO_BIN_EXE_backspin"));
+        if fs::hard_link(binary, sandbox.path("bin/backspin")).is_err() {
+            sandbox.copy_in(binary, "bin/backspin");
+        }
+        sandbox
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.home.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::write(self.path(name), contents).unwrap();
+        self.give_away(name);
+    }
+
+    /// Copies in a file from `guests/`.
+    pub fn add_file(&self, name: &str) {
+        self.copy_in(&Path::new(GUESTS).join(name), name);
+    }
+
+    /// Copies in `guests/NAME.c`, and builds it as `./NAME`. The flags follow `-g -O1 -pthread`.
+    pub fn add_guest(&self, name: &str, flags: &[&str]) {
+        self.add_guest_built_by("cc", name, flags);
+    }
+
+    pub fn add_guest_built_by(&self, compiler: &str, name: &str, flags: &[&str]) {
+        let source = format!("{name}.c");
+        self.copy_in(&compile(compiler, &source, flags), name);
+        self.add_file(&source);
+    }
+
+    /// A command whose home and current directory is the sandbox, with `backspin` on its path.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(self.home.path()).stdin(Stdio::null()).env_clear();
+        command.env("PATH", format!("{}:/usr/bin:/bin", self.path("bin").display()));
+        command.env("HOME", self.home.path()).env("TMPDIR", self.home.path());
+        command.env("LC_ALL", "C").env("DEBUGINFOD_URLS", "");
+        if let Some(user) = self.user {
+            command.uid(user).gid(user);
+        }
+        command
+    }
+
+    pub fn backspin(&self, arguments: &[&str]) -> Command {
+        let mut command = self.command(self.path("bin/backspin"));
+        command.args(arguments);
+        command
+    }
+
+    /// Runs a shell script that must succeed.
+    #[track_caller]
+    pub fn shell(&self, script: &str) -> Finished {
+        self.command("sh").args(["-ec", script]).run().succeeds()
+    }
+
+    /// Records `command` as the latest trace.
+    pub fn record(&self, options: &[&str], command: &[&str]) -> Finished {
+        self.backspin(&["record"]).args(options).args(command).run()
+    }
+
+    /// Replays the latest trace with no debugger.
+    pub fn replay(&self) -> Finished {
+        self.backspin(&["replay", "-a"]).run()
+    }
+
+    /// Another process copies: a child forked while this one had the file open would keep it busy.
+    fn copy_in(&self, file: &Path, name: &str) {
+        Command::new("cp").arg(file).arg(self.path(name)).run().succeeds();
+        self.give_away(name);
+    }
+
+    fn give_away(&self, name: &str) {
+        chown(self.path(name), self.user, self.user).unwrap();
+    }
+}
