@@ -18,7 +18,7 @@ fn cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
     [result.eax, result.ebx, result.ecx, result.edx]
 }
 
-pub fn describe() -> Cpu {
+pub fn this_cpu() -> Cpu {
     let [last_basic, ebx, ecx, edx] = cpuid(0, 0);
     let [last_extended, ..] = cpuid(EXTENDED, 0);
     let features = FEATURE_LEAVES

@@ -2,19 +2,20 @@
 
 use std::fs::File;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
 
 pub const EVENTS: &str = "events";
 pub const INDEX: &str = "index";
-pub const OBJECTS: &str = "objects";
 
 /// An open trace directory. It stays the same one if it is renamed, or a link to it is changed.
-pub struct Directory(rustix::fd::OwnedFd);
+pub struct Directory(OwnedFd);
 
 impl Directory {
-    pub fn open(path: &std::path::Path) -> io::Result<Self> {
+    pub fn open(path: &Path) -> io::Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         Ok(Self(rustix::fs::open(path, flags, Mode::empty())?))
     }
@@ -32,10 +33,6 @@ impl Directory {
     pub fn create(&self, name: &str) -> io::Result<File> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         Ok(rustix::fs::openat(&self.0, name, flags, Mode::RUSR | Mode::WUSR)?.into())
-    }
-
-    pub fn create_folder(&self, name: &str) -> io::Result<()> {
-        Ok(rustix::fs::mkdirat(&self.0, name, Mode::RWXU)?)
     }
 
     pub fn contains(&self, name: &str) -> bool {

@@ -12,7 +12,9 @@ mod reader;
 mod tests;
 mod writer;
 
+pub use cpu::this_cpu;
 pub use cursor::{Cursor, Entry};
 pub use damage::Damaged;
+pub use objects::StoredObject;
 pub use reader::{NotATrace, Trace};
 pub use writer::TraceWriter;

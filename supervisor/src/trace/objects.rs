@@ -4,20 +4,21 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use trace_format::ObjectId;
 use trace_format::framing::IndexEntry;
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::files::{Directory, INDEX, OBJECTS};
+use super::files::{Directory, INDEX};
 use super::{Damaged, contents};
 
 /// A copy has this name until it is whole.
-const PARTIAL: &str = "objects/partial";
+const PARTIAL: &str = "partial-object";
 
 fn name_of(address: blake3::Hash) -> String {
-    format!("{OBJECTS}/{}", address.to_hex())
+    format!("object-{}", address.to_hex())
 }
 
 pub struct ObjectWriter {
@@ -30,7 +31,6 @@ pub struct ObjectWriter {
 
 impl ObjectWriter {
     pub fn create(directory: Directory) -> io::Result<Self> {
-        directory.create_folder(OBJECTS)?;
         Ok(Self { index: directory.create(INDEX)?, directory, sizes: HashSet::new(), length: 0 })
     }
 
@@ -68,27 +68,52 @@ impl ObjectWriter {
     }
 }
 
-pub fn copy_out(directory: &Directory, id: ObjectId, into: &File) -> Result<()> {
-    let bad = |problem: &str| Damaged::BadObject { id, problem: problem.into() };
-    let mut entry = IndexEntry::new_zeroed();
-    directory
-        .read(INDEX)
-        .and_then(|index| index.read_exact_at(entry.as_mut_bytes(), IndexEntry::offset(id)))
-        .map_err(|error| bad(&format!("is missing from the index ({error})")))?;
-    ensure!(entry.is_intact_for(id), bad("has a bad checksum in the index"));
+/// An object's first contents, as they lie in the trace.
+pub struct StoredObject {
+    id: ObjectId,
+    address: blake3::Hash,
+    pub size: u64,
+    pub path: PathBuf,
+    pub file: File,
+}
 
-    let (address, size) = (blake3::Hash::from(entry.address), entry.size.get());
-    let name = name_of(address);
-    let file = directory.read(&name).map_err(|error| bad(&format!("({name}) is lost: {error}")))?;
-    ensure!(file.metadata()?.len() == size, bad(&format!("({name}) has the wrong size")));
+impl StoredObject {
+    pub(super) fn open(directory: &Directory, trace: &Path, id: ObjectId) -> Result<Self> {
+        let bad = |problem| Damaged::BadObject { id, problem };
+        let mut entry = IndexEntry::new_zeroed();
+        directory
+            .read(INDEX)
+            .and_then(|index| index.read_exact_at(entry.as_mut_bytes(), IndexEntry::offset(id)))
+            .map_err(|error| bad(format!("is missing from the index ({error})")))?;
+        ensure!(entry.is_intact_for(id), bad("has a bad checksum in the index".into()));
 
-    let copy = || {
-        if into.metadata()?.len() < size {
-            into.set_len(size)?;
-        }
-        contents::scan(&file, size, Some(into))
-    };
-    let contents = copy().with_context(|| format!("cannot copy {name} out of the trace"))?;
-    ensure!(contents.address == address, bad(&format!("({name}) has a bad checksum")));
-    Ok(())
+        let (address, size) = (blake3::Hash::from(entry.address), entry.size.get());
+        let name = name_of(address);
+        let file =
+            directory.read(&name).map_err(|error| bad(format!("({name}) is lost: {error}")))?;
+        ensure!(file.metadata()?.len() == size, bad(format!("({name}) has the wrong size")));
+        Ok(Self { id, address, size, path: trace.join(name), file })
+    }
+
+    pub(super) fn copy_to(&self, into: &File) -> Result<()> {
+        let name = name_of(self.address);
+        let copy = || {
+            if into.metadata()?.len() < self.size {
+                into.set_len(self.size)?;
+            }
+            contents::scan(&self.file, self.size, Some(into))
+        };
+        let contents = copy().with_context(|| format!("cannot copy {name} out of the trace"))?;
+        ensure!(
+            contents.address == self.address,
+            Damaged::BadObject { id: self.id, problem: format!("({name}) has a bad checksum") }
+        );
+        Ok(())
+    }
+
+    /// Whether `file` holds exactly what was recorded.
+    pub fn matches(&self, file: &File) -> bool {
+        file.metadata().is_ok_and(|metadata| metadata.len() == self.size)
+            && contents::scan(file, self.size, None).is_ok_and(|it| it.address == self.address)
+    }
 }

@@ -202,6 +202,6 @@ fn encode_header(command: &[OsString]) -> Result<Vec<u8>> {
         recorder: env!("CARGO_PKG_VERSION"),
         command: Bytes(&command),
         started: UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
-        cpu: cpu::describe(),
+        cpu: cpu::this_cpu(),
     })?)
 }
