@@ -1,16 +1,76 @@
 //! The remote protocol, and starting gdb.
+//!
+//! A packet passes from `link` to `session`, which answers it or hands it through `stub` to
+//! `gdbstub`. That calls on `target`, `breakpoints` and `host_io`. A request to run comes back to
+//! `running`, and `stops` words the result.
+
+mod breakpoints;
+mod client;
+mod commands;
+mod documents;
+mod files;
+mod host_io;
+mod link;
+mod listener;
+mod loader;
+mod registers;
+mod running;
+mod session;
+mod signals;
+mod stops;
+mod stub;
+mod target;
 
 use std::ffi::OsString;
-use std::process::ExitStatus;
+use std::io::{self, Write};
+use std::process::{Child, ExitStatus};
+use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
+use self::client::Invocation;
+use self::listener::Listener;
+use self::target::Inferior;
+use crate::sys::process::block_signals;
 use crate::trace::Trace;
+use crate::tracee::Signal;
 
-pub fn serve(_trace: &Trace, _port: u16) -> Result<()> {
-    bail!("the gdb server is not built yet")
+/// How soon a gdb that ends without connecting is noticed.
+const GDB_CHECK_INTERVAL: Duration = Duration::from_millis(50);
+
+/// Waits for a debugger on a loopback port, and serves it until it goes.
+pub fn serve(trace: &Trace, port: u16) -> Result<()> {
+    let mut inferior = Inferior::new(trace)?;
+    let listener = Listener::bind(port)?;
+    let line = Invocation::new(&mut inferior, listener.address()?)?.shell_line();
+    let _ = io::stderr().write_all(format!("Launch gdb with\n{line}\n").as_bytes());
+    let stream = loop {
+        if let Some(stream) = listener.accept(None)? {
+            break stream;
+        }
+    };
+    drop(listener);
+    session::run(&mut inferior, stream)
 }
 
-pub fn launch(_trace: &Trace, _arguments: &[OsString]) -> Result<ExitStatus> {
-    bail!("the gdb server is not built yet")
+/// Starts gdb, connected to a replay, and returns when gdb does.
+pub fn launch(trace: &Trace, gdb_arguments: &[OsString]) -> Result<ExitStatus> {
+    let mut inferior = Inferior::new(trace)?;
+    let listener = Listener::bind(0)?;
+    let mut gdb = Invocation::new(&mut inferior, listener.address()?)?.start(gdb_arguments)?;
+    let served = serve_child(inferior, listener, &mut gdb);
+    let status = gdb.wait()?;
+    served.map(|()| status)
+}
+
+fn serve_child(mut inferior: Inferior, listener: Listener, gdb: &mut Child) -> Result<()> {
+    // The terminal sends these to its whole foreground group, but they are meant for gdb.
+    block_signals(Signal::mask(&[Signal::SIGINT, Signal::SIGQUIT]))?;
+    while gdb.try_wait()?.is_none() {
+        if let Some(stream) = listener.accept(Some(GDB_CHECK_INTERVAL))? {
+            drop(listener);
+            return session::run(&mut inferior, stream);
+        }
+    }
+    Ok(())
 }

@@ -1,0 +1,82 @@
+//! Host I/O: read-only access to what [`super::files`] offers.
+
+use std::fs::File;
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use gdbstub::target::ext::host_io::*;
+
+use super::target::{Inferior, supports};
+
+impl Inferior {
+    fn open_file(&self, descriptor: u32) -> HostIoResult<&File, Self> {
+        self.open_files.get(&descriptor).ok_or(HostIoError::Errno(HostIoErrno::EBADF))
+    }
+}
+
+impl HostIo for Inferior {
+    supports! {
+        support_open: HostIoOpenOps<'_, Self>,
+        support_close: HostIoCloseOps<'_, Self>,
+        support_pread: HostIoPreadOps<'_, Self>,
+        support_fstat: HostIoFstatOps<'_, Self>,
+    }
+}
+
+impl HostIoOpen for Inferior {
+    fn open(
+        &mut self,
+        name: &[u8],
+        flags: HostIoOpenFlags,
+        _: HostIoOpenMode,
+    ) -> HostIoResult<u32, Self> {
+        if flags.intersects(HostIoOpenFlags::O_WRONLY | HostIoOpenFlags::O_RDWR) {
+            return Err(HostIoError::Errno(HostIoErrno::EROFS));
+        }
+        let file = self.files.open(name, &mut self.debugger)?;
+        let descriptor = self.open_files.last_key_value().map_or(1, |(highest, _)| highest + 1);
+        self.open_files.insert(descriptor, file);
+        Ok(descriptor)
+    }
+}
+
+impl HostIoClose for Inferior {
+    fn close(&mut self, descriptor: u32) -> HostIoResult<(), Self> {
+        self.open_files.remove(&descriptor).map(drop).ok_or(HostIoError::Errno(HostIoErrno::EBADF))
+    }
+}
+
+impl HostIoPread for Inferior {
+    fn pread(
+        &mut self,
+        descriptor: u32,
+        count: usize,
+        offset: u64,
+        buffer: &mut [u8],
+    ) -> HostIoResult<usize, Self> {
+        // Escaping may double the data, and the reply must still fit a packet.
+        let count = count.min(buffer.len() / 2);
+        Ok(self.open_file(descriptor)?.read_at(&mut buffer[..count], offset)?)
+    }
+}
+
+impl HostIoFstat for Inferior {
+    fn fstat(&mut self, descriptor: u32) -> HostIoResult<HostIoStat, Self> {
+        let metadata = self.open_file(descriptor)?.metadata()?;
+        // gdb takes two files with the same name, inode and time for one.
+        Ok(HostIoStat {
+            st_dev: metadata.dev() as u32,
+            st_ino: metadata.ino() as u32,
+            st_mode: HostIoOpenMode::S_IFREG | HostIoOpenMode::S_IRUSR,
+            st_nlink: 1,
+            st_uid: metadata.uid(),
+            st_gid: metadata.gid(),
+            st_rdev: 0,
+            st_size: metadata.size(),
+            st_blksize: metadata.blksize(),
+            st_blocks: metadata.blocks(),
+            st_atime: metadata.atime() as u32,
+            st_mtime: metadata.mtime() as u32,
+            st_ctime: metadata.ctime() as u32,
+        })
+    }
+}

@@ -1,0 +1,66 @@
+//! Waits for a debugger on loopback.
+
+use std::fs;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
+
+pub struct Listener(TcpListener);
+
+impl Listener {
+    pub fn bind(port: u16) -> Result<Self> {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).with_context(|| {
+            format!("cannot listen on loopback port {port} (with `-s 0`, a free one is picked)")
+        })?;
+        Ok(Self(listener))
+    }
+
+    pub fn address(&self) -> Result<SocketAddr> {
+        Ok(self.0.local_addr()?)
+    }
+
+    /// A trace is private to its owner, so other users of this machine are turned away.
+    pub fn accept(&self, timeout: Option<Duration>) -> Result<Option<TcpStream>> {
+        let timeout = timeout.map(TryInto::try_into).transpose()?;
+        let mut watched = [PollFd::new(&self.0, PollFlags::IN)];
+        if retry_on_intr(|| poll(&mut watched, timeout.as_ref()))? == 0 {
+            return Ok(None);
+        }
+        let (stream, peer) = self.0.accept().context("cannot accept a debugger's connection")?;
+        let (us, here) = (rustix::process::geteuid().as_raw(), self.address()?);
+        Ok(owner(peer, here).is_none_or(|user| user == us || user == 0).then_some(stream))
+    }
+}
+
+/// The user whose socket connects `from` with `to`, where the kernel tells.
+fn owner(from: SocketAddr, to: SocketAddr) -> Option<u32> {
+    // An IPv6 socket shows an IPv4 address as its last word.
+    let column = |address: SocketAddr| match address {
+        SocketAddr::V4(v4) => format!("{:08X}:{:04X}", v4.ip().to_bits().swap_bytes(), v4.port()),
+        SocketAddr::V6(_) => unreachable!("the listener is IPv4"),
+    };
+    let (from, to) = (column(from), column(to));
+    ["/proc/self/net/tcp", "/proc/self/net/tcp6"].into_iter().find_map(|table| {
+        fs::read_to_string(table).ok()?.lines().find_map(|line| {
+            let fields: Vec<_> = line.split_whitespace().collect();
+            let [_, local, remote, _, _, _, _, user, ..] = fields[..] else { return None };
+            (local.ends_with(&from) && remote.ends_with(&to)).then(|| user.parse().ok())?
+        })
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_owner_of_a_connection_is_found() {
+        let address = Listener::bind(0).map(|it| (it.address().unwrap(), it)).unwrap();
+        let client = TcpStream::connect(address.0).unwrap();
+        let found = owner(client.local_addr().unwrap(), address.0);
+        assert_eq!(found, Some(rustix::process::geteuid().as_raw()));
+    }
+}

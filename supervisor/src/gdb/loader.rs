@@ -1,0 +1,134 @@
+//! Reads what the program's dynamic loader knows: its libraries, and their thread-local storage.
+//!
+//! All of it is the program's memory, which may hold anything: every walk is bounded.
+
+use std::collections::HashSet;
+
+use linux_raw_sys::auxvec::{AT_BASE, AT_PHDR, AT_PHNUM, AT_SYSINFO_EHDR};
+use object::elf::{DT_DEBUG, DT_NULL, PT_DYNAMIC, PT_INTERP, PT_PHDR, PT_TLS};
+use trace_format::{Addr, Span};
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::debugger::Debugger;
+
+const MAX_ENTRIES: u64 = 1 << 16;
+const MAX_PATH: usize = 4096;
+
+/// One entry of the loader's list.
+pub struct Library {
+    pub name: Vec<u8>,
+    pub link_map: Addr,
+    pub bias: u64,
+    pub dynamic: Addr,
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes)]
+#[repr(C)]
+struct Segment {
+    kind: u32,
+    flags: u32,
+    offset: u64,
+    address: u64,
+    physical_address: u64,
+    file_size: u64,
+    size: u64,
+    alignment: u64,
+}
+
+pub struct Loader<'a>(pub &'a mut Debugger);
+
+impl Loader<'_> {
+    /// The executable, then its libraries. It is empty until the loader has run.
+    pub fn link_maps(&mut self) -> Vec<Library> {
+        let mut libraries = Vec::new();
+        let mut seen = HashSet::new();
+        let mut next = self.first_link_map().unwrap_or_default();
+        while next != 0
+            && seen.insert(next)
+            && seen.len() as u64 <= MAX_ENTRIES
+            && let Some([bias, name, dynamic, following]) = self.read::<[u64; 4]>(Addr(next))
+        {
+            let name = self.string(Addr(name));
+            libraries.push(Library { name, link_map: Addr(next), bias, dynamic: Addr(dynamic) });
+            next = following;
+        }
+        libraries
+    }
+
+    /// `r_debug.r_map`, by way of the executable's `DT_DEBUG`.
+    fn first_link_map(&mut self) -> Option<u64> {
+        let dynamic = self.address_of(PT_DYNAMIC)?;
+        let [_, debug] = (0..MAX_ENTRIES)
+            .map_while(|index| self.read::<[u64; 2]>(dynamic + 16 * index))
+            .take_while(|[tag, _]| *tag != u64::from(DT_NULL))
+            .find(|[tag, _]| *tag == u64::from(DT_DEBUG))?;
+        self.read(Addr(debug) + 8)
+    }
+
+    /// The name that the executable gives its loader, and where that is mapped.
+    pub fn interpreter(&mut self) -> Option<(Vec<u8>, Addr)> {
+        let name = self.address_of(PT_INTERP)?;
+        Some((self.string(name), Addr(self.auxiliary(AT_BASE)?)))
+    }
+
+    pub fn vdso(&mut self) -> Option<Span> {
+        let start = Addr(self.auxiliary(AT_SYSINFO_EHDR)?);
+        // Its section headers, of 64 bytes each, come last.
+        let (headers, count) = (self.read::<u64>(start + 0x28)?, self.read::<u16>(start + 0x3c)?);
+        Some(Span::pages(start, headers.checked_add(64 * u64::from(count))?))
+    }
+
+    /// Where a thread keeps the executable's thread-local variables. The ABI puts them last before
+    /// the thread pointer.
+    pub fn executable_tls(&mut self, thread_pointer: Addr) -> Option<Addr> {
+        let tls = self.segment(PT_TLS)?;
+        let padding = tls.address.wrapping_add(tls.size).wrapping_neg() % tls.alignment.max(1);
+        Some(thread_pointer - tls.size - padding)
+    }
+
+    /// Where a thread keeps a library's, under glibc. `module_field` is glibc's description, for
+    /// debuggers, of where a link map holds the library's index in each thread's vector.
+    pub fn library_tls(
+        &mut self,
+        thread_pointer: Addr,
+        link_map: Addr,
+        module_field: Addr,
+    ) -> Option<Addr> {
+        const UNALLOCATED: [u64; 2] = [0, u64::MAX];
+        let [_bits, _count, offset] = self.read::<[u32; 3]>(module_field)?;
+        let module = self.read::<u64>(link_map + offset.into())?;
+        let vector = Addr(self.read(thread_pointer + 8)?);
+        let length = self.read::<u64>(vector - 16)?;
+        let block = self.read::<u64>(vector + module.checked_mul(16)?)?;
+        ((1..=length).contains(&module) && !UNALLOCATED.contains(&block)).then_some(Addr(block))
+    }
+
+    fn auxiliary(&self, key: u32) -> Option<u64> {
+        let auxv = self.0.auxv();
+        let mut entries = auxv.as_chunks::<16>().0.iter().map(|it| u128::from_le_bytes(*it));
+        entries.find(|entry| *entry as u64 == key.into()).map(|entry| (entry >> 64) as u64)
+    }
+
+    fn segment(&mut self, kind: u32) -> Option<Segment> {
+        let (table, count) = (Addr(self.auxiliary(AT_PHDR)?), self.auxiliary(AT_PHNUM)?);
+        (0..count.min(MAX_ENTRIES))
+            .map_while(|index| self.read::<Segment>(table + index * size_of::<Segment>() as u64))
+            .find(|segment| segment.kind == kind)
+    }
+
+    fn address_of(&mut self, kind: u32) -> Option<Addr> {
+        let bias = Addr(self.auxiliary(AT_PHDR)?) - self.segment(PT_PHDR)?.address;
+        Some(bias + self.segment(kind)?.address)
+    }
+
+    fn read<T: FromBytes + IntoBytes>(&mut self, address: Addr) -> Option<T> {
+        let mut value = T::new_zeroed();
+        (self.0.read_memory(address, value.as_mut_bytes()) == size_of::<T>()).then_some(value)
+    }
+
+    fn string(&mut self, address: Addr) -> Vec<u8> {
+        let mut bytes = [0; MAX_PATH];
+        let length = self.0.read_memory(address, &mut bytes);
+        bytes[..length].iter().copied().take_while(|byte| *byte != 0).collect()
+    }
+}

@@ -1,0 +1,148 @@
+//! Runs the replay as the debugger asks, and picks the stops that it is told of.
+//!
+//! A debugger believes that it chooses which threads run. In a replay they all run as recorded, and
+//! gdb aborts on a stop in a thread that it believes to be held. So those stops are left out, or,
+//! where gdb only holds the others to step over a breakpoint, put off until it lets them run.
+
+use std::collections::VecDeque;
+
+use anyhow::Result;
+use trace_format::ThreadId;
+
+use super::breakpoints::Inserted;
+use super::signals;
+use super::target::Inferior;
+use crate::debugger::{Direction, Motion, Stop, StopReason};
+
+#[derive(Clone)]
+pub struct Request {
+    pub direction: Direction,
+    pub step: Option<ThreadId>,
+    /// With `is_locked`, the only threads that the debugger expects to run.
+    pub threads: Vec<ThreadId>,
+    pub is_locked: bool,
+}
+
+impl Request {
+    pub fn new(direction: Direction) -> Self {
+        Self { direction, step: None, threads: Vec::new(), is_locked: false }
+    }
+
+    pub fn backward(sole_thread: Option<ThreadId>) -> Self {
+        let threads = Vec::from_iter(sole_thread);
+        Self { is_locked: !threads.is_empty(), threads, ..Self::new(Direction::Backward) }
+    }
+
+    fn holds(&self, thread: ThreadId) -> bool {
+        self.is_locked && !self.threads.is_empty() && !self.threads.contains(&thread)
+    }
+}
+
+pub struct Plan {
+    pub request: Request,
+    /// The thread of the latest `Hc`, if that named one.
+    pub sole_thread: Option<ThreadId>,
+    /// What the next requests get, in place of any motion.
+    owed: VecDeque<Report>,
+}
+
+impl Default for Plan {
+    fn default() -> Self {
+        let request = Request::new(Direction::Forward);
+        Self { request, sole_thread: None, owed: VecDeque::new() }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Report {
+    Stop(Stop),
+    /// The thread stands still for no reason of its own.
+    Halt(ThreadId),
+    /// The thread's step is not over, but there is news of another. The debugger hears of a signal
+    /// that it ignores, which makes it put its breakpoints back and let every thread run.
+    Distraction(ThreadId),
+}
+
+impl Report {
+    pub fn thread(self) -> ThreadId {
+        match self {
+            Self::Stop(Stop { thread, .. }) | Self::Halt(thread) | Self::Distraction(thread) => {
+                thread
+            }
+        }
+    }
+}
+
+impl Inferior {
+    /// Carries out the latest request.
+    pub fn run_to_stop(&mut self, interrupted: &mut dyn FnMut() -> bool) -> Result<Report> {
+        let request = self.plan.request.clone();
+        match self.plan.owed.pop_front() {
+            Some(report) if !request.holds(report.thread()) => return Ok(report),
+            _ => self.plan.owed.clear(),
+        }
+        let motion = request.step.map_or(Motion::Continue, Motion::Step);
+        let stepping_over = request.step.filter(|thread| {
+            let position = self.debugger.registers(*thread);
+            position.is_ok_and(|it| self.inserted.is_lifted(it.ip())) && self.files.client_is_gdb
+        });
+        loop {
+            let mut stop = self.debugger.resume(request.direction, motion, interrupted)?;
+            if stop.reason == StopReason::Exec {
+                self.inserted = Inserted::default();
+            }
+            let is_held = request.holds(stop.thread);
+            let is_skipped = match stop.reason {
+                StopReason::Signal(info) if self.is_passed(info.signal(), stop.thread) => true,
+                StopReason::Breakpoint | StopReason::Watchpoint(_) | StopReason::Signal(_) => {
+                    match stepping_over.filter(|thread| self.tid_of(*thread).is_some()) {
+                        Some(thread) if is_held => {
+                            self.plan.owed.push_back(Report::Stop(stop));
+                            return Ok(Report::Distraction(thread));
+                        }
+                        _ => is_held,
+                    }
+                }
+                _ => false,
+            };
+            if is_skipped && !interrupted() {
+                continue;
+            }
+            if is_skipped {
+                stop.reason = StopReason::Interrupted;
+            }
+            if is_held {
+                stop.thread = self.expected_thread().unwrap_or(stop.thread);
+            }
+            return Ok(Report::Stop(stop));
+        }
+    }
+
+    /// A live thread that the latest request lets stop.
+    pub fn expected_thread(&self) -> Option<ThreadId> {
+        let mut threads = self.plan.request.threads.iter().copied().chain([self.selected]);
+        threads.find(|thread| self.tid_of(*thread).is_some())
+    }
+
+    /// gdb must hear of a signal that interrupts a forward step, so as to step over its handler.
+    fn is_passed(&self, signal: crate::tracee::Signal, thread: ThreadId) -> bool {
+        let Request { direction, step, .. } = self.plan.request;
+        self.passed_signals.contains(&signals::to_gdb(signal))
+            && (direction, step) != (Direction::Forward, Some(thread))
+    }
+
+    /// A debugger resumes a program as soon as it has started it. That gets a stop at once, after
+    /// the news that the program is another, if it is.
+    pub fn go_to_start(&mut self) -> Result<()> {
+        let program = self.debugger.executable();
+        self.debugger.restart()?;
+        let thread = self.debugger.threads()[0].id;
+        (self.inserted, self.plan, self.is_alive) = (Inserted::default(), Plan::default(), true);
+        (self.stop, self.selected) = (Stop { thread, reason: StopReason::Step }, thread);
+        if self.debugger.executable() != program {
+            self.plan.owed.push_back(Report::Stop(Stop { thread, reason: StopReason::Exec }));
+        }
+        self.plan.owed.push_back(Report::Halt(thread));
+        Ok(())
+    }
+}
