@@ -7,3 +7,4 @@
 
 mod gate;
 pub mod layout;
+pub mod replay;

@@ -1,13 +1,37 @@
-//! The replayer.
+//! The replayer: runs the program's code again, and feeds it the trace's events.
+//!
+//! A thread runs only when the next event is one of its stops, so the trace is the schedule.
 
-use anyhow::{Result, bail};
+mod batch;
+mod channel;
+mod effects;
+mod error;
+mod host;
+mod objects;
+mod observer;
+mod output;
+mod patches;
+mod replayer;
+mod space;
+mod stops;
+#[cfg(test)]
+mod tests;
+mod threads;
 
+use anyhow::Result;
+
+pub use self::error::Divergence;
+pub use self::observer::{Observer, Played, Unobserved};
+pub use self::replayer::{Replayer, Snapshot};
 use crate::trace::Trace;
 
-#[derive(Debug, thiserror::Error)]
-#[error("the replay diverged")]
-pub struct Divergence;
-
-pub fn run(_trace: &Trace) -> Result<()> {
-    bail!("the replayer is not built yet")
+/// Replays a whole trace with no debugger.
+pub fn run(trace: &Trace) -> Result<()> {
+    let mut replayer = Replayer::new(trace)?;
+    let _pinned = replayer.pin();
+    replayer.echo = true;
+    while replayer.peek()?.is_some() {
+        replayer.play(&mut Unobserved)?;
+    }
+    Ok(())
 }

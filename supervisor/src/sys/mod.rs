@@ -1,6 +1,7 @@
 //! Kernel interfaces that `rustix` lacks or leaves unsafe. The supervisor's `unsafe` lives here.
 #![allow(unsafe_code)]
 
+pub mod blank;
 pub mod cpu;
 pub mod process;
 pub mod ptrace;

@@ -1,0 +1,128 @@
+//! The loop over a batch's events.
+//!
+//! The supervisor has checked that no event names `rrpage`'s own memory and that the output fits.
+//! An access to memory that the program lacks faults, which ends the batch at that event.
+#![allow(unsafe_code)]
+
+use core::sync::atomic::{Ordering, compiler_fence};
+use core::{ptr, slice};
+
+use trace_format::{Call, Event, Registers, digest_bytes};
+
+use super::{CONTROL, Control, EVENTS, OUTPUT, Slot};
+use super::{enter_syscall, extended_area, mappings, switch};
+
+const SHARED: *mut Control = CONTROL.start.0 as *mut Control;
+
+struct Player {
+    slots: &'static mut [Slot],
+    /// The slot that events belong to.
+    current: usize,
+    loaded: usize,
+    output: *mut u8,
+}
+
+/// # Safety
+/// Only `rr_replay_batch` calls it, once the supervisor has laid out a batch.
+pub unsafe extern "C" fn play() {
+    // SAFETY: the supervisor wrote that many slots and bytes, and changes neither during the batch.
+    let (slots, events) = unsafe {
+        (
+            slice::from_raw_parts_mut(SHARED.add(1).cast(), (*SHARED).threads as usize),
+            slice::from_raw_parts(EVENTS.start.0 as *const u8, (*SHARED).length as usize),
+        )
+    };
+    let mut player = Player { slots, current: 0, loaded: 0, output: OUTPUT.start.0 as *mut u8 };
+    let mut rest = events;
+    while let Ok((event, after)) = postcard::take_from_bytes::<Event>(rest) {
+        let end = (events.len() - after.len()) as u64;
+        // SAFETY: the control block is mapped; the read is volatile since the supervisor writes it.
+        let length = unsafe { ptr::read_volatile(&raw const (*SHARED).length) };
+        if end > length || player.apply(&event).is_none() {
+            return;
+        }
+        compiler_fence(Ordering::SeqCst);
+        // SAFETY: the control block is mapped, and nothing holds a reference to it.
+        unsafe { (*SHARED).done = end };
+        compiler_fence(Ordering::SeqCst);
+        rest = after;
+    }
+}
+
+impl Player {
+    #[inline]
+    fn apply(&mut self, event: &Event) -> Option<()> {
+        match *event {
+            Event::Switch(thread) => {
+                self.current = self.slots.iter().position(|slot| slot.thread == thread.0.into())?;
+            }
+            Event::Enter(ref call) => {
+                self.load()?;
+                let registers = &mut self.slots.get_mut(self.current)?.registers;
+                // SAFETY: this is the player, and the thread was just loaded.
+                unsafe { switch::run(registers) };
+                return accept(call, registers);
+            }
+            Event::Return(result) => {
+                self.slots.get_mut(self.current)?.registers.rax = result as u64;
+            }
+            Event::Write { address, bytes } => {
+                // SAFETY: the target is the program's memory, to which nothing here refers.
+                unsafe {
+                    ptr::copy_nonoverlapping(bytes.0.as_ptr(), address.0 as _, bytes.0.len())
+                };
+            }
+            Event::Output { address, length, digest, .. } => {
+                let length = length as usize;
+                // SAFETY: the source is the program's memory, and `OUTPUT` has room.
+                let copy = unsafe {
+                    ptr::copy_nonoverlapping(address.0 as *const u8, self.output, length);
+                    slice::from_raw_parts(self.output, length)
+                };
+                self.output = self.output.wrapping_add(length);
+                return (digest_bytes(copy) == digest).then_some(());
+            }
+            Event::Clock(_) => {}
+            _ => {
+                // SAFETY: the event's ranges lie outside `rrpage`'s memory.
+                let result = unsafe { mappings::change(event) }?;
+                if result < 0 {
+                    // SAFETY: the control block is mapped, and nothing holds a reference to it.
+                    unsafe { (*SHARED).errno = result.unsigned_abs() };
+                    return None;
+                }
+            }
+        }
+        Some(())
+    }
+
+    /// Puts the current thread's vector registers and segment bases in the CPU.
+    #[inline]
+    fn load(&mut self) -> Option<()> {
+        if self.loaded != self.current {
+            let [from, to] = self.slots.get_disjoint_mut([self.loaded, self.current]).ok()?;
+            // SAFETY: this is the player, and each slot has an aligned area of its own.
+            unsafe {
+                let has_instructions = (*SHARED).has_base_instructions != 0;
+                switch::swap_extended(extended_area(self.loaded), extended_area(self.current));
+                switch::swap_bases(&mut from.registers, &to.registers, has_instructions);
+                (*SHARED).loaded = self.current as u64;
+            }
+            self.loaded = self.current;
+        }
+        Some(())
+    }
+}
+
+/// Lets a thread at `ENTRY` into `call`. One that came for another call stays where it is.
+#[inline]
+fn accept(call: &Call, registers: &mut Registers) -> Option<()> {
+    let is_same = registers.rax as u32 == call.number
+        && registers.rcx == call.resume.0
+        && registers.digest_at_syscall() == call.digest
+        && call.args.iter().zip(registers.syscall_args()).all(|(recorded, arg)| *recorded == arg);
+    is_same.then(|| {
+        registers.rip = registers.rcx;
+        enter_syscall(registers);
+    })
+}

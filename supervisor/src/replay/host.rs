@@ -1,0 +1,155 @@
+//! The kernel task that holds an address space and plays all its threads.
+
+use std::io;
+
+use anyhow::{Context, Result, bail};
+use linux_raw_sys::general::{CLONE_PARENT, SIGCHLD};
+use rrpage::layout::{IMAGE, PRIVATE, RESERVED, RR_PAGE};
+use rrpage::replay::{MEMORY, SOCKET};
+use rustix::process::{self as own, Resource, Rlimit};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use syscalls::Sysno;
+use trace_format::Addr;
+
+use super::channel::Channel;
+use super::threads::Thread;
+use crate::sys::{blank, process};
+use crate::tracee::{Memory, Resume, Signal, Stop, Task, image, maps};
+
+const _: () = assert!(SOCKET == 0, "the blank task keeps its socket as stdin");
+
+/// Where the kernel's own half of the address space starts, with the vsyscall page in it.
+pub const KERNEL_SPACE: Addr = Addr(1 << 63);
+
+/// Between uses it is stopped, and its registers mean nothing. Dropping it ends the task.
+pub struct Host {
+    child: Child,
+    pub memory: Memory,
+}
+
+struct Child(Task);
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        // A task that has been reaped already must not be signalled: its id may be in use again.
+        if matches!(self.0.poll(), Err(_) | Ok(Some(Stop::Dead(_)))) {
+            return;
+        }
+        let _ = self.0.send(Signal::SIGKILL);
+        while !matches!(self.0.wait(), Ok(Stop::Dead(_)) | Err(_)) {}
+    }
+}
+
+impl Host {
+    /// A task that has only `rrpage` in its memory, and only the channel among its descriptors.
+    pub fn blank(channel: &Channel) -> Result<Self> {
+        let filter = seccomp_filter::replay(RR_PAGE.start.0);
+        let descriptors = own::getrlimit(Resource::Nofile).current.unwrap_or(1 << 20) as u32;
+        let supervisor = own::getpid();
+        let pid = process::fork(|| {
+            let prepare = || {
+                own::set_parent_process_death_signal(Some(own::Signal::KILL))?;
+                if own::getppid() != Some(supervisor) {
+                    return Err(io::ErrorKind::Other.into());
+                }
+                // The terminal's signals go to the foreground process group.
+                own::setpgid(None, None)?;
+                process::set_signal_mask(!Signal::FAULTS)?;
+                own::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
+                blank::map_code(IMAGE, image::BYTES)?;
+                blank::map_data(MEMORY)?;
+                blank::unregister_rseq();
+                blank::make_rdtsc_fault()?;
+                rustix::thread::set_no_new_privs(true)?;
+                rustix::stdio::dup2_stdin(&channel.receiver)?;
+                blank::close_all_but_stdin(descriptors);
+                // Waits until it is traced, which the next syscall under the filter depends on.
+                rustix::io::read(rustix::stdio::stdin(), &mut [0])?;
+                process::install_filter(&filter)?;
+                rustix::thread::sched_yield();
+                Ok(())
+            };
+            prepare().err().and_then(|error: io::Error| error.raw_os_error()).unwrap_or(0)
+        });
+        let child = Child(Task(pid.context("cannot start a process to replay in")?));
+        let task = Task::seize(child.0.0, 0).context(
+            "cannot trace the replay's own process; allow ptrace (kernel.yama.ptrace_scope at \
+             most 1, and in a container a seccomp profile that permits it), and do not run \
+             Backspin under another tracer",
+        )?;
+        channel.wake()?;
+        loop {
+            match task.wait()? {
+                Stop::Seccomp => break,
+                Stop::Dead(status) => bail!(
+                    "cannot prepare a process to replay in: {}; replay needs seccomp filters",
+                    io::Error::from_raw_os_error(status >> 8)
+                ),
+                _ => task.resume(Resume::Continue)?,
+            }
+        }
+        for mapping in maps::read(task)? {
+            let range = mapping.range;
+            if !range.overlaps(RESERVED) && range.start < KERNEL_SPACE {
+                match task.inject(Sysno::munmap, &[range.start.0, range.length]) {
+                    // Some kernels seal the vDSO. The program never learns where it is.
+                    Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
+                    result => drop(result?),
+                }
+            }
+        }
+        Ok(Self { memory: Memory::open(task)?, child })
+    }
+
+    pub fn task(&self) -> Task {
+        self.child.0
+    }
+
+    /// A copy. It is the supervisor's own child, so that the two can end in any order.
+    pub fn fork(&self) -> Result<Self> {
+        let pid = self.task().inject(Sysno::clone, &[(CLONE_PARENT | SIGCHLD).into()]).context(
+            "cannot copy a replayed process; free some memory, or raise the limit on processes",
+        )?;
+        let child = Child(Task(pid as i32));
+        child.0.wait()?;
+        Ok(Self { memory: Memory::open(child.0)?, child })
+    }
+
+    /// Readies the task to run as `thread`, outside any batch.
+    pub fn load(&self, thread: &Thread) -> io::Result<()> {
+        self.task().write(PRIVATE.start, &image::REPLAY_HALT.0.to_ne_bytes())?;
+        self.task().set_registers(&thread.registers.normalized())?;
+        self.task().set_extended_state(&thread.extended)
+    }
+
+    /// The inverse of [`Self::load`].
+    pub fn save(&self, thread: &mut Thread) -> io::Result<()> {
+        thread.registers = self.task().registers()?.normalized();
+        thread.extended = self.task().extended_state()?.into();
+        Ok(())
+    }
+}
+
+/// Keeps this thread, and the processes that it starts meanwhile, on one core. Supervisor and task
+/// take turns, and waking one on another core costs several times as much.
+pub struct Pinned(Option<CpuSet>);
+
+impl Pinned {
+    pub fn to(core: usize) -> Self {
+        let before = sched_getaffinity(None).ok();
+        let mut only = CpuSet::new();
+        if core < CpuSet::MAX_CPU {
+            only.set(core);
+            let _ = sched_setaffinity(None, &only);
+        }
+        Self(before)
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        if let Some(before) = &self.0 {
+            let _ = sched_setaffinity(None, before);
+        }
+    }
+}

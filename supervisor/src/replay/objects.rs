@@ -1,0 +1,148 @@
+//! Objects, as the `memfd`s that tasks map.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::rc::Rc;
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{FallocateFlags, MemfdFlags, SeekFrom, fallocate, memfd_create, seek};
+use trace_format::ObjectId;
+
+use super::error::senseless;
+use crate::trace::Trace;
+
+const NAME_PREFIX: &str = "backspin-object-";
+
+/// Clones share the files, whose contents [`Objects::save`] and [`Objects::restore`] look after.
+#[derive(Clone, Default)]
+pub struct Objects(BTreeMap<ObjectId, Rc<Object>>);
+
+struct Object {
+    file: File,
+    path: Rc<[u8]>,
+    size: u64,
+    stored: bool,
+    /// Whether it may differ from its first contents. A shared mapping makes that so for good.
+    changed: Cell<bool>,
+}
+
+/// Copies of the objects that may have changed.
+pub struct Contents(BTreeMap<ObjectId, File>);
+
+impl Objects {
+    pub fn add(
+        &mut self,
+        trace: &Trace,
+        id: ObjectId,
+        size: u64,
+        stored: bool,
+        path: &[u8],
+    ) -> Result<()> {
+        ensure!(!self.0.contains_key(&id), senseless(format_args!("object {} comes twice", id.0)));
+        let file = memory_file(&format!("{NAME_PREFIX}{}", id.0))?;
+        let object = Object { file, path: path.into(), size, stored, changed: false.into() };
+        object.fill(trace, id)?;
+        self.0.insert(id, object.into());
+        Ok(())
+    }
+
+    pub fn retire(&mut self, id: ObjectId) {
+        self.0.remove(&id);
+    }
+
+    pub fn contains(&self, id: ObjectId) -> bool {
+        self.0.contains_key(&id)
+    }
+
+    /// The object's file. With `to_change`, checkpoints hold its contents from now on.
+    pub fn file(&self, id: ObjectId, to_change: bool) -> Result<&File> {
+        let missing = || senseless(format_args!("object {} does not exist", id.0));
+        let object = self.0.get(&id).ok_or_else(missing)?;
+        object.changed.set(object.changed.get() || to_change);
+        Ok(&object.file)
+    }
+
+    pub fn path(&self, id: ObjectId) -> Option<Rc<[u8]>> {
+        self.0.get(&id).map(|object| object.path.clone())
+    }
+
+    /// The stored object that `/proc/PID/maps` shows under `name`.
+    pub fn stored_as(&self, name: &Path) -> Option<ObjectId> {
+        let (_, rest) = name.to_str()?.split_once(NAME_PREFIX)?;
+        let id = ObjectId(rest.split(' ').next()?.parse().ok()?);
+        self.0.get(&id)?.stored.then_some(id)
+    }
+
+    pub fn save(&self) -> Result<Contents> {
+        let mut copies = BTreeMap::new();
+        for (id, object) in self.0.iter().filter(|(_, object)| object.changed.get()) {
+            let copy = memory_file("backspin-checkpoint")?;
+            copy_sparse(&object.file, &copy).context("cannot copy shared memory")?;
+            copies.insert(*id, copy);
+        }
+        Ok(Contents(copies))
+    }
+
+    /// Puts back the contents from when these objects were saved, in the files that tasks map.
+    pub fn restore(&self, trace: &Trace, saved: &Contents) -> Result<()> {
+        for (id, object) in &self.0 {
+            let copy = saved.0.get(id);
+            if object.changed.get() || copy.is_some() {
+                object.changed.set(true);
+                // Truncating would also drop the pages that private mappings have written to.
+                let everything = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+                fallocate(&object.file, everything, 0, object.file.metadata()?.len().max(1))?;
+                match copy {
+                    Some(copy) => copy_sparse(copy, &object.file)?,
+                    None => object.fill(trace, *id)?,
+                }
+                object.changed.set(copy.is_some());
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Object {
+    /// Gives the file, which holds only zeros, its first contents.
+    fn fill(&self, trace: &Trace, id: ObjectId) -> Result<()> {
+        if self.stored {
+            trace.copy_object(id, &self.file)?;
+        }
+        resize(&self.file, self.size)
+    }
+}
+
+pub fn resize(file: &File, size: u64) -> Result<()> {
+    file.set_len(size)
+        .map_err(|error| senseless(format_args!("an object of {size} bytes: {error}")))
+}
+
+fn memory_file(name: &str) -> Result<File> {
+    let file = memfd_create(name, MemfdFlags::CLOEXEC);
+    Ok(file.context("cannot hold a mapped file; raise the limit on open files")?.into())
+}
+
+/// Makes `to`, which holds only zeros, equal to `from`. Holes cost nothing.
+fn copy_sparse(from: &File, to: &File) -> io::Result<()> {
+    to.set_len(from.metadata()?.len())?;
+    let mut buffer = vec![0; 64 << 10];
+    let mut offset = 0;
+    loop {
+        offset = match seek(from, SeekFrom::Data(offset)) {
+            Err(rustix::io::Errno::NXIO) => return Ok(()),
+            start => start?,
+        };
+        let end = seek(from, SeekFrom::Hole(offset))?;
+        while offset < end {
+            let length = buffer.len().min((end - offset) as usize);
+            from.read_exact_at(&mut buffer[..length], offset)?;
+            to.write_all_at(&buffer[..length], offset)?;
+            offset += length as u64;
+        }
+    }
+}

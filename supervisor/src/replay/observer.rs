@@ -1,0 +1,77 @@
+//! How a debugger gets a say while threads run natively.
+
+use std::io;
+
+use anyhow::{Result, bail};
+use rrpage::layout::IMAGE;
+use trace_format::{Event, Registers};
+
+use crate::tracee::{Resume, SignalInfo, Stop, Task};
+
+pub trait Observer {
+    /// Whether the event at `index` may be played along with the one before it.
+    fn may_batch(&self, _index: u64, _event: &Event) -> bool {
+        true
+    }
+
+    /// Waits for the running task. It may interrupt it.
+    fn wait(&mut self, task: Task) -> io::Result<Stop> {
+        task.wait()
+    }
+
+    /// Whether the thread, which is in the program's code, stopped for the observer and is to stay
+    /// where it is. It may correct the registers.
+    fn claims(&mut self, _task: Task, _stop: Stop, _: &mut Registers) -> io::Result<bool> {
+        Ok(false)
+    }
+}
+
+pub struct Unobserved;
+
+impl Observer for Unobserved {}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Played {
+    /// At least one event has passed, and no thread is partway to its next stop.
+    Events,
+    /// The observer claimed a stop. The next event is the one that the thread was running to.
+    Claimed,
+}
+
+/// Why a task stopped running.
+pub(super) enum Halt {
+    /// At a syscall that was not made from the RR page.
+    Syscall,
+    Fault(SignalInfo),
+    /// Interrupted while in `rrpage`.
+    InRrpage,
+    Claimed,
+}
+
+/// Resumes a task, with no signal, until it stops for a reason that matters.
+pub(super) fn run(task: Task, observer: &mut dyn Observer) -> Result<(Halt, Registers)> {
+    loop {
+        task.resume(Resume::Continue)?;
+        let stop = observer.wait(task)?;
+        if let Stop::Dead(status) = stop {
+            bail!(
+                "a replayed process was killed by signal {}; if memory ran out, free some and \
+                 replay again",
+                status & 0x7f
+            );
+        }
+        let mut registers = task.registers()?;
+        let in_rrpage = IMAGE.contains(registers.ip());
+        let halt = match stop {
+            Stop::Seccomp => Halt::Syscall,
+            Stop::Interrupted if in_rrpage => Halt::InRrpage,
+            _ if !in_rrpage && observer.claims(task, stop, &mut registers)? => Halt::Claimed,
+            Stop::Signal(_) => match task.signal_info()? {
+                info if info.is_fault() => Halt::Fault(info),
+                _ => continue,
+            },
+            _ => continue,
+        };
+        return Ok((halt, registers));
+    }
+}

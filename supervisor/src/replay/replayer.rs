@@ -1,0 +1,121 @@
+//! The state of a replay, and its main loop.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use trace_format::ThreadId;
+
+use super::channel::Channel;
+use super::host::{Host, Pinned};
+use super::objects::{Contents, Objects};
+use super::observer::{Observer, Played};
+use super::space::{Space, SpaceId};
+use super::threads::Thread;
+use super::{batch, effects};
+use crate::trace::{Cursor, Entry, Trace};
+
+pub struct Replayer {
+    pub(super) trace: Trace,
+    pub(super) channel: Channel,
+    /// What every `Exec` starts from.
+    pub(super) blank: Space,
+    core: usize,
+    /// How many bytes of events the next batch may hold.
+    pub(super) batch_size: usize,
+    /// Whether the program's output is repeated.
+    pub echo: bool,
+    pub state: State,
+}
+
+/// All that a replay has built up, apart from the contents of objects.
+#[derive(Clone)]
+pub struct State {
+    pub(super) cursor: Cursor,
+    /// How many events have passed, which is the index of the next.
+    pub index: u64,
+    /// How many of those were stops.
+    pub stops: u64,
+    /// The thread that the next event belongs to.
+    pub current: ThreadId,
+    pub threads: BTreeMap<ThreadId, Thread>,
+    pub spaces: BTreeMap<SpaceId, Space>,
+    pub objects: Objects,
+}
+
+/// A state that a replay can return to, any number of times.
+pub struct Snapshot {
+    state: State,
+    contents: Contents,
+}
+
+impl Replayer {
+    pub fn new(trace: &Trace) -> Result<Self> {
+        let core = rustix::thread::sched_getcpu();
+        let _pinned = Pinned::to(core);
+        let channel = Channel::new()?;
+        let blank = Space::new(Host::blank(&channel)?);
+        // Every object and every address space takes a descriptor.
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+        let state = State {
+            cursor: trace.cursor(),
+            index: 0,
+            stops: 0,
+            current: ThreadId(1),
+            threads: BTreeMap::new(),
+            spaces: BTreeMap::new(),
+            objects: Objects::default(),
+        };
+        let (trace, batch_size) = (trace.clone(), batch::SMALLEST);
+        Ok(Self { trace, channel, blank, core, batch_size, echo: false, state })
+    }
+
+    /// Moves this thread to the core that the tasks run on.
+    pub fn pin(&self) -> Pinned {
+        Pinned::to(self.core)
+    }
+
+    /// The next event, or `None` after the last.
+    pub fn peek(&mut self) -> Result<Option<Entry>> {
+        self.state.cursor.peek()
+    }
+
+    /// Plays the next event, and perhaps more that the observer allows. After an error, the event
+    /// that failed is still the next.
+    pub fn play(&mut self, observer: &mut dyn Observer) -> Result<Played> {
+        let Some(entry) = self.peek()? else { return Ok(Played::Events) };
+        let event = entry.event();
+        effects::check_ranges(&event)?;
+        if batch::starts_with(&event) {
+            return self.play_batch(observer);
+        }
+        if !event.is_stop() {
+            self.apply(&event)?;
+        } else if self.run_to(&event, observer)? == Played::Claimed {
+            return Ok(Played::Claimed);
+        }
+        self.pass(&entry);
+        Ok(Played::Events)
+    }
+
+    /// Moves on from an event that has been played.
+    pub(super) fn pass(&mut self, entry: &Entry) {
+        let state = &mut self.state;
+        if entry.event().is_stop() {
+            state.stops += 1;
+            state.threads.entry(state.current).and_modify(|it| it.last_stop = Some(state.index));
+        }
+        state.index += 1;
+        state.cursor.advance(entry);
+    }
+
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        Ok(Snapshot { state: self.state.clone(), contents: self.state.objects.save()? })
+    }
+
+    pub fn restore(&mut self, snapshot: &Snapshot) -> Result<()> {
+        self.state = snapshot.state.clone();
+        self.state.objects.restore(&self.trace, &snapshot.contents)
+    }
+}

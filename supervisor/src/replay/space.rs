@@ -1,0 +1,42 @@
+//! An address space, which can be copied for the price of one `fork`.
+
+use std::rc::Rc;
+
+use anyhow::Result;
+use trace_format::Span;
+
+use super::host::Host;
+use super::patches::Patches;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SpaceId(pub u64);
+
+/// Clones share a task until one of them is about to change, so a checkpoint costs nothing for the
+/// processes that stand still.
+#[derive(Clone)]
+pub struct Space {
+    host: Rc<Host>,
+    pub patches: Rc<Patches>,
+}
+
+impl Space {
+    pub fn new(host: Host) -> Self {
+        Self { host: host.into(), patches: Rc::default() }
+    }
+
+    /// The task, for looking only.
+    pub fn view(&self) -> &Host {
+        &self.host
+    }
+
+    /// A task that no clone shares.
+    pub fn host(&mut self) -> Result<&Host> {
+        if Rc::strong_count(&self.host) > 1 {
+            self.host = self.host.fork()?.into();
+        }
+        Ok(&self.host)
+    }
+
+    /// Notes that the code in `span` may have changed other than by the program's own stores.
+    pub fn invalidate(&mut self, _span: Span) {}
+}

@@ -1,0 +1,156 @@
+//! Runs a thread to its next stop, and checks that it is the recorded one.
+
+use anyhow::Result;
+use rrpage::layout::ENTRY;
+use rrpage::replay::enter_syscall;
+use syscalls::Sysno;
+use trace_format::{Addr, Call, Event, Instruction, Registers};
+use zerocopy::IntoBytes;
+
+use super::Replayer;
+use super::host::KERNEL_SPACE;
+use super::observer::{self, Halt, Observer, Played};
+use crate::tracee::{Resume, Signal, Stop, Task, image};
+
+const REGISTER_NAMES: &str = "r15 r14 r13 r12 rbp rbx r11 r10 r9 r8 rax rcx rdx rsi rdi orig_rax \
+                              rip cs eflags rsp ss fs_base gs_base ds es fs gs";
+
+/// Where a thread's own code took it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Arrival {
+    /// Its `rip` is just after the `syscall`, and its `rax` is as it was before.
+    Syscall,
+    Fault(Signal),
+}
+
+impl Replayer {
+    pub(super) fn run_to(&mut self, stop: &Event, observer: &mut dyn Observer) -> Result<Played> {
+        if let Event::Point(_) = stop {
+            anyhow::bail!("points are not built yet");
+        }
+        let (thread, space) = self.current()?;
+        let host = space.host()?;
+        host.load(thread)?;
+        let (halt, found) = loop {
+            match observer::run(host.task(), observer)? {
+                (Halt::InRrpage, _) => {}
+                halted => break halted,
+            }
+        };
+        thread.extended = host.task().extended_state()?.into();
+        thread.registers = found.normalized();
+        let arrival = match halt {
+            Halt::Syscall => {
+                thread.registers.rax = found.orig_rax;
+                leave_vsyscall(host.task(), &found)?;
+                Arrival::Syscall
+            }
+            Halt::Fault(_) if found.ip() == image::REPLAY_HALT => {
+                thread.registers.rip = found.rcx;
+                Arrival::Syscall
+            }
+            Halt::Fault(info) => Arrival::Fault(info.signal()),
+            Halt::Claimed | Halt::InRrpage => return Ok(Played::Claimed),
+        };
+        self.complete(stop, arrival).map(|()| Played::Events)
+    }
+
+    /// Checks the current thread against `stop`, and leaves it as that event does.
+    pub(super) fn complete(&mut self, stop: &Event, arrival: Arrival) -> Result<()> {
+        let (thread, space) = self.current()?;
+        let (host, patches, registers) = (space.view(), &space.patches, &mut thread.registers);
+        let at_origin = |registers: &Registers| Registers {
+            rip: patches.origin(registers.ip()).0,
+            ..registers.normalized()
+        };
+        let mut detail = String::new();
+        match (stop, arrival) {
+            (Event::Enter(call), Arrival::Syscall) => {
+                if Call::new(registers.rax as u32, call.args.len(), registers) == *call {
+                    if registers.ip() < KERNEL_SPACE {
+                        enter_syscall(registers);
+                    } else {
+                        // The vsyscall page is a function, whose return the kernel emulates.
+                        registers.rip = host.task().read_value(Addr(registers.rsp))?;
+                        registers.rsp = registers.rsp.wrapping_add(8);
+                    }
+                    return Ok(());
+                }
+            }
+            (&Event::Instruction { kind, address, values }, Arrival::Fault(Signal::SIGSEGV)) => {
+                let mut code = [0; 3];
+                host.memory.peek(registers.ip(), &mut code);
+                if patches.origin(address) == at_origin(registers).ip()
+                    && Instruction::decode(&code) == Some(kind)
+                {
+                    [registers.rax, registers.rbx, registers.rcx, registers.rdx] = values;
+                    registers.rip += kind.length();
+                    return Ok(());
+                }
+            }
+            (Event::Fault { signal, registers: recorded }, Arrival::Fault(Signal(found)))
+                if *signal == found =>
+            {
+                if at_origin(recorded) == at_origin(registers) {
+                    *registers = at_origin(recorded);
+                    return Ok(());
+                }
+                detail = differences(recorded, registers);
+            }
+            _ => {}
+        }
+        let found = match arrival {
+            Arrival::Syscall => {
+                let arity = if let Event::Enter(call) = stop { call.args.len() } else { 6 };
+                let found = describe_call(&Call::new(registers.rax as u32, arity, registers));
+                // Trying again arrives here again, rather than running on past the call.
+                (registers.rcx, registers.rip) = (registers.rip, ENTRY.0);
+                found
+            }
+            Arrival::Fault(signal) => format!("{signal} at {}{detail}", registers.ip()),
+        };
+        Err(self.diverged(self.state.stops + 1, describe(stop), found))
+    }
+}
+
+/// The kernel kills a task whose `rip` changes during a call to the vsyscall page, so this skips
+/// such a call, and stops the task again before it runs any code.
+pub fn leave_vsyscall(task: Task, registers: &Registers) -> Result<()> {
+    if registers.ip() >= KERNEL_SPACE {
+        task.set_registers(&registers.normalized())?;
+        task.interrupt()?;
+        task.resume(Resume::Continue)?;
+        anyhow::ensure!(task.wait()? == Stop::Interrupted, "lost a task in the vsyscall page");
+    }
+    Ok(())
+}
+
+fn describe(stop: &Event) -> String {
+    match stop {
+        Event::Enter(call) => describe_call(call),
+        Event::Instruction { kind, address, .. } => format!("{kind:?} at {address}").to_lowercase(),
+        Event::Fault { signal, registers } => format!("{} at {}", Signal(*signal), registers.ip()),
+        other => format!("{other:?}"),
+    }
+}
+
+fn describe_call(call: &Call) -> String {
+    let name = Sysno::new(call.number as usize)
+        .map_or_else(|| format!("syscall_{}", call.number), |known| known.name().into());
+    let args: Vec<_> = call.args.iter().map(|arg| format!("{arg:#x}")).collect();
+    let Call { resume, digest, .. } = call;
+    format!("{name}({}) returning to {resume}, register digest {digest:#010x}", args.join(", "))
+}
+
+fn differences(expected: &Registers, found: &Registers) -> String {
+    let words = |registers: &Registers| {
+        let words = registers.normalized().as_bytes().as_chunks().0.to_vec();
+        words.into_iter().map(u64::from_ne_bytes)
+    };
+    REGISTER_NAMES
+        .split(' ')
+        .zip(words(expected).zip(words(found)))
+        .filter(|(_, (expected, found))| expected != found)
+        .map(|(name, (expected, found))| format!(", {name} {found:#x} instead of {expected:#x}"))
+        .collect()
+}
