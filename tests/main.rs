@@ -2,4 +2,10 @@
 
 mod harness;
 
+mod bad_traces;
+mod command_line;
+mod fast_path;
+mod guests;
+mod isolation;
+mod programs;
 mod shape;

@@ -1,0 +1,93 @@
+//! How often the recorder stops the program, and what `--stats` says.
+
+use std::fs;
+
+use crate::harness::{Finished, Run, Sandbox};
+
+const FEW_STOPS: u64 = 2000;
+
+/// Records a command that makes at least `calls` syscalls, nearly all of which must be fast.
+#[track_caller]
+fn assert_fast(sandbox: &Sandbox, command: &[&str], calls: u64) {
+    let recorded = sandbox.record(&["--stats"], command).succeeds();
+    assert!(recorded.statistic("ptrace stops") < FEW_STOPS, "{recorded}");
+    assert!(recorded.statistic("fast syscalls") >= calls - FEW_STOPS, "{recorded}");
+    assert_eq!(sandbox.replay().succeeds().stdout, recorded.stdout);
+}
+
+fn with_guest(name: &str) -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest(name, &[]);
+    sandbox
+}
+
+#[test]
+fn a_million_pipe_writes_and_reads() {
+    assert_fast(&with_guest("pipe_loop"), &["./pipe_loop", "1000000"], 2_000_000);
+}
+
+#[test]
+fn handoffs_through_pipes() {
+    assert_fast(&with_guest("handoffs"), &["./handoffs", "100000", "pipe"], 200_000);
+}
+
+#[test]
+fn handoffs_through_futexes() {
+    assert_fast(&with_guest("handoffs"), &["./handoffs", "100000", "futex"], 50_000);
+}
+
+#[test]
+fn static_programs_are_fast_too() {
+    for compiler in ["cc", "musl-gcc"] {
+        let sandbox = Sandbox::new();
+        sandbox.add_guest_built_by(compiler, "pipe_loop", &["-static", "-s"]);
+        assert_fast(&sandbox, &["./pipe_loop", "10000"], 20_000);
+    }
+}
+
+#[test]
+fn reading_the_time_is_fast() {
+    assert_fast(&Sandbox::new(), &["perl", "-e", "$sum += time for 1..10000; print $sum"], 10_000);
+}
+
+#[test]
+fn the_slow_path_stops_at_every_call() {
+    let sandbox = with_guest("pipe_loop");
+    for option in ["-n", "--no-syscall-buffer"] {
+        let recorded = sandbox.record(&[option, "--stats"], &["./pipe_loop", "1000"]).succeeds();
+        assert_eq!(recorded.statistic("fast syscalls"), 0);
+        assert!(recorded.statistic("ptrace stops") >= 2000, "{recorded}");
+    }
+}
+
+fn stops_by_cause(recorded: &Finished) -> impl Iterator<Item = u64> {
+    let causes = recorded.stderr.lines().filter(|line| line.starts_with("  "));
+    causes.map(|line| line.rsplit(": ").next().unwrap().parse().unwrap())
+}
+
+#[test]
+fn the_statistics_add_up() {
+    let sandbox = Sandbox::new();
+    let recorded = sandbox.record(&["--stats", "-o", "trace"], &["date"]).succeeds();
+    assert_eq!(stops_by_cause(&recorded).sum::<u64>(), recorded.statistic("ptrace stops"));
+    let on_disk = sandbox.shell("find trace -type f -exec cat {} + | wc -c").stdout;
+    let events = fs::metadata(sandbox.path("trace/events")).unwrap().len();
+    let plausible = events..=on_disk.trim().parse().unwrap();
+    assert!(plausible.contains(&recorded.statistic("trace bytes")), "{plausible:?}: {recorded}");
+}
+
+#[test]
+fn the_recorder_does_not_grow_with_the_run() {
+    let sandbox = Sandbox::new();
+    let peak_after = |mebibytes: u32| {
+        let script = format!("head -c {mebibytes}M /dev/zero > /dev/null; echo done; sleep 100");
+        let recorder = sandbox.backspin(&["record", "sh", "-c", &script]).start();
+        recorder.wait_for("done");
+        let status = fs::read_to_string(format!("/proc/{}/status", recorder.pid().as_raw_pid()));
+        let status = status.unwrap();
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() / 1024
+    };
+    let (short, long) = (peak_after(50), peak_after(500));
+    assert!(long < short + 32, "the recorder grew from {short} MiB to {long} MiB");
+}
