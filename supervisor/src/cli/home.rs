@@ -24,6 +24,9 @@ const MAX_NAME: usize = 200;
 pub struct NoLatestTrace(PathBuf);
 
 fn home() -> Result<PathBuf> {
+    if let Some(home) = super::rr::trace_home() {
+        return Ok(home);
+    }
     let directory = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let data = directory("XDG_DATA_HOME").or_else(|| Some(directory("HOME")?.join(".local/share")));
     Ok(data

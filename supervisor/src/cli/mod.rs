@@ -4,6 +4,7 @@ mod dump;
 mod home;
 mod record;
 mod replay;
+mod rr;
 
 use std::ffi::OsString;
 use std::fmt::Display;
@@ -12,7 +13,7 @@ use std::os::fd::{AsRawFd, IntoRawFd};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 use rustix::fs::{Mode, OFlags};
 
 use crate::replay::Divergence;
@@ -35,6 +36,8 @@ enum Command {
     Replay(replay::Arguments),
     /// Print a trace's events
     Dump(TraceArgument),
+    /// Print the script that gives gdb Backspin's commands
+    Gdbinit,
 }
 
 #[derive(clap::Args)]
@@ -52,7 +55,8 @@ impl TraceArgument {
 /// Returns the exit status.
 pub fn run(arguments: Vec<OsString>) -> u8 {
     occupy_closed_streams();
-    let command = match Command::try_parse_from(&arguments) {
+    let matches = rr::adapt(Command::command()).try_get_matches_from(&arguments);
+    let command = match matches.and_then(|matches| Command::from_arg_matches(&matches)) {
         Ok(command) => command,
         Err(message) => {
             let _ = message.print();
@@ -66,10 +70,16 @@ pub fn run(arguments: Vec<OsString>) -> u8 {
     match command {
         Command::Record(arguments) => conclude(arguments.run(), record::failure_status),
         Command::Replay(arguments) => conclude(arguments.run(), failure_status),
+        Command::Gdbinit => conclude(print(crate::gdb::SCRIPT), failure_status),
         Command::Dump(trace) => {
             conclude(trace.open().and_then(|trace| dump::run(&trace)).map(|()| 0), failure_status)
         }
     }
+}
+
+fn print(text: &str) -> Result<u8> {
+    io::stdout().write_all(text.as_bytes())?;
+    Ok(0)
 }
 
 fn conclude(outcome: Result<u8>, failure_status: fn(&anyhow::Error) -> u8) -> u8 {

@@ -3,13 +3,14 @@
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::home::NewTrace;
 use crate::record::{self, CannotStart};
+use crate::sys;
 
 /// As for `env` and `timeout`: the highest status that a shell gives no meaning of its own.
 pub const OWN_FAILURE: u8 = 125;
@@ -24,6 +25,9 @@ pub struct Arguments {
     /// Print fast calls, stops by cause and the trace's size on stderr
     #[arg(long)]
     stats: bool,
+    /// Write the trace's absolute path to this descriptor
+    #[arg(long, value_name = "FD")]
+    print_trace_dir: Option<u32>,
     /// The program, then its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -35,6 +39,14 @@ impl Arguments {
             Some(directory) => NewTrace::at(directory)?,
             None => NewTrace::in_home(&self.command[0])?,
         };
+        if let Some(descriptor) = self.print_trace_dir
+            && let Err(error) = print_path(trace.path(), descriptor)
+        {
+            trace.discard();
+            bail!(
+                "cannot write to descriptor {descriptor}: {error}; give --print-trace-dir an open one"
+            );
+        }
         let recorded = record::run(&self.command, trace.path(), &self.options);
         if recorded.as_ref().is_err_and(|error| error.is::<CannotStart>()) {
             trace.discard();
@@ -45,6 +57,12 @@ impl Arguments {
         }
         Ok(shell_status(ExitStatus::from_raw(recorded.status)))
     }
+}
+
+fn print_path(path: &Path, descriptor: u32) -> io::Result<()> {
+    let mut line = path.canonicalize()?.into_os_string();
+    line.push("\n");
+    sys::descriptor::duplicate(descriptor)?.write_all(line.as_encoded_bytes())
 }
 
 pub fn failure_status(error: &anyhow::Error) -> u8 {

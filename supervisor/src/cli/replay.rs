@@ -1,6 +1,7 @@
 //! `backspin replay`.
 
 use std::ffi::OsString;
+use std::net::{Ipv4Addr, SocketAddrV4};
 
 use anyhow::Result;
 
@@ -11,16 +12,31 @@ use crate::{gdb, replay};
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Replay to the end with no debugger
-    #[arg(short, long, conflicts_with_all = ["dbgport", "gdb_arguments"])]
+    #[arg(short, long, conflicts_with_all = ["dbgport", "gdb_arguments", "gdb_x"])]
     autopilot: bool,
-    /// Wait for a debugger on this loopback port (0 picks a free one)
-    #[arg(short = 's', long, value_name = "PORT", conflicts_with = "gdb_arguments")]
+    /// Wait for a debugger on this port (0 picks a free one)
+    #[arg(short = 's', long, value_name = "PORT", conflicts_with_all = ["gdb_arguments", "gdb_x"])]
     dbgport: Option<u16>,
+    /// Listen on this IPv4 address. Whoever can reach it can read the trace
+    #[arg(long, value_name = "HOST", default_value = "127.0.0.1", value_parser = host, requires = "dbgport")]
+    dbghost: Ipv4Addr,
+    /// When a debugger disconnects, wait for another
+    #[arg(short, long, requires = "dbgport")]
+    keep_listening: bool,
+    #[command(flatten)]
+    client: gdb::ClientOptions,
+    /// Run gdb's commands in FILE once it is connected
+    #[arg(short = 'x', long, value_name = "FILE")]
+    gdb_x: Vec<OsString>,
     #[command(flatten)]
     trace: TraceArgument,
     /// Passed on to gdb
     #[arg(last = true, value_name = "GDB-ARGS")]
     gdb_arguments: Vec<OsString>,
+}
+
+fn host(name: &str) -> Result<Ipv4Addr, std::net::AddrParseError> {
+    if name == "localhost" { Ok(Ipv4Addr::LOCALHOST) } else { name.parse() }
 }
 
 impl Arguments {
@@ -29,9 +45,12 @@ impl Arguments {
         if self.autopilot {
             replay::run(&trace)?;
         } else if let Some(port) = self.dbgport {
-            gdb::serve(&trace, port)?;
+            let address = SocketAddrV4::new(self.dbghost, port);
+            gdb::serve(&trace, &self.client, address, self.keep_listening)?;
         } else {
-            return gdb::launch(&trace, &self.gdb_arguments).map(shell_status);
+            let scripts = self.gdb_x.into_iter().flat_map(|file| ["-x".into(), file]);
+            let arguments: Vec<_> = scripts.chain(self.gdb_arguments).collect();
+            return gdb::launch(&trace, &self.client, &arguments).map(shell_status);
         }
         Ok(0)
     }

@@ -20,6 +20,7 @@ enum Sort {
 pub struct Inserted {
     now: HashSet<(Addr, Sort)>,
     ever: HashSet<Addr>,
+    watchpoints: Vec<Watchpoint>,
 }
 
 impl Inserted {
@@ -38,6 +39,13 @@ impl Inserted {
 }
 
 impl Inferior {
+    pub fn remove_all_breakpoints(&mut self) {
+        let Inserted { now, watchpoints, .. } = std::mem::take(&mut self.inserted);
+        let addresses: HashSet<_> = now.into_iter().map(|(address, _)| address).collect();
+        addresses.into_iter().for_each(|address| self.debugger.remove_breakpoint(address));
+        watchpoints.into_iter().for_each(|watchpoint| self.debugger.remove_watchpoint(watchpoint));
+    }
+
     fn add_breakpoint(&mut self, address: Addr, sort: Sort) -> TargetResult<bool, Self> {
         if !self.inserted.has(address) {
             self.debugger.insert_breakpoint(address);
@@ -90,7 +98,11 @@ impl HwWatchpoint for Inferior {
         length: u64,
         kind: WatchKind,
     ) -> TargetResult<bool, Self> {
-        Ok(self.debugger.insert_watchpoint(watchpoint(start, length, kind)))
+        let watchpoint = watchpoint(start, length, kind);
+        let is_accepted = self.inserted.watchpoints.contains(&watchpoint)
+            || self.debugger.insert_watchpoint(watchpoint);
+        self.inserted.watchpoints.extend(is_accepted.then_some(watchpoint));
+        Ok(is_accepted)
     }
 
     fn remove_hw_watchpoint(
@@ -99,7 +111,14 @@ impl HwWatchpoint for Inferior {
         length: u64,
         kind: WatchKind,
     ) -> TargetResult<bool, Self> {
-        self.debugger.remove_watchpoint(watchpoint(start, length, kind));
+        let (watchpoint, inserted) =
+            (watchpoint(start, length, kind), &mut self.inserted.watchpoints);
+        if let Some(index) = inserted.iter().position(|it| *it == watchpoint) {
+            inserted.swap_remove(index);
+            if !inserted.contains(&watchpoint) {
+                self.debugger.remove_watchpoint(watchpoint);
+            }
+        }
         Ok(true)
     }
 }

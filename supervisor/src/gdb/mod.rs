@@ -23,12 +23,14 @@ mod target;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::process::{Child, ExitStatus};
 use std::time::Duration;
 
 use anyhow::Result;
 
 use self::client::Invocation;
+pub use self::client::{ClientOptions, SCRIPT};
 use self::listener::Listener;
 use self::target::Inferior;
 use crate::sys::process::block_signals;
@@ -38,26 +40,33 @@ use crate::tracee::Signal;
 /// How soon a gdb that ends without connecting is noticed.
 const GDB_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Waits for a debugger on a loopback port, and serves it until it goes.
-pub fn serve(trace: &Trace, port: u16) -> Result<()> {
+/// Waits for a debugger, and serves it until it goes. The next one finds the replay where it was.
+pub fn serve(
+    trace: &Trace,
+    client: &ClientOptions,
+    address: SocketAddrV4,
+    keep_listening: bool,
+) -> Result<()> {
     let mut inferior = Inferior::new(trace)?;
-    let listener = Listener::bind(port)?;
-    let line = Invocation::new(&mut inferior, listener.address()?)?.shell_line();
-    let _ = io::stderr().write_all(format!("Launch gdb with\n{line}\n").as_bytes());
-    let stream = loop {
-        if let Some(stream) = listener.accept(None)? {
-            break stream;
+    let listener = Listener::bind(address)?;
+    loop {
+        let line = Invocation::new(client, &mut inferior, listener.address()?)?.shell_line();
+        let _ = io::stderr().write_all(format!("Launch gdb with\n{line}\n").as_bytes());
+        let stream = listener.accept()?;
+        if !keep_listening {
+            drop(listener);
+            return session::run(&mut inferior, stream);
         }
-    };
-    drop(listener);
-    session::run(&mut inferior, stream)
+        session::run(&mut inferior, stream)?;
+        inferior.forget_client();
+    }
 }
 
 /// Starts gdb, connected to a replay, and returns when gdb does.
-pub fn launch(trace: &Trace, gdb_arguments: &[OsString]) -> Result<ExitStatus> {
+pub fn launch(trace: &Trace, client: &ClientOptions, arguments: &[OsString]) -> Result<ExitStatus> {
     let mut inferior = Inferior::new(trace)?;
-    let listener = Listener::bind(0)?;
-    let mut gdb = Invocation::new(&mut inferior, listener.address()?)?.start(gdb_arguments)?;
+    let listener = Listener::bind(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0))?;
+    let mut gdb = Invocation::new(client, &mut inferior, listener.address()?)?.start(arguments)?;
     let served = serve_child(inferior, listener, &mut gdb);
     let status = gdb.wait()?;
     served.map(|()| status)
@@ -67,7 +76,7 @@ fn serve_child(mut inferior: Inferior, listener: Listener, gdb: &mut Child) -> R
     // The terminal sends these to its whole foreground group, but they are meant for gdb.
     block_signals(Signal::mask(&[Signal::SIGINT, Signal::SIGQUIT]))?;
     while gdb.try_wait()?.is_none() {
-        if let Some(stream) = listener.accept(Some(GDB_CHECK_INTERVAL))? {
+        if let Some(stream) = listener.accept_within(Some(GDB_CHECK_INTERVAL))? {
             drop(listener);
             return session::run(&mut inferior, stream);
         }

@@ -61,6 +61,16 @@ impl Inferior {
         })
     }
 
+    /// Leaves the replay where it is, for another debugger.
+    pub fn forget_client(&mut self) {
+        self.remove_all_breakpoints();
+        self.open_files.clear();
+        self.passed_signals.clear();
+        self.stop.reason = StopReason::Step;
+        (self.plan, self.is_alive) = (Plan::default(), true);
+        (self.multiprocess, self.files.client_is_gdb) = (false, false);
+    }
+
     pub fn thread_with(&self, tid: u64) -> Option<ThreadId> {
         self.debugger.threads().iter().find(|it| it.tid as u64 == tid).map(|thread| thread.id)
     }

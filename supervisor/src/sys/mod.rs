@@ -3,6 +3,7 @@
 
 pub mod blank;
 pub mod cpu;
+pub mod descriptor;
 pub mod process;
 pub mod ptrace;
 
