@@ -1,0 +1,67 @@
+//! The results, as a Markdown table and as JSON.
+
+use std::{fs, thread};
+
+use anyhow::Result;
+
+use crate::measure::{Cost, Figures};
+
+type Cell = fn(&Figures) -> Option<String>;
+
+const COLUMNS: &[(&str, Cell)] = &[
+    ("row", |figures| Some(figures.row.into())),
+    ("native", |figures| Some(time(&figures.native))),
+    ("on one core", |figures| figures.native_on_one_core.as_ref().map(time)),
+    ("record", |figures| Some(ratio(&figures.record.cost))),
+    ("record -n", |figures| Some(ratio(&figures.record_slow_path.as_ref()?.cost))),
+    ("replay", |figures| Some(ratio(&figures.replay))),
+    ("stops", |figures| Some(figures.record.stops.to_string())),
+    ("stops -n", |figures| Some(figures.record_slow_path.as_ref()?.stops.to_string())),
+    ("trace", |figures| Some(size(figures.record.trace_bytes))),
+    ("native peak", |figures| Some(size(figures.native.peak_bytes))),
+    ("record peak", |figures| Some(size(figures.record.cost.peak_bytes))),
+];
+
+const WIDTH: usize = 11;
+
+pub fn print_heading() {
+    println!("Ratios are to the native time, on one core where that is given.");
+    println!("A peak is the resident size of the largest process.\n");
+    print_line(COLUMNS.iter().map(|&(title, _)| title.into()));
+    print_line(COLUMNS.iter().map(|_| format!("{:->WIDTH$}", ":")));
+}
+
+pub fn print_row(figures: &Figures) {
+    print_line(COLUMNS.iter().map(|(_, cell)| cell(figures).unwrap_or_default()));
+}
+
+fn print_line(cells: impl Iterator<Item = String>) {
+    let cells: Vec<_> = cells.map(|cell| format!("{cell:>WIDTH$}")).collect();
+    println!("| {} |", cells.join(" | "));
+}
+
+fn time(cost: &Cost) -> String {
+    format!("{:.1} ms", cost.seconds * 1e3)
+}
+
+fn ratio(cost: &Cost) -> String {
+    format!("{:.2}×", cost.ratio)
+}
+
+fn size(bytes: u64) -> String {
+    format!("{:.1} MB", bytes as f64 / 1e6)
+}
+
+pub fn json(runs: usize, rows: &[Figures], failed: &[&str]) -> Result<String> {
+    let cpus = fs::read_to_string("/proc/cpuinfo")?;
+    let model = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+    let report = serde_json::json!({
+        "cpu": model.map(|(_, name)| name),
+        "cores": thread::available_parallelism()?,
+        "kernel": rustix::system::uname().release().to_string_lossy(),
+        "runs": runs,
+        "rows": rows,
+        "failed": failed,
+    });
+    Ok(format!("{report:#}\n"))
+}

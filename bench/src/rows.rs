@@ -1,0 +1,66 @@
+//! What is measured. To add a row, add it here.
+
+pub struct Row {
+    pub name: &'static str,
+    /// A shell script that runs once, in the row's empty directory. `$WORKLOADS` and `$GUESTS` are
+    /// `bench/workloads` and `tests/guests`.
+    pub setup: &'static str,
+    /// A shell script that runs before each run of the command.
+    pub reset: &'static str,
+    pub command: &'static [&'static str],
+    /// Whether the baseline is a native run on one core, since recorded threads take turns.
+    pub pinned: bool,
+}
+
+const fn row(name: &'static str, command: &'static [&'static str]) -> Row {
+    Row { name, setup: "", reset: "", command, pinned: false }
+}
+
+impl Row {
+    const fn setup(self, setup: &'static str) -> Self {
+        Self { setup, ..self }
+    }
+
+    const fn reset(self, reset: &'static str) -> Self {
+        Self { reset, ..self }
+    }
+
+    const fn pinned(self) -> Self {
+        Self { pinned: true, ..self }
+    }
+}
+
+pub const ROWS: &[Row] = &[
+    row("true", &["/bin/true"]),
+    row("date", &["date", "+%N"]),
+    row("pipeline", &["sh", "-ec", "seq 500000 | sort -r | grep 7 | gzip | gunzip | sha256sum"]),
+    row("busybox", &["busybox", "awk", "{ n[$1]++ } END { print length(n) }", "text"])
+        .setup("perl $WORKLOADS/text.pl 10000000 > text"),
+    row("perl", &["perl", "-ne", "$n{$_}++ for split; END { print scalar keys %n }", "text"])
+        .setup("perl $WORKLOADS/text.pl 10000000 > text"),
+    row("python", &["python3", "asyncio_threads.py"]).setup("cp $GUESTS/asyncio_threads.py ."),
+    row("git", &["sh", "-ec", "cd tree; git add .; git commit -qm headers; git gc -q"])
+        .setup(
+            "cp -r /usr/include/linux tree
+            git config --global user.name Bench; git config --global user.email b@example.org",
+        )
+        .reset("rm -rf tree/.git; git init -q tree"),
+    row("gzip", &["gzip", "-k", "text"])
+        .setup("perl $WORKLOADS/text.pl 20000000 > text")
+        .reset("rm -f text.gz"),
+    row("cp", &["sh", "-ec", "cp -a headers copy; rm -r copy"]).setup("cp -r /usr/include headers"),
+    row("sqlite", &["sqlite3", "-bail", "data.db", ".read rows.sql"])
+        .setup("cp $WORKLOADS/rows.sql .")
+        .reset("rm -f data.db*"),
+    row("make", &["make", "-s", "-j2"])
+        .setup("cp $WORKLOADS/Makefile .; for n in $(seq 24); do cp $WORKLOADS/unit.c $n.c; done")
+        .reset("rm -f *.o"),
+    row("node", &["node", "trees.js"]).setup("cp $WORKLOADS/trees.js .").pinned(),
+    row("pipe-loop", &["./pipe_loop", "300000"]).setup("cc -O2 $GUESTS/pipe_loop.c -o pipe_loop"),
+    row("handoffs", &["./handoffs", "100000", "pipe"])
+        .setup("cc -O2 -pthread $GUESTS/handoffs.c -o handoffs")
+        .pinned(),
+    row("racing-heap", &["./racing_heap"])
+        .setup("cc -O2 -pthread -I $GUESTS $WORKLOADS/racing_heap.c -o racing_heap")
+        .pinned(),
+];

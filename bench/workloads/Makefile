@@ -1,0 +1,4 @@
+CC = gcc
+CFLAGS = -O2
+
+all: $(patsubst %.c,%.o,$(wildcard *.c))
