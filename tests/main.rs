@@ -5,6 +5,7 @@ mod harness;
 mod bad_traces;
 mod command_line;
 mod fast_path;
+mod gdb;
 mod guests;
 mod isolation;
 mod programs;

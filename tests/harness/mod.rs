@@ -8,6 +8,6 @@ mod process;
 mod sandbox;
 mod scenario;
 
-pub use process::{Finished, Run};
+pub use process::{Finished, Run, Running};
 pub use sandbox::Sandbox;
 pub use scenario::{PATHS, Scenario};

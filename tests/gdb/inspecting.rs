@@ -1,0 +1,98 @@
+//! Threads, registers and memory.
+
+use super::{debug, recorded};
+use crate::harness::Sandbox;
+
+#[test]
+fn threads_have_their_recorded_ids_names_and_variables() {
+    let sandbox = recorded("turns");
+    let output = sandbox.replay().succeeds().stdout;
+    let pid = output.split(' ').nth(1).unwrap();
+    debug(
+        &sandbox,
+        &[
+            &["break take_turn if counter == 3"],
+            &["continue"],
+            &[
+                "info threads",
+                &format!("Thread {pid}.{pid} \"turns\""),
+                "\"ping\"",
+                "* 3",
+                "\"pong<&>\"",
+            ],
+            &["thread apply all -ascending print own_index", "= -1", "= 0", "= 1"],
+            &["thread apply 1 backtrace", "join_thread", "main"],
+            &["print *(long *)$fs_base == $fs_base", "= 1"],
+        ],
+    );
+}
+
+#[test]
+fn vector_registers_are_shown() {
+    let sandbox = recorded("vectors");
+    let features = sandbox.replay().succeeds().stdout;
+    let mut checks: Vec<&[&str]> = vec![
+        &["print $xmm9.v2_int64", "{1, 2}"],
+        &["print $st0", "= 1"],
+        &["print/x $ftag", "0x3fff"],
+        &["print $mxcsr", "[ IM DM ZM OM UM PM ]"],
+    ];
+    if features.contains("avx256") {
+        checks.push(&["print $ymm10.v4_int64", "{1, 2, 3, 4}"]);
+    }
+    if features.contains("avx512") {
+        checks.push(&["print $zmm11.v8_int64", "{1, 2, 3, 4, 5, 6, 7, 8}"]);
+        checks.push(&["print $zmm29.v8_int64", "{1, 2, 3, 4, 5, 6, 7, 8}"]);
+        checks.push(&["print $k3", "= 7"]);
+    }
+    let there: &[&[&str]] = &[&["break *filled"], &["continue", "Breakpoint 1"]];
+    let back: &[&[&str]] = &[&["continue", "SIGKILL"], &["reverse-continue", "Breakpoint 1"]];
+    debug(&sandbox, &[there, &checks, back, &checks].concat());
+}
+
+#[test]
+fn memory_is_read_and_nothing_can_be_changed() {
+    debug(
+        &recorded("stepping"),
+        &[
+            &["break 24"],
+            &["continue"],
+            &["print argv[0]", "\"./stepping\""],
+            &["print own_variable", "= 42"],
+            &["print *(int *)&errno", "= 9"],
+            &["print *(char *)8", "Cannot access memory"],
+            &["info auxv", "AT_EXECFN", "./stepping"],
+            &["set variable total = 1", "Cannot access memory"],
+            &["set variable $rbx = 1", "a replay cannot be changed"],
+            &["print square(2)", "!= 4"],
+            &["print total", "= 55"],
+            &["continue", "exited with 3"],
+        ],
+    );
+}
+
+#[test]
+fn code_shows_nothing_of_the_recorders() {
+    let disassemble: &[&str] = &["x/100xb write"];
+    let outputs = debug(
+        &recorded("stepping"),
+        &[&["break main"], &["continue"], disassemble, &["continue", "SIGKILL"], disassemble],
+    );
+    assert_eq!(outputs[2], outputs[4]);
+}
+
+#[test]
+fn a_static_program_is_debugged() {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("stepping", &["-O0", "-static"]);
+    sandbox.record(&[], &["./stepping"]).exits_with(3);
+    debug(
+        &sandbox,
+        &[
+            &["continue", "SIGKILL"],
+            &["break add"],
+            &["reverse-continue", "add (number=5)"],
+            &["print own_variable", "= 41"],
+        ],
+    );
+}
