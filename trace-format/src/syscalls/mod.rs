@@ -10,7 +10,7 @@ pub use handler::{FileChange, Handler, Wait};
 pub use marshal::{Fault, Memory, Plan, Unprepared, finish, prepare, sent};
 pub use param::{Output, Param};
 pub use row::{Case, Syscall};
-pub use table::{describe, rows};
+pub use table::{command_name, describe, rows};
 
 /// The six registers that carry a syscall's arguments.
 pub type Args = [u64; 6];

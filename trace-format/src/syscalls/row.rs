@@ -115,8 +115,7 @@ impl Syscall {
         self.choices.iter().flat_map(|choice| choice.cases)
     }
 
-    /// The name of the [`Param::Command`] among `args`, for a row as [`super::rows`] gives it.
-    pub fn command_name(&self, args: &Args) -> Option<&'static str> {
+    pub(super) fn command_name(&self, args: &Args) -> Option<&'static str> {
         let (case, index) = self.choices.first()?.select(args)?;
         case.names().nth(index)
     }

@@ -10,6 +10,7 @@ use crate::{Addr, PAGE_SIZE, Span};
 pub const MAX_TRANSFER: u64 = 0x7fff_f000;
 /// The size of `sockaddr_storage`.
 pub const MAX_ADDRESS: u64 = 128;
+const FD_SET_SIZE: u64 = 128;
 
 /// The most that the kernel can write at `home`. A length that cannot be read counts as zero, since
 /// the kernel cannot read it either.
@@ -59,7 +60,7 @@ fn size_of_units(room: Room, count: u64) -> u64 {
 #[inline]
 pub fn redirect(
     home: Span,
-    filled: Filled,
+    (shape, filled): (Room, Filled),
     scratch: &mut Scratch,
     memory: &mut impl Memory,
 ) -> Result<Addr, Fault> {
@@ -70,11 +71,22 @@ pub fn redirect(
         Filled::Returned => scratch.take_for(home, memory),
         Filled::Edited | Filled::EditedIfWritable => {
             let given = scratch.take(2 * home.length);
-            scratch.copy(given, home, memory)?;
+            let present = if let Room::Bits(_) = shape { present_bits(home, memory) } else { home };
+            scratch.copy(given, present, memory)?;
             scratch.copy(given + home.length, Span { start: given, ..home }, memory)?;
             Ok(given)
         }
     }
+}
+
+/// Programs give `select` their descriptor limit, however small their sets. That works because the
+/// kernel stops at the size of the descriptor table, so what follows an `fd_set` may be unmapped.
+fn present_bits(set: Span, memory: &mut impl Memory) -> Span {
+    let mut end = (set.start + FD_SET_SIZE).page_up();
+    while set.contains(end) && load::<u8>(memory, end).is_ok() {
+        end = end + PAGE_SIZE;
+    }
+    Span { length: set.length.min(end - set.start), ..set }
 }
 
 #[inline]

@@ -1,5 +1,7 @@
 //! Access to the program's memory, and the ways in which an output reaches it.
 
+use core::hint::black_box;
+
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Place;
@@ -55,7 +57,8 @@ impl<M: Memory, W: FnMut(Span)> Delivery<'_, M, W> {
     }
 
     fn is_writable(&mut self, at: Addr) -> bool {
-        load(self.memory, at).and_then(|byte: u8| self.memory.write(at, &[byte])).is_ok()
+        // Where memory is accessed directly, the optimizer would drop a store of what was loaded.
+        load(self.memory, at).and_then(|byte: u8| self.memory.write(at, &[black_box(byte)])).is_ok()
     }
 
     /// Copies only the bytes that differ from the copy at `before`. Other threads may have changed

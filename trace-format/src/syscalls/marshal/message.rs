@@ -42,15 +42,7 @@ pub fn vectors_of(header: Addr, memory: &mut impl Memory) -> Result<(Addr, u64),
     Ok((Addr(header.vectors), header.vector_count))
 }
 
-pub fn redirect_one(
-    home: Addr,
-    scratch: &mut Scratch,
-    memory: &mut impl Memory,
-) -> Result<Addr, Fault> {
-    redirect_many(home, 1, scratch, memory)
-}
-
-pub fn redirect_many(
+pub fn redirect(
     home: Addr,
     count: u64,
     scratch: &mut Scratch,

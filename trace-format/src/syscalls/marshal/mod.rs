@@ -108,10 +108,12 @@ pub fn prepare(
             let count = count_after(args, position);
             let span = Span { start: home, length: room.into() };
             let moved = match output {
-                Output::Buffer(_, filled) => buffer::redirect(span, filled, scratch, memory)?,
+                Output::Buffer(shape, filled) => {
+                    buffer::redirect(span, (shape, filled), scratch, memory)?
+                }
                 Output::Vectors => vectors::redirect(home, count, scratch, memory)?,
-                Output::Message => message::redirect_one(home, scratch, memory)?,
-                Output::Messages => message::redirect_many(home, count, scratch, memory)?,
+                Output::Message => message::redirect(home, 1, scratch, memory)?,
+                Output::Messages => message::redirect(home, count, scratch, memory)?,
                 Output::SplicedVectors | Output::Indirect { .. } => home,
             };
             given[position] = moved.0;

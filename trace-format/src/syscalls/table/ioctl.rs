@@ -14,8 +14,10 @@ pub const ROWS: &[Syscall] = &[request(Pointer).only(ENOTTY, &[KNOWN, DECLARED])
 
 /// The direction bit of a request that says that the kernel writes.
 const IOC_READ: u32 = 1 << 31;
-const DECLARED: Choice =
-    choice!(1 & IOC_READ { IOC_READ => request(edit_in(Room::Declared)).guessed() });
+/// The argument stays in place, because some requests declare only the header of a longer one.
+const DECLARED: Choice = choice!(1 & IOC_READ {
+    IOC_READ => request(edit_in(Room::Declared)).waits(Wait::Never).guessed(),
+});
 
 const SIOCGSTAMPNS: u32 = 0x8907;
 const SIOCETHTOOL: u32 = 0x8946;

@@ -69,6 +69,11 @@ pub fn describe(number: u32, args: &Args) -> &'static Syscall {
     }
 }
 
+/// The name of the call's [`Command`](super::Param::Command) argument, such as `TCGETS`.
+pub fn command_name(number: u32, args: &Args) -> Option<&'static str> {
+    BY_NUMBER.get(number as usize)?.as_ref()?.command_name(args)
+}
+
 /// Each syscall's number and row, before any of its [cases](Syscall::cases) is chosen.
 pub fn rows() -> impl Iterator<Item = (u32, &'static Syscall)> {
     (0..).zip(&BY_NUMBER).filter_map(|(number, row)| Some((number, (*row)?)))
