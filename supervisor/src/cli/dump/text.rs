@@ -1,0 +1,36 @@
+//! Shows bytes from a trace as printable ASCII, so that they can neither break a line nor reach the
+//! terminal as commands.
+
+const PREVIEW: usize = 32;
+const LONGEST_NAME: usize = 4096;
+
+fn quoted(bytes: &[u8], limit: usize) -> String {
+    let shown = &bytes[..bytes.len().min(limit)];
+    let more = if bytes.len() > limit { "..." } else { "" };
+    format!("\"{}\"{more}", shown.escape_ascii())
+}
+
+/// The size and the start of some data: as a string if it is text, else in hexadecimal.
+pub fn preview(bytes: &[u8]) -> String {
+    let shown = &bytes[..bytes.len().min(PREVIEW)];
+    let text = shown.strip_suffix(&[0]).filter(|text| !text.is_empty()).unwrap_or(shown);
+    if text.iter().all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace()) {
+        return format!("{} bytes {}", bytes.len(), quoted(bytes, PREVIEW));
+    }
+    let digits = |word: &[u8]| word.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
+    let words: Vec<_> = shown.chunks(4).map(digits).collect();
+    let more = if bytes.len() > PREVIEW { "..." } else { "" };
+    format!("{} bytes [{}]{more}", bytes.len(), words.join(" "))
+}
+
+pub fn name(bytes: &[u8]) -> String {
+    quoted(bytes, LONGEST_NAME)
+}
+
+/// A command line, in which a zero byte follows each argument.
+pub fn words(bytes: &[u8]) -> String {
+    let shown = &bytes[..bytes.len().min(LONGEST_NAME)];
+    let words = shown.strip_suffix(&[0]).unwrap_or(shown).split(|byte| *byte == 0);
+    let more = if bytes.len() > LONGEST_NAME { "..." } else { "" };
+    format!("[{}]{more}", words.map(name).collect::<Vec<_>>().join(", "))
+}
