@@ -3,7 +3,9 @@
 
 mod cli;
 mod debugger;
+mod executor;
 mod gdb;
+mod points;
 mod record;
 mod replay;
 mod rewrite;

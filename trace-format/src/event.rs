@@ -104,7 +104,9 @@ pub enum Event<'a> {
         signal: u8,
         registers: Registers,
     },
-    /// Hashes for the next `Point` or `Checksum`, as [`Pairs`] of page address and hash.
+    /// Hashes for the next `Point` or `Checksum`, as [`Pairs`] of page address and hash. Where an
+    /// address has low bits, they count further pages in a run, and the hash is the `page_hash` of
+    /// those pages' own pairs.
     PageHashes(#[serde(borrow)] Pairs<'a>),
     /// Stop: the thread was interrupted between syscalls, in this state.
     Point(#[serde(borrow)] Point<'a>),

@@ -8,6 +8,7 @@ mod event;
 pub mod framing;
 mod header;
 mod ids;
+pub mod page_hash;
 mod registers;
 pub mod syscalls;
 

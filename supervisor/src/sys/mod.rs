@@ -4,8 +4,11 @@
 pub mod blank;
 pub mod cpu;
 pub mod descriptor;
+pub mod pagemap;
 pub mod process;
 pub mod ptrace;
+pub mod scatter;
+pub mod userfaultfd;
 
 use std::io;
 

@@ -1,0 +1,79 @@
+//! Finding the pages that were written since the last point.
+
+use std::{fs, io};
+
+use linux_raw_sys::general::{
+    O_CLOEXEC, PAGE_IS_WRITTEN, PM_SCAN_CHECK_WPASYNC, PM_SCAN_WP_MATCHING, UFFD_USER_MODE_ONLY,
+};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use syscalls::Sysno;
+use trace_format::Span;
+
+use super::resident::{self, Pagemap};
+use crate::sys::pagemap::{self, Query};
+use crate::sys::userfaultfd::WriteWatch;
+use crate::tracee::Task;
+
+/// A way to find the pages that a point has to describe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum DirtyTracking {
+    /// Have the kernel note writes. Needs Linux 6.7; containers often refuse it
+    Userfaultfd,
+    /// Hash every resident page. Always works
+    Hash,
+}
+
+/// The kernel's record of writes to one address space.
+pub struct WriteTracker {
+    watch: WriteWatch,
+    pagemap: Pagemap,
+}
+
+impl WriteTracker {
+    /// Only the task itself can make a `userfaultfd` for its memory. It does not keep it.
+    pub fn new(task: Task) -> io::Result<Self> {
+        let process = open_process(task)?;
+        let flags = O_CLOEXEC | UFFD_USER_MODE_ONLY;
+        let number = task.inject(Sysno::userfaultfd, &[flags.into()])?;
+        let copy = pidfd_getfd(&process, number as i32, PidfdGetfdFlags::empty());
+        task.inject(Sysno::close, &[number])?;
+        Ok(Self { watch: WriteWatch::new(copy?)?, pagemap: Pagemap::open(task)? })
+    }
+
+    /// The pages written since the last call, in order. All of a new mapping's pages count.
+    pub fn take_written(&self, task: Task) -> io::Result<Vec<Span>> {
+        let mut found = Vec::new();
+        for mapping in resident::writable_mappings(task)? {
+            let flags = PM_SCAN_WP_MATCHING | PM_SCAN_CHECK_WPASYNC;
+            let resident = Query { flags, ..Pagemap::query(&mapping) };
+            let written = Query { all_of: PAGE_IS_WRITTEN, ..resident };
+            let before = found.len();
+            let mut scan = |query| {
+                found.truncate(before);
+                pagemap::scan(&self.pagemap.0, mapping.range, query, &mut found)
+            };
+            let tracked = scan(written)
+                .or_else(|_| self.watch.register(mapping.range).and_then(|()| scan(resident)));
+            if tracked.is_err() {
+                found.truncate(before);
+                self.pagemap.resident(&mapping, &mut found)?;
+            }
+        }
+        Ok(found)
+    }
+}
+
+/// A pidfd through which the task's descriptors can be reached.
+fn open_process(task: Task) -> io::Result<std::os::fd::OwnedFd> {
+    /// From Linux 6.9. Before that, only a process's first thread has a pidfd.
+    const PIDFD_THREAD: PidfdFlags = PidfdFlags::from_bits_retain(linux_raw_sys::general::O_EXCL);
+    let open = |id, flags| -> io::Result<_> {
+        Ok(pidfd_open(Pid::from_raw(id).ok_or(io::ErrorKind::InvalidInput)?, flags)?)
+    };
+    open(task.0, PIDFD_THREAD).or_else(|_| {
+        let status = fs::read(task.proc_path("status"))?;
+        let status = String::from_utf8_lossy(&status);
+        let pid = status.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok());
+        open(pid.unwrap_or(task.0), PidfdFlags::empty())
+    })
+}

@@ -1,0 +1,21 @@
+//! Names a moment between syscalls by its state, and finds it again.
+//!
+//! Two moments that agree in all registers and all memory have the same future, so the first that
+//! matches is as good as the one that was meant. `docs/points.md` has the details.
+
+mod dirty;
+mod hashes;
+mod name;
+mod pages;
+mod resident;
+mod search;
+mod target;
+#[cfg(test)]
+mod tests;
+mod vectors;
+mod witnesses;
+
+pub use dirty::DirtyTracking;
+pub use hashes::{PageHashes, verify_checksum};
+pub use name::{Namer, checksum};
+pub use search::{Search, SearchError};

@@ -1,0 +1,115 @@
+//! Recording: describing a stopped thread's state.
+
+use std::io;
+
+use trace_format::page_hash::page_hash;
+use trace_format::{Bytes, Event, MAX_PAYLOAD, Pairs, Point};
+
+use super::dirty::{DirtyTracking, WriteTracker};
+use super::hashes::{self, Hashed};
+use super::witnesses::{History, Witnesses};
+use super::{pages, resident};
+use crate::tracee::{Memory, Task, is_gone};
+
+/// Names the points of one address space. A `fork` or an `exec` needs a new one.
+pub struct Namer {
+    method: Method,
+    history: History,
+}
+
+enum Method {
+    /// Until the first point, with what the user asked for.
+    Unchosen(Option<DirtyTracking>),
+    Tracked(WriteTracker),
+    /// With every page's hash at the last point, in order.
+    HashAll(Vec<Hashed>),
+}
+
+impl Namer {
+    /// With no method given, it uses the fastest that works.
+    pub fn new(method: Option<DirtyTracking>) -> Self {
+        Self { method: Method::Unchosen(method), history: History::default() }
+    }
+
+    /// Emits `PageHashes` and a `Point` for a task that is stopped between two of the program's own
+    /// instructions. The first call may [inject](Task::inject) syscalls.
+    pub fn name(
+        &mut self,
+        task: Task,
+        memory: &Memory,
+        cpu_nanoseconds: u64,
+        emit: &mut dyn FnMut(&Event),
+    ) -> io::Result<()> {
+        if let Method::Unchosen(wanted) = self.method {
+            self.method = Method::choose(task, wanted)?;
+        }
+        let registers = task.registers()?.normalized();
+        let (spans, previous) = match &self.method {
+            Method::Tracked(tracker) => (tracker.take_written(task)?, &[][..]),
+            Method::HashAll(previous) => (resident::all(task)?, &previous[..]),
+            Method::Unchosen(_) => unreachable!(),
+        };
+
+        let mut witnesses = Witnesses::new(memory, registers, &mut self.history);
+        let mut previous = previous.iter().peekable();
+        let (mut changed, mut unchanged) = (Vec::new(), Vec::new());
+        pages::read(task, memory, spans.into_iter().flat_map(pages::each_in), |page, bytes| {
+            let hashed = [page.0, page_hash(bytes)];
+            while previous.next_if(|old| old[0] < page.0).is_some() {}
+            let is_changed = previous.peek() != Some(&&hashed);
+            witnesses.look_at(page, bytes, is_changed);
+            if is_changed { &mut changed } else { &mut unchanged }.push(hashed);
+        });
+        // This also finds out whether the task lived until all its pages were read.
+        let extended = task.extended_state()?;
+
+        // A page that looks the same as last time may have been different in between.
+        emit_hashes(&changed, emit);
+        emit_hashes(&hashes::as_runs(&unchanged), emit);
+        emit(&Event::Point(Point {
+            registers,
+            extended: Bytes(extended.trimmed()),
+            witnesses: Pairs::new(&witnesses.finish()),
+            cpu_nanoseconds,
+        }));
+        if let Method::HashAll(all) = &mut self.method {
+            unchanged.append(&mut changed);
+            unchanged.sort();
+            *all = unchanged;
+        }
+        Ok(())
+    }
+}
+
+impl Method {
+    fn choose(task: Task, wanted: Option<DirtyTracking>) -> io::Result<Self> {
+        if wanted == Some(DirtyTracking::Hash) {
+            return Ok(Self::HashAll(Vec::new()));
+        }
+        match WriteTracker::new(task) {
+            Ok(tracker) => Ok(Self::Tracked(tracker)),
+            Err(error) if is_gone(&error) => Err(error),
+            Err(_) if wanted.is_none() => Ok(Self::HashAll(Vec::new())),
+            Err(error) => Err(io::Error::other(format!(
+                "cannot track dirty pages with userfaultfd: {error}; it needs Linux 6.7, and a \
+                 container may refuse it, so let Backspin choose the method"
+            ))),
+        }
+    }
+}
+
+/// Emits `PageHashes` and a `Checksum` for all that the program has written. The task does not run.
+pub fn checksum(task: Task, memory: &Memory, emit: &mut dyn FnMut(&Event)) -> io::Result<()> {
+    let mut hashes = Vec::new();
+    let all = resident::all(task)?.into_iter().flat_map(pages::each_in);
+    pages::read(task, memory, all, |page, bytes| hashes.push([page.0, page_hash(bytes)]));
+    emit_hashes(&hashes, emit);
+    emit(&Event::Checksum);
+    Ok(())
+}
+
+fn emit_hashes(hashes: &[Hashed], emit: &mut dyn FnMut(&Event)) {
+    for some in hashes.chunks(MAX_PAYLOAD / size_of::<Hashed>()) {
+        emit(&Event::PageHashes(Pairs::new(some)));
+    }
+}

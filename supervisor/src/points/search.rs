@@ -1,0 +1,217 @@
+//! Replay: running a thread until it is in the state that a point names.
+//!
+//! A probe at the point's address rejects most moments without a stop. Each one that it lets through
+//! wrongly shows what else to test, and what to test first.
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, fs, io};
+
+use rustix::time::{ClockId, clock_gettime};
+use trace_format::{Addr, Point};
+
+use super::hashes::PageHashes;
+use super::target::{Mismatch, Target};
+use crate::executor::{Breakpoints, Executor, Outcome, Place, Probe, Reason, Request, Test};
+use crate::tracee::{Memory, Task};
+
+/// No CPU completes this many instructions in a nanosecond, so the point is not beyond them.
+const INSTRUCTIONS_PER_NANOSECOND: u64 = 64;
+const SPARE_INSTRUCTIONS: u64 = 50_000_000;
+/// A second bound, for slow laps. Code that rewrites itself in every lap is slowed the most.
+const MAX_SLOWDOWN: u32 = 1000;
+const SPARE_TIME: Duration = Duration::from_secs(5);
+
+/// A stop costs about as much as this many failures of a probe's later tests.
+const PATIENCE: u64 = 8192;
+/// The first order of tests is only a guess.
+const FIRST_PATIENCE: u64 = 256;
+const TESTS_LEARNED_AT_ONCE: usize = 4;
+const WORD_TESTS: usize = 64;
+const PAGE_TESTS: usize = 4;
+
+/// The search for one point. It may take several runs, and can be cloned between them.
+#[derive(Clone)]
+pub struct Search {
+    target: Arc<Target>,
+    probe: Probe,
+    /// For each test that has failed at a stop, how often.
+    failures: Vec<(Test, u32)>,
+    executed: u64,
+    max_executed: u64,
+    time_left: Duration,
+    /// The moment most like the point so far, and how many instructions led to it.
+    nearest: Option<(u64, Mismatch)>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum SearchError {
+    #[error(transparent)]
+    NotFound(Box<NotFound>),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+/// The replay has diverged.
+#[derive(Debug, thiserror::Error)]
+pub struct NotFound {
+    address: Addr,
+    executed: u64,
+    /// Why the thread could not go on, and where.
+    ended: (Reason, Addr),
+    nearest: Option<(u64, Mismatch)>,
+}
+
+impl Search {
+    pub fn new(point: &Point, hashes: PageHashes) -> Self {
+        let target = Target::new(point, hashes);
+        let (address, tests) = (target.registers.ip(), target.register_tests());
+        let instructions = point.cpu_nanoseconds.saturating_mul(INSTRUCTIONS_PER_NANOSECOND);
+        let time = Duration::from_nanos(point.cpu_nanoseconds).saturating_mul(MAX_SLOWDOWN);
+        Self {
+            target: Arc::new(target),
+            probe: Probe { address, tests, patience: FIRST_PATIENCE, skip_start: false },
+            failures: Vec::new(),
+            executed: 0,
+            max_executed: instructions.saturating_add(SPARE_INSTRUCTIONS),
+            time_left: time.saturating_add(SPARE_TIME),
+            nearest: None,
+        }
+    }
+
+    /// Like [`Executor::run`], where [`Reason::Probe`] means that the thread is at the point. After
+    /// any other reason, call it again to go on. Meeting a syscall or a fault is an error.
+    pub fn run(
+        &mut self,
+        executor: &mut Executor,
+        task: Task,
+        memory: &Memory,
+        request: Request,
+    ) -> Result<Outcome, SearchError> {
+        let deadline = cpu_time(task).saturating_add(self.time_left);
+        let result = self.run_until(deadline, executor, task, memory, request);
+        self.time_left = deadline.saturating_sub(cpu_time(task));
+        result
+    }
+
+    fn run_until(
+        &mut self,
+        deadline: Duration,
+        executor: &mut Executor,
+        task: Task,
+        memory: &Memory,
+        request: Request,
+    ) -> Result<Outcome, SearchError> {
+        let is_late = || cpu_time(task) > deadline;
+        let interrupt = || is_late() || request.interrupt.is_some_and(|interrupt| interrupt());
+        let mut total = Outcome { executed: 0, reason: Reason::Budget, latest_hit: None };
+        self.probe.skip_start = false;
+        loop {
+            let wanted = request.budget.map_or(u64::MAX, |budget| budget - total.executed);
+            let skip_start = request.breakpoints.skip_start && total.executed == 0;
+            let next = Request {
+                budget: Some(wanted.min(self.max_executed - self.executed)),
+                breakpoints: Breakpoints { skip_start, ..request.breakpoints },
+                probe: Some(&self.probe),
+                interrupt: Some(&interrupt),
+                overlay: request.overlay,
+            };
+            let Outcome { executed, reason, latest_hit } = executor.run(task, memory, next)?;
+            total = Outcome {
+                executed: total.executed + executed,
+                reason,
+                latest_hit: latest_hit.map(|hit| total.executed + hit).or(total.latest_hit),
+            };
+            self.executed += executed;
+            if reason == Reason::Probe {
+                let Some(mismatch) = self.target.compare(task, memory)? else { return Ok(total) };
+                self.learn(mismatch);
+                if !interrupt() {
+                    continue;
+                }
+                total.reason = Reason::Interrupted;
+            }
+            let is_lost = match total.reason {
+                Reason::Syscall | Reason::Fault(_) => true,
+                Reason::Budget => executed < wanted,
+                Reason::Interrupted => is_late(),
+                Reason::Probe | Reason::Breakpoint | Reason::Watchpoint { .. } => false,
+            };
+            if !is_lost {
+                return Ok(total);
+            }
+            return Err(SearchError::NotFound(Box::new(NotFound {
+                address: self.probe.address,
+                executed: self.executed,
+                ended: (total.reason, task.registers()?.ip()),
+                nearest: self.nearest.clone(),
+            })));
+        }
+    }
+
+    /// Moves tests that would have rejected this moment to the front, most reliable first.
+    fn learn(&mut self, mismatch: Mismatch) {
+        let mut failed: Vec<(u32, Test)> = Vec::new();
+        for test in &mismatch.tests {
+            // Any page will do: each is wrong until the program has written to it for the last time.
+            let count = if is_page(test) { 0 } else { self.count_failure(*test) };
+            failed.push((count, *test));
+        }
+        failed.sort_by_key(|(count, _)| std::cmp::Reverse(*count));
+        let mut tests: Vec<Test> =
+            failed.into_iter().map(|(_, test)| test).take(TESTS_LEARNED_AT_ONCE).collect();
+        let learned = tests.clone();
+        tests.extend(self.probe.tests.iter().filter(|test| !learned.contains(test)));
+        let words = tests.iter().filter(|test| !is_page(test)).take(WORD_TESTS);
+        let pages = tests.iter().filter(|test| is_page(test)).take(PAGE_TESTS);
+        self.probe.tests = words.chain(pages).copied().collect();
+        self.probe.patience = PATIENCE;
+        self.probe.skip_start = true;
+
+        if self.nearest.as_ref().is_none_or(|(_, best)| mismatch.distance() < best.distance()) {
+            self.nearest = Some((self.executed, mismatch));
+        }
+    }
+
+    fn count_failure(&mut self, test: Test) -> u32 {
+        let index = self.failures.iter().position(|(known, _)| *known == test);
+        let index = index.unwrap_or_else(|| {
+            self.failures.push((test, 0));
+            self.failures.len() - 1
+        });
+        self.failures[index].1 += 1;
+        self.failures[index].1
+    }
+}
+
+fn is_page(test: &Test) -> bool {
+    matches!(test.place, Place::Page(_))
+}
+
+/// What the task and this thread have used between them. A busy machine does not add to it.
+fn cpu_time(task: Task) -> Duration {
+    let own = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+    let stat = fs::read(task.proc_path("stat")).unwrap_or_default();
+    let after_name = stat.rsplit(|byte| *byte == b')').next().unwrap_or_default();
+    let fields = str::from_utf8(after_name).unwrap_or_default().split_whitespace();
+    // `utime` and `stime`.
+    let ticks: u64 = fields.skip(11).take(2).filter_map(|field| field.parse::<u64>().ok()).sum();
+    own + Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second())
+}
+
+impl fmt::Display for NotFound {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { address, executed, ended: (reason, end), nearest } = self;
+        write!(f, "the thread never reached its recorded state at {address}: ")?;
+        match reason {
+            Reason::Syscall => write!(f, "it came to a syscall at {end}")?,
+            Reason::Fault(signal) => write!(f, "it got {signal} at {end}")?,
+            _ => write!(f, "the search gave up")?,
+        }
+        write!(f, " after {executed} instructions")?;
+        match nearest {
+            Some((at, mismatch)) => write!(f, "; it came nearest after {at}, where {mismatch}"),
+            None => write!(f, ", and was never there with the right registers"),
+        }
+    }
+}
