@@ -1,6 +1,6 @@
 //! Tells `cpuid` instructions from the same two bytes inside other instructions or in data.
 
-use iced_x86::{FlowControl, Instruction, Mnemonic, Register};
+use iced_x86::{Instruction, Mnemonic, Register};
 use memchr::memmem;
 use trace_format::{Addr, Span};
 
@@ -10,10 +10,12 @@ use super::elf::Elf;
 
 const CPUID: [u8; 2] = [0x0f, 0xa2];
 
-/// Where no function is known, this many bytes before a `cpuid` must read as ordinary code, and
-/// this many instructions after it. About one instruction in five of random data does not.
-const BYTES_BEFORE: u64 = 160;
-const INSTRUCTIONS_AFTER: usize = 16;
+/// Where no function is known, a `cpuid` must lie in a run of this many ordinary instructions. In
+/// random data, about one instruction in five is not.
+const ORDINARY_RUN: usize = 40;
+
+/// How far back decoding starts. Data just before a function defeats the longer distances.
+const LOOKBACKS: [u64; 3] = [192, 64, 32];
 
 /// How many instructions before a `cpuid` its leaf may be chosen.
 const LEAF_DISTANCE: usize = 8;
@@ -39,16 +41,15 @@ fn starts_instruction(segment: Code, function: Span, address: Addr) -> Option<bo
 /// The judgement for code that nothing describes, such as a stripped Go program's. Changing data
 /// would corrupt the program, so any doubt means no.
 pub fn looks_like_code(segment: Code, address: Addr) -> bool {
-    let before = leading_to(segment.around(address, BYTES_BEFORE, 0), address);
-    let after: Vec<_> = Reader::new(segment).sweep(address).take(INSTRUCTIONS_AFTER).collect();
-    // What follows the end of the function may be anything.
-    let after = match after.iter().position(|i| i.flow_control() == FlowControl::Return) {
-        Some(end) => &after[..end],
-        None if after.len() == INSTRUCTIONS_AFTER => &after[..],
-        None => return false,
-    };
-    before.iter().rev().take(LEAF_DISTANCE).any(chooses_leaf)
-        && !before.iter().chain(after).any(is_implausible)
+    let is_ordinary = |instruction: &Instruction| !is_implausible(instruction);
+    let after = Reader::new(segment).sweep(address).take(ORDINARY_RUN);
+    let after = after.take_while(is_ordinary).count();
+    LOOKBACKS.into_iter().any(|distance| {
+        let before = leading_to(segment.around(address, distance, 0), address);
+        let before = before.into_iter().rev().take_while(is_ordinary);
+        before.clone().count() + after >= ORDINARY_RUN
+            && before.take(LEAF_DISTANCE).any(|instruction| chooses_leaf(&instruction))
+    })
 }
 
 fn chooses_leaf(instruction: &Instruction) -> bool {

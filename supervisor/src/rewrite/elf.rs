@@ -6,7 +6,7 @@ use gimli::{
     BaseAddresses, CieOrFde, EhFrame, EhFrameHdr, EndianSlice, FrameDescriptionEntry, LittleEndian,
     UnwindSection,
 };
-use object::elf::{FileHeader64, PF_X, PT_GNU_EH_FRAME, PT_LOAD, ProgramHeader64};
+use object::elf::{FileHeader64, PF_X, PT_GNU_EH_FRAME, PT_INTERP, PT_LOAD, ProgramHeader64};
 use object::elf::{SHT_DYNSYM, SHT_SYMTAB, STT_FUNC};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, SectionTable, Sym};
 use trace_format::{Addr, Span};
@@ -40,6 +40,10 @@ impl<'a> Elf<'a> {
     pub fn executable_segments(&self) -> impl Iterator<Item = (u64, Code<'a>)> {
         let executable = self.segments(PT_LOAD).filter(|segment| segment.p_flags(LE) & PF_X != 0);
         executable.filter_map(|segment| Some((segment.p_offset(LE), self.contents(segment)?)))
+    }
+
+    pub fn has_interpreter(&self) -> bool {
+        self.segments(PT_INTERP).next().is_some()
     }
 
     pub fn section(&self, name: &str) -> Option<Code<'a>> {
@@ -87,11 +91,13 @@ impl<'a> Elf<'a> {
         Some(extent(&frame.ok()?))
     }
 
-    /// The function that holds `address`, according to anything in the file. The first call is slow.
+    /// The function that holds `address`, according to all but the index. The first call is slow.
     pub fn listed_function(&self, address: Addr) -> Option<Span> {
         let functions = self.functions.get_or_init(|| {
             let symbols = self.symbols(SHT_SYMTAB).chain(self.symbols(SHT_DYNSYM));
-            self.frames().iter().map(extent).chain(symbols.map(|(_, extent)| extent)).collect()
+            let has_index = self.segments(PT_GNU_EH_FRAME).next().is_some();
+            let frames = if has_index { Vec::new() } else { self.frames() };
+            frames.iter().map(extent).chain(symbols.map(|(_, extent)| extent)).collect()
         });
         functions.iter().copied().find(|function| function.contains(address))
     }

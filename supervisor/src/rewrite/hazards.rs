@@ -18,8 +18,8 @@ pub fn scan(file: &[u8]) -> Hazards {
     let mut edits = Vec::new();
     for (offset, segment) in elf.executable_segments() {
         let sites = cpuid::find(&elf, segment);
-        // glibc chooses its resolver by `cpuid`, so other files need no second pass.
-        if !sites.is_empty() {
+        // Resolvers are in the loader or a static program, beside the `cpuid` that picks one.
+        if !sites.is_empty() && !elf.has_interpreter() {
             let resolvers = resolver::find(segment.bytes);
             edits.extend(resolvers.map(|(at, code)| (offset + at as u64, code)));
         }

@@ -37,10 +37,14 @@ fn openssl_tables_are_left_alone() {
 fn cpuid_is_found_in_code_that_nothing_describes() {
     let source = r#"asm(".globl _start; .fill 64, 1, 0xcc; _start:"
         "mov $0xa20f, %ecx; mov 8(%rsp), %eax; mov 12(%rsp), %ecx; cpuid; mov %ebx, 16(%rsp); ret;"
-        ".fill 300, 1, 0; .byte 0x0f, 0xa2; .fill 300, 1, 0");"#;
+        ".fill 300, 1, 0; .byte 0x0f, 0xa2; .fill 300, 1, 0x06;"
+        ".fill 32, 1, 0x90; xor %eax, %eax; cpuid; .fill 32, 1, 0x90; ret");"#;
     let folder = tempfile::tempdir().unwrap();
     let path = compile(folder.path(), "bare", source, &["-static", "-nostdlib", "-s"]);
-    assert_eq!(trapped(&fs::read(&path).unwrap()), addresses_of(&disassemble(&path), "cpuid")[..1]);
+    let [first, _in_data, after_data] = addresses_of(&disassemble(&path), "cpuid")[..] else {
+        panic!("objdump should see three");
+    };
+    assert_eq!(trapped(&fs::read(&path).unwrap()), [first, after_data]);
 }
 
 #[test]
