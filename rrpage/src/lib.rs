@@ -7,4 +7,5 @@
 
 mod gate;
 pub mod layout;
+pub mod record;
 pub mod replay;

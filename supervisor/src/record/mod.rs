@@ -1,18 +1,46 @@
 //! The recorder.
+//!
+//! One thread traces every task. [`recorder`] waits for stops and hands each to the module for its
+//! cause; those modules add methods to the one [`recorder::Recorder`], whose parts are in [`model`].
+//!
+//! A stopped thread is *at rest* when the trace has it exactly where it really is: everything that
+//! it did is logged, and its registers show the program's own code. Only a thread at rest may
+//! receive a signal or give up the baton between syscalls.
+
+mod instruction;
+mod journal;
+mod lifecycle;
+mod mapping;
+mod model;
+mod recorder;
+mod schedule;
+mod signal;
+mod stats;
+mod syscall;
+mod untracked;
 
 use std::ffi::OsString;
 use std::path::Path;
 
 use anyhow::Result;
 
-#[derive(clap::Args)]
+use crate::points::DirtyTracking;
+pub use lifecycle::launch::CannotStart;
+use recorder::Recorder;
+pub use stats::Stats;
+
+#[derive(Clone, clap::Args)]
 pub struct Options {
     /// Send every syscall the slow way, through ptrace
     #[arg(short, long)]
     no_syscall_buffer: bool,
+    /// Store hashes of memory at each slow syscall and each signal, for replay to check
+    #[arg(long)]
+    checksum: bool,
+    /// How to find the pages that a thread has written [default: the fastest that works]
+    #[arg(long, value_name = "METHOD")]
+    dirty_pages: Option<DirtyTracking>,
 }
-
-pub type Stats = String;
 
 pub struct Recorded {
     /// As `wait` gives it.
@@ -20,16 +48,7 @@ pub struct Recorded {
     pub stats: Stats,
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("the recorder is not built yet")]
-pub struct CannotStart;
-
-impl CannotStart {
-    pub fn exit_status(&self) -> u8 {
-        125
-    }
-}
-
-pub fn run(_command: &[OsString], _directory: &Path, _options: &Options) -> Result<Recorded> {
-    Err(CannotStart.into())
+/// Runs `command` until its last process has ended, and writes its trace to `directory`.
+pub fn run(command: &[OsString], directory: &Path, options: &Options) -> Result<Recorded> {
+    Recorder::start(command, directory, options)?.run()
 }

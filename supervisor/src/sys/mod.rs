@@ -1,12 +1,14 @@
 //! Kernel interfaces that `rustix` lacks or leaves unsafe. The supervisor's `unsafe` lives here.
 #![allow(unsafe_code)]
 
+pub mod arena;
 pub mod blank;
 pub mod cpu;
 pub mod descriptor;
 pub mod pagemap;
 pub mod process;
 pub mod ptrace;
+pub mod query;
 pub mod scatter;
 pub mod userfaultfd;
 

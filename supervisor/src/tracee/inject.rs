@@ -1,12 +1,14 @@
 //! Making a stopped task run a syscall, or a routine of `rrpage`, for the supervisor.
 
 use std::io;
+use std::time::Duration;
 
 use linux_raw_sys::errno::ESRCH;
 use syscalls::Sysno;
-use trace_format::Registers;
+use trace_format::{Addr, Registers};
 
 use super::{Resume, Signal, Stop, Task, image};
+use crate::sys::process;
 
 impl Task {
     /// Runs a syscall in the task, whose registers, memory and signal mask end up as they were.
@@ -29,6 +31,15 @@ impl Task {
     /// Runs the task from the registers that `prepare` sets until it rings the doorbell, and
     /// returns its `rdi` there. It leaves the task as [`Self::inject`] does.
     pub fn run_to_doorbell(self, prepare: impl FnOnce(&mut Registers)) -> io::Result<u64> {
+        self.run_to_syscall(image::DOORBELL_RUNG, prepare)
+    }
+
+    /// The same, up to the `syscall` instruction that ends at `end`.
+    pub fn run_to_syscall(
+        self,
+        end: Addr,
+        prepare: impl FnOnce(&mut Registers),
+    ) -> io::Result<u64> {
         let saved = self.registers()?;
         let mask = self.signal_mask()?;
         let mut registers = saved.normalized();
@@ -40,10 +51,10 @@ impl Task {
         let mut job_stopped = false;
         let result = loop {
             self.resume(Resume::Continue)?;
-            match self.wait()? {
+            match self.wait_unless_killed()? {
                 Stop::Seccomp => {
                     let registers = self.registers()?;
-                    if registers.ip() == image::DOORBELL_RUNG {
+                    if registers.ip() == end {
                         break registers.rdi;
                     }
                 }
@@ -72,5 +83,25 @@ impl Task {
             self.interrupt()?;
         }
         Ok(result)
+    }
+
+    /// A leader's death is not reported until its threads have been reaped, so a plain wait for one
+    /// that is killed meanwhile would never end. Only the recorder has threads, and it blocks
+    /// `SIGCHLD`, which gives it a wait with a time limit.
+    fn wait_unless_killed(self) -> io::Result<Stop> {
+        if process::block_signals(0)? & Signal::SIGCHLD.bit() == 0 {
+            return self.wait();
+        }
+        loop {
+            let quiet =
+                process::take_signal(Signal::SIGCHLD.bit(), Duration::from_millis(20)).is_none();
+            match self.poll()? {
+                Some(stop) => return Ok(stop),
+                None if quiet && self.is_zombie() => {
+                    return Err(io::Error::from_raw_os_error(ESRCH as i32));
+                }
+                None => {}
+            }
+        }
     }
 }

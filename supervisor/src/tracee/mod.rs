@@ -5,6 +5,7 @@ pub mod image;
 mod inject;
 pub mod maps;
 mod memory;
+mod procfs;
 mod signal;
 mod task;
 

@@ -1,5 +1,7 @@
 //! One traced kernel thread.
 
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, io};
 
 use linux_raw_sys::elf_uapi::{NT_PRSTATUS, NT_X86_XSTATE};
@@ -13,6 +15,8 @@ use crate::sys::ptrace::{self, Command, Item};
 
 /// `offsetof(struct user, u_debugreg)`.
 const DEBUG_REGISTERS: usize = 848;
+
+static STOPS_SEEN: AtomicU64 = AtomicU64::new(0);
 
 /// A thread that this thread traces. `SIGKILL` can end it at any moment, even during a stop, so any
 /// request may fail with an error for which [`is_gone`] holds.
@@ -47,6 +51,7 @@ impl Stop {
         if status & 0xff != 0x7f {
             return Self::Dead(status);
         }
+        STOPS_SEEN.fetch_add(1, Relaxed);
         let signal = Signal((status >> 8) as u8);
         match (status >> 16) as u32 {
             0 if signal.0 & 0x80 != 0 => Self::SyscallExit,
@@ -104,6 +109,11 @@ impl Task {
     /// Any task's next stop, if there is one.
     pub fn poll_any() -> io::Result<Option<(Self, Stop)>> {
         Ok(process::wait(-1, false)?.map(|(tid, status)| (Self(tid), Stop::from_status(status))))
+    }
+
+    /// How many stops all tasks have made.
+    pub fn stops_seen() -> u64 {
+        STOPS_SEEN.load(Relaxed)
     }
 
     pub fn resume(self, how: Resume) -> io::Result<()> {
@@ -181,11 +191,20 @@ impl Task {
     }
 
     pub fn debug_register(self, index: usize) -> io::Result<u64> {
-        self.word(Item::UserWord(DEBUG_REGISTERS + 8 * index))
+        self.user_word(DEBUG_REGISTERS + 8 * index)
     }
 
     pub fn set_debug_register(self, index: usize, value: u64) -> io::Result<()> {
-        ptrace::command(Command::PokeUser, self.0, DEBUG_REGISTERS + 8 * index, value as usize)
+        self.set_user_word(DEBUG_REGISTERS + 8 * index, value)
+    }
+
+    /// The word at this offset in `struct user`, which starts with the [`Registers`].
+    pub fn user_word(self, offset: usize) -> io::Result<u64> {
+        self.word(Item::UserWord(offset))
+    }
+
+    pub fn set_user_word(self, offset: usize, value: u64) -> io::Result<()> {
+        ptrace::command(Command::PokeUser, self.0, offset, value as usize)
     }
 
     fn word(self, item: Item) -> io::Result<u64> {

@@ -1,0 +1,91 @@
+//! Which calls the fast path takes. Deciding has no effect that needs undoing, but for the output
+//! lock, which the supervisor releases whenever it takes a call over.
+
+use linux_raw_sys::general::{AT_FDCWD, MADV_DONTNEED, PROT_GROWSDOWN, SIGSEGV};
+use trace_format::syscalls::{Args, FileChange, Handler};
+use trace_format::{Addr, Stream};
+
+use super::entry::kernel;
+use super::memory_change::{kernel_advice, maps_private_zeros};
+use super::{Arena, Class, Thread};
+
+/// Whether the fast path takes such a call, given ordinary descriptors.
+#[inline]
+pub fn has_fast_path(handler: Handler, args: &Args) -> bool {
+    match handler {
+        Handler::Plain
+        | Handler::Wake
+        | Handler::ChangeFile { .. }
+        | Handler::ResizePath { .. }
+        | Handler::Close
+        | Handler::Duplicate
+        | Handler::DuplicateOnto
+        | Handler::Munmap
+        | Handler::Brk
+        | Handler::Sigprocmask => true,
+        Handler::Mmap => maps_private_zeros(args),
+        Handler::Mprotect => args[2] as u32 & PROT_GROWSDOWN == 0,
+        Handler::Madvise => kernel_advice(args[2]) as u32 == MADV_DONTNEED,
+        Handler::Sigaction => args[0] as u32 != SIGSEGV || args[1] == 0,
+        _ => false,
+    }
+}
+
+pub(super) enum Admitted {
+    Ordinary,
+    /// The thread now holds this stream's lock.
+    Output(Stream),
+}
+
+#[inline]
+pub(super) fn admit(
+    arena: &Arena,
+    thread: &Thread,
+    handler: Handler,
+    args: &Args,
+) -> Option<Admitted> {
+    if !has_fast_path(handler, args) {
+        return None;
+    }
+    let descriptors = arena.descriptors_of(thread);
+    let argument = |position: u8| args[usize::from(position) % args.len()];
+    let is_output =
+        |position| matches!(descriptors.class(argument(position) as u32), Class::Output(_));
+    let is_watched = |file: Option<(u64, u64)>| {
+        file.is_some_and(|(device, inode)| arena.watched.may_contain(device, inode))
+    };
+    let ordinary = match handler {
+        Handler::ChangeFile { fd, change } => {
+            let fd = argument(fd) as u32;
+            match descriptors.class(fd) {
+                Class::Plain => true,
+                Class::Output(stream) => {
+                    let from_memory = matches!(change, FileChange::Write | FileChange::WriteAt(_));
+                    let locked =
+                        from_memory && arena.output_lock(stream).try_lock(thread.group(), thread);
+                    return locked.then_some(Admitted::Output(stream));
+                }
+                Class::Unknown => {
+                    let file = kernel::identify(fd);
+                    if file.is_some() && !is_watched(file) {
+                        descriptors.set(fd, Class::Plain);
+                    }
+                    // The file may have been mapped while it was being marked.
+                    if is_watched(file) {
+                        descriptors.doubt(fd);
+                        return None;
+                    }
+                    true
+                }
+            }
+        }
+        Handler::ResizePath { directory, path } => {
+            let directory = directory.map_or(AT_FDCWD as u64, argument);
+            !is_watched(kernel::identify_path(directory, Addr(argument(path))))
+        }
+        Handler::Close | Handler::Duplicate => !is_output(0),
+        Handler::DuplicateOnto => !is_output(0) && !is_output(1),
+        _ => true,
+    };
+    ordinary.then_some(Admitted::Ordinary)
+}

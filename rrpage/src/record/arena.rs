@@ -1,0 +1,108 @@
+//! The memory that the supervisor and all tracees share, at [`ARENA`] in each of them.
+//!
+//! It is sparse: only slots that have been used take up memory. All zeros is a valid state of every
+//! part. The program can scribble over it, so indices are reduced before use.
+#![allow(unsafe_code)]
+
+use core::cell::UnsafeCell;
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+
+use trace_format::Stream;
+use zerocopy::FromBytes;
+
+use super::{Baton, Descriptors, Log, OutputLock, Thread, WatchedFiles};
+use crate::layout::ARENA;
+
+#[repr(C)]
+pub struct Arena {
+    output: [OutputLock; 2],
+    /// Whether stdout and stderr are one file, in which the order of all writes shows.
+    pub streams_are_one: AtomicBool,
+    pub watched: WatchedFiles,
+    pub spaces: [Space; Self::THREADS],
+    pub descriptors: [Descriptors; Self::THREADS],
+    pub groups: [Group; Self::GROUPS],
+    pub threads: [Thread; Self::THREADS],
+}
+
+const _: () = assert!(size_of::<Arena>() as u64 <= ARENA.length);
+
+impl Arena {
+    /// The most threads that a recording can have at once.
+    pub const THREADS: usize = 8192;
+    /// The most groups that can run in parallel.
+    pub const GROUPS: usize = 2048;
+
+    /// # Safety
+    /// `size_of::<Arena>()` bytes at [`ARENA`] must be mapped, readable and writable, for good.
+    pub unsafe fn mapped() -> &'static Self {
+        // SAFETY: the caller vouches for the mapping; every field is valid with any contents that
+        // its own methods give it, starts as zeros, and is mutable through a shared reference.
+        unsafe { &*(ARENA.start.0 as *const Self) }
+    }
+
+    pub fn thread(&self, index: u32) -> &Thread {
+        &self.threads[index as usize % Self::THREADS]
+    }
+
+    pub fn group_of(&self, thread: &Thread) -> &Group {
+        &self.groups[thread.group() as usize % Self::GROUPS]
+    }
+
+    pub(super) fn space_of(&self, thread: &Thread) -> &Space {
+        &self.spaces[thread.space.load(Relaxed) as usize % Self::THREADS]
+    }
+
+    pub(super) fn descriptors_of(&self, thread: &Thread) -> &Descriptors {
+        &self.descriptors[thread.descriptors.load(Relaxed) as usize % Self::THREADS]
+    }
+
+    pub fn output_lock(&self, stream: Stream) -> &OutputLock {
+        &self.output[usize::from(stream == Stream::Stderr && !self.streams_are_one.load(Relaxed))]
+    }
+}
+
+/// Tasks that share memory.
+#[repr(C, align(4096))]
+pub struct Group {
+    pub members: AtomicU32,
+    pub baton: Baton,
+    pub log: Log,
+}
+
+/// An address space. The second word of its [`crate::layout::PRIVATE`] page points here.
+#[repr(C, align(64))]
+pub struct Space {
+    /// The address of the [`Thread`] that runs the program's code, which is how `rrpage` knows it.
+    running: AtomicU64,
+    pub program_break: AtomicU64,
+}
+
+impl Space {
+    pub fn set_running(&self, thread: &Thread) {
+        self.running.store(core::ptr::from_ref(thread) as u64, Relaxed);
+    }
+}
+
+/// Plain data that one thread uses while it runs, and the supervisor while that thread is stopped.
+#[repr(transparent)]
+pub struct Handed<T>(UnsafeCell<T>);
+
+impl<T: FromBytes> Handed<T> {
+    #[inline]
+    pub fn get(&self) -> T {
+        // SAFETY: the two sides take turns, and any bytes are a valid `T`.
+        unsafe { self.0.get().read() }
+    }
+
+    #[inline]
+    pub fn set(&self, value: T) {
+        // SAFETY: the two sides take turns, and no reference to the contents is ever handed out.
+        unsafe { self.0.get().write(value) }
+    }
+
+    pub fn address(&self) -> trace_format::Addr {
+        trace_format::Addr(self.0.get() as u64)
+    }
+}

@@ -1,0 +1,272 @@
+//! The fast path's contact with the machine: registers, the program's memory, and the kernel.
+#![allow(unsafe_code)]
+
+use core::arch::global_asm;
+use core::mem::offset_of;
+use core::{ptr, slice};
+
+use linux_raw_sys::general as linux;
+use trace_format::syscalls::{Fault, Memory};
+use trace_format::{Addr, Registers, Span};
+
+use super::{Arena, Phase, Thread, fast_path};
+use crate::layout::{ARENA, ENTRY, PRIVATE};
+
+const _: () = assert!(offset_of!(Thread, saved) == 0);
+
+global_asm!(
+    ".pushsection .rr.text, \"ax\"",
+    // Up to `rr_record_saved` only r11 and rsp change; from there on, the slot has every register.
+    ".globl rr_record_entry, rr_record_saved",
+    "rr_record_entry:",
+    "    mov r11, [rip + rr_entry + {space}]",
+    "    mov r11, [r11]",
+    "    mov dword ptr [r11 + {phase}], {fresh}",
+    "    mov [r11 + {rip}], rcx",
+    "    mov [r11 + {rsp}], rsp",
+    "    mov [r11 + {rax}], rax",
+    "    mov [r11 + {rbx}], rbx",
+    "    mov [r11 + {rdx}], rdx",
+    "    mov [r11 + {rsi}], rsi",
+    "    mov [r11 + {rdi}], rdi",
+    "    mov [r11 + {rbp}], rbp",
+    "    mov [r11 + {r8}], r8",
+    "    mov [r11 + {r9}], r9",
+    "    mov [r11 + {r10}], r10",
+    "    mov [r11 + {r12}], r12",
+    "    mov [r11 + {r13}], r13",
+    "    mov [r11 + {r14}], r14",
+    "    mov [r11 + {r15}], r15",
+    "    lea rsp, [r11 + {stack_top}]",
+    "    pushfq",
+    "    pop qword ptr [r11 + {eflags}]",
+    "rr_record_saved:",
+    "    cld",
+    "    mov rbx, r11",
+    "    mov rdi, r11",
+    "    call {record}",
+    "    mov r11, rbx",
+    "    mov rcx, [r11 + {rip}]",
+    "    test al, al",
+    "    mov rax, [r11 + {result}]",
+    "    jnz 2f",
+    // Declined: the program's own `syscall` instruction is still there, and traps.
+    "    mov rax, [r11 + {rax}]",
+    "    sub rcx, 2",
+    "2:  mov rbx, [r11 + {rbx}]",
+    "    mov rdx, [r11 + {rdx}]",
+    "    mov rsi, [r11 + {rsi}]",
+    "    mov rdi, [r11 + {rdi}]",
+    "    mov r8, [r11 + {r8}]",
+    "    mov r9, [r11 + {r9}]",
+    "    mov r10, [r11 + {r10}]",
+    "    push qword ptr [r11 + {eflags}]",
+    "    popfq",
+    "    mov rsp, [r11 + {rsp}]",
+    "    mov r11, [r11 + {eflags}]",
+    "    jmp rcx",
+    ".popsection",
+    ".pushsection .rr.page, \"ax\"",
+    // The program's call, with its slot in r12. From `returned` up to `stored`, rax is the result.
+    ".globl rr_record_call, rr_record_returned, rr_record_stored",
+    "rr_record_call:",
+    "    syscall",
+    "rr_record_returned:",
+    "    mov [r12 + {result}], rax",
+    "    mov dword ptr [r12 + {phase}], {returned}",
+    "rr_record_stored:",
+    "    ret",
+    // Maps the arena from the file at the path in rdi, and rings with its address or an error.
+    ".globl rr_record_attach",
+    "rr_record_attach:",
+    "    mov eax, {open}",
+    "    mov esi, {open_flags}",
+    "    syscall",
+    "    mov rdi, rax",
+    "    test rax, rax",
+    "    js rr_doorbell",
+    // The same, from the descriptor in rdi.
+    ".globl rr_record_attach_descriptor",
+    "rr_record_attach_descriptor:",
+    "    mov r8, rdi",
+    "    mov eax, {mmap}",
+    "    movabs rdi, {arena}",
+    "    movabs rsi, {arena_size}",
+    "    mov edx, {protection}",
+    "    mov r10d, {map_flags}",
+    "    xor r9d, r9d",
+    "    syscall",
+    "    mov rbx, rax",
+    // A core dump would otherwise allocate all of it.
+    "    mov eax, {madvise}",
+    "    mov edx, {dont_dump}",
+    "    syscall",
+    "    mov eax, {close}",
+    "    mov rdi, r8",
+    "    syscall",
+    "    mov rdi, rbx",
+    "    jmp rr_doorbell",
+    ".popsection",
+    record = sym record,
+    space = const PRIVATE.start.0 - ENTRY.0 + 8,
+    phase = const Thread::PHASE_OFFSET,
+    result = const offset_of!(Thread, result),
+    stack_top = const Thread::STACK_TOP_OFFSET,
+    fresh = const Phase::Fresh as u32,
+    returned = const Phase::Returned as u32,
+    rip = const offset_of!(Registers, rip),
+    rsp = const offset_of!(Registers, rsp),
+    rax = const offset_of!(Registers, rax),
+    rbx = const offset_of!(Registers, rbx),
+    rdx = const offset_of!(Registers, rdx),
+    rsi = const offset_of!(Registers, rsi),
+    rdi = const offset_of!(Registers, rdi),
+    rbp = const offset_of!(Registers, rbp),
+    r8 = const offset_of!(Registers, r8),
+    r9 = const offset_of!(Registers, r9),
+    r10 = const offset_of!(Registers, r10),
+    r12 = const offset_of!(Registers, r12),
+    r13 = const offset_of!(Registers, r13),
+    r14 = const offset_of!(Registers, r14),
+    r15 = const offset_of!(Registers, r15),
+    eflags = const offset_of!(Registers, eflags),
+    open = const linux::__NR_open,
+    mmap = const linux::__NR_mmap,
+    madvise = const linux::__NR_madvise,
+    close = const linux::__NR_close,
+    open_flags = const linux::O_RDWR | linux::O_CLOEXEC,
+    protection = const linux::PROT_READ | linux::PROT_WRITE,
+    map_flags = const linux::MAP_SHARED | linux::MAP_FIXED_NOREPLACE,
+    dont_dump = const linux::MADV_DONTDUMP,
+    arena = const ARENA.start.0,
+    arena_size = const size_of::<Arena>(),
+);
+
+extern "C" fn record(thread: &Thread) -> bool {
+    // SAFETY: the supervisor attaches the arena before it lets a process run.
+    fast_path::record(unsafe { Arena::mapped() }, thread)
+}
+
+/// The memory of the process that `rrpage` runs in. An access never fails: it faults, and the
+/// supervisor takes the call over.
+pub(super) struct ProgramMemory;
+
+impl ProgramMemory {
+    #[inline]
+    pub fn bytes(span: Span) -> &'static [u8] {
+        if span.start.is_null() {
+            return &[];
+        }
+        // SAFETY: the baton keeps other threads off these bytes, and a fault never returns here.
+        unsafe { slice::from_raw_parts(span.start.0 as *const u8, span.length as usize) }
+    }
+
+    #[inline]
+    fn transfer(to: u64, from: u64, length: usize) -> Result<(), Fault> {
+        if length != 0 && (to == 0 || from == 0) {
+            return Err(Fault);
+        }
+        // SAFETY: each side is a buffer of `rrpage`'s own or one that the program gave its syscall;
+        // a fault never returns here.
+        unsafe { ptr::copy(from as *const u8, to as *mut u8, length) };
+        Ok(())
+    }
+}
+
+impl Memory for ProgramMemory {
+    #[inline]
+    fn read(&mut self, at: Addr, into: &mut [u8]) -> Result<(), Fault> {
+        Self::transfer(into.as_mut_ptr() as u64, at.0, into.len())
+    }
+
+    #[inline]
+    fn write(&mut self, at: Addr, bytes: &[u8]) -> Result<(), Fault> {
+        Self::transfer(at.0, bytes.as_ptr() as u64, bytes.len())
+    }
+
+    #[inline]
+    fn copy(&mut self, to: Addr, from: Addr, length: u64) -> Result<(), Fault> {
+        Self::transfer(to.0, from.0, length as usize)
+    }
+}
+
+pub(super) mod kernel {
+    use core::arch::asm;
+    use core::mem::MaybeUninit;
+    use core::sync::atomic::AtomicU32;
+
+    use linux_raw_sys::general as linux;
+    use trace_format::Addr;
+    use trace_format::syscalls::Args;
+
+    use crate::gate::syscall;
+    use crate::record::Thread;
+
+    /// Makes the program's own call, and moves its thread to [`super::Phase::Returned`].
+    #[inline]
+    pub fn program_call(thread: &Thread, number: u32, args: Args) -> i64 {
+        let result;
+        // SAFETY: the kernel writes only what the program asked for, or the thread's scratch space;
+        // `rr_record_call` writes two atomic fields of the slot and clobbers what is listed.
+        unsafe {
+            asm!(
+                "call rr_record_call",
+                inlateout("rax") i64::from(number) => result,
+                in("rdi") args[0], in("rsi") args[1], in("rdx") args[2],
+                in("r10") args[3], in("r8") args[4], in("r9") args[5],
+                in("r12") thread,
+                lateout("rcx") _, lateout("r11") _,
+            );
+        }
+        result
+    }
+
+    /// The device and inode of an open file.
+    pub fn identify(fd: u32) -> Option<(u64, u64)> {
+        stat(linux::__NR_fstat, |buffer| [fd.into(), buffer, 0, 0, 0, 0])
+    }
+
+    pub fn identify_path(directory: u64, path: Addr) -> Option<(u64, u64)> {
+        stat(linux::__NR_newfstatat, |buffer| [directory, path.0, buffer, 0, 0, 0])
+    }
+
+    fn stat(number: u32, args: impl FnOnce(u64) -> Args) -> Option<(u64, u64)> {
+        let mut status = MaybeUninit::<linux::stat>::uninit();
+        // SAFETY: both callers' syscalls write one `stat` to the buffer, all of it if they succeed.
+        unsafe {
+            let result = syscall(number, args(status.as_mut_ptr() as u64));
+            (result == 0)
+                .then(|| (status.assume_init_ref().st_dev, status.assume_init_ref().st_ino))
+        }
+    }
+
+    pub fn would_block(fd: u32, events: u32) -> bool {
+        let mut poll = linux::pollfd { fd: fd as i32, events: events as i16, revents: 0 };
+        // SAFETY: `poll` writes within the one entry that it is given; `F_GETFL` writes nothing.
+        unsafe {
+            syscall(linux::__NR_poll, [&raw mut poll as u64, 1, 0, 0, 0, 0]) == 0
+                && syscall(linux::__NR_fcntl, [fd.into(), linux::F_GETFL.into(), 0, 0, 0, 0])
+                    & i64::from(linux::O_NONBLOCK)
+                    == 0
+        }
+    }
+
+    pub fn sleep(word: &AtomicU32, while_value: u32) {
+        futex(word, linux::FUTEX_WAIT, while_value);
+    }
+
+    pub fn wake(word: &AtomicU32) {
+        futex(word, linux::FUTEX_WAKE, 1);
+    }
+
+    fn futex(word: &AtomicU32, operation: u32, value: u32) {
+        let args = [word.as_ptr() as u64, operation.into(), value.into(), 0, 0, 0];
+        // SAFETY: waiting and waking write no memory.
+        unsafe { syscall(linux::__NR_futex, args) };
+    }
+
+    pub fn yield_processor() {
+        // SAFETY: it takes no arguments.
+        unsafe { syscall(linux::__NR_sched_yield, [0; 6]) };
+    }
+}

@@ -1,0 +1,248 @@
+//! One syscall, recorded without the supervisor.
+
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use linux_raw_sys::errno::EFAULT;
+use linux_raw_sys::general::{POLLIN, POLLOUT, SIG_BLOCK, SIG_SETMASK, SIG_UNBLOCK, SIGSEGV};
+use trace_format::syscalls::{self, Args, Handler, Memory, Syscall, Wait};
+use trace_format::{
+    Addr, Bytes, Call, Event, MAX_PAYLOAD, Span, Stream, digest_bytes, digest_words,
+};
+use zerocopy::FromZeros;
+
+use super::admit::{Admitted, admit};
+use super::entry::{ProgramMemory, kernel};
+use super::{Arena, Group, Phase, Thread, kernel_advice, memory_change};
+use crate::gate::ring_doorbell;
+
+/// One wake-up in this many is followed by a yield. A thread that otherwise lets go of the baton
+/// only while it holds a lock would starve that lock's waiter.
+const WAKES_PER_YIELD: u32 = 8;
+
+/// Records the call in `thread.saved`, or returns false if it is to take the slow path.
+#[inline]
+pub(super) fn record(arena: &Arena, thread: &Thread) -> bool {
+    if thread.declines.load(Relaxed) {
+        return false;
+    }
+    let registers = thread.saved.get();
+    let (number, args) = (registers.rax as u32, registers.syscall_args());
+    let row = syscalls::describe(number, &args);
+    let output = match admit(arena, thread, row.handler(), &args) {
+        None => return false,
+        Some(Admitted::Ordinary) => None,
+        Some(Admitted::Output(stream)) => Some(stream),
+    };
+    let call = FastCall { arena, thread, row, args, wait: row.wait(&args), output };
+    let recorded = call.enter(Call::new(number, row.arity(), &registers)).map(|kernel_args| {
+        let result = call.run(number, kernel_args);
+        if call.complete(result).is_none() {
+            thread.needs_help.store(true, SeqCst);
+            ring_doorbell();
+        }
+    });
+    if let Some(stream) = output {
+        arena.output_lock(stream).unlock(thread);
+    }
+    recorded.is_some()
+}
+
+struct FastCall<'a> {
+    arena: &'a Arena,
+    thread: &'a Thread,
+    row: &'static Syscall,
+    args: Args,
+    wait: Wait,
+    output: Option<Stream>,
+}
+
+impl FastCall<'_> {
+    /// Not to be kept across a time without the baton, when groups can merge.
+    #[inline]
+    fn group(&self) -> &Group {
+        self.arena.group_of(self.thread)
+    }
+
+    /// Logs `Enter`, and returns the arguments for the kernel.
+    #[inline]
+    fn enter(&self, call: Call) -> Option<Args> {
+        let (thread, group) = (self.thread, self.group());
+        let others_may_run = self.wait != Wait::Never && group.members.load(Relaxed) > 1;
+        let scratch = others_may_run.then(|| thread.scratch());
+        let mut plan = FromZeros::new_zeroed();
+        let mut kernel_args =
+            syscalls::prepare(self.row, &self.args, scratch, &mut ProgramMemory, &mut plan).ok()?;
+        thread.plan.set(plan);
+        if self.row.handler() == Handler::Madvise {
+            kernel_args[2] = kernel_advice(kernel_args[2]);
+        }
+
+        let mut draft = group.log.draft(thread.id());
+        draft.push(&Event::Enter(call));
+        thread.commit(&group.log, draft.head()?, Phase::Entered);
+        Some(kernel_args)
+    }
+
+    /// Makes the call, and returns with the baton held.
+    #[inline]
+    fn run(&self, number: u32, kernel_args: Args) -> i64 {
+        let (thread, baton) = (self.thread, &self.group().baton);
+        if self.wait == Wait::Never {
+            if baton.overdue.load(Relaxed) {
+                self.release();
+                self.acquire();
+            }
+            return self.run_holding(number, kernel_args);
+        }
+
+        self.doubt_closed_descriptor();
+        // With nobody waiting, a free baton spares a thread that wakes up any wait at all. A writer
+        // of output keeps it, since that thread would only queue for the output lock.
+        let wanted = baton.has_waiters() || self.output.is_some();
+        if wanted && !baton.overdue.load(Relaxed) && !self.would_wait() {
+            baton.make_revocable(thread.index());
+        } else {
+            self.release();
+        }
+        let result = kernel::program_call(thread, number, kernel_args);
+        if self.row.handler() == Handler::Wake && result > 0 && self.feels_like_yielding() {
+            if self.group().baton.try_take(thread.index()) {
+                self.release();
+            }
+            kernel::yield_processor();
+        }
+        self.acquire();
+        self.doubt_closed_descriptor();
+        result
+    }
+
+    /// Makes a call that cannot block, and keeps up the supervisor's picture of what it changes.
+    #[inline]
+    fn run_holding(&self, number: u32, kernel_args: Args) -> i64 {
+        let (thread, space) = (self.thread, self.arena.space_of(self.thread));
+        thread.break_before_call.store(space.program_break.load(Relaxed), Relaxed);
+        // The call may overwrite the new mask with the old one.
+        let blocks_sigsegv = self.blocks_sigsegv_afterwards();
+        self.doubt_closed_descriptor();
+        let result = kernel::program_call(thread, number, kernel_args);
+        if self.row.handler() == Handler::Brk {
+            space.program_break.store(result as u64, Relaxed);
+        }
+        if let (Some(blocks), 0) = (blocks_sigsegv, result) {
+            thread.blocks_sigsegv.store(blocks, Relaxed);
+        }
+        result
+    }
+
+    /// Logs the call's effects and `Return`, or gives `None` if the supervisor must.
+    #[inline]
+    fn complete(&self, result: i64) -> Option<()> {
+        if result == -i64::from(EFAULT) {
+            // Only the supervisor can find out which part of a bad buffer was written.
+            return None;
+        }
+        let (thread, log) = (self.thread, &self.group().log);
+        let mut draft = log.draft(thread.id());
+        let mut written = |span: Span| {
+            let mut address = span.start;
+            for bytes in ProgramMemory::bytes(span).chunks(MAX_PAYLOAD) {
+                draft.push(&Event::Write { address, bytes: Bytes(bytes) });
+                address = address + bytes.len() as u64;
+            }
+        };
+        let plan = thread.plan.get();
+        syscalls::finish(self.row, &self.args, &plan, result, &mut ProgramMemory, &mut written)
+            .ok()?;
+        if let Some(stream) = self.output {
+            let mut sent = |span: Span| {
+                let digest = digest_bytes(ProgramMemory::bytes(span));
+                draft.push(&Event::Output {
+                    stream,
+                    address: span.start,
+                    length: span.length,
+                    digest,
+                });
+            };
+            syscalls::sent(self.row, &self.args, result, &mut ProgramMemory, &mut sent).ok()?;
+        }
+        let break_before = Addr(thread.break_before_call.load(Relaxed));
+        if let Some(change) = memory_change(self.row.handler(), &self.args, result, break_before) {
+            draft.push(&change);
+        }
+        draft.push(&Event::Return(result));
+        thread.commit(log, draft.head()?, Phase::Done);
+        thread.fast_calls.store(thread.fast_calls.load(Relaxed).wrapping_add(1), Relaxed);
+        Some(())
+    }
+
+    fn would_wait(&self) -> bool {
+        let fd = self.args[0] as u32;
+        match self.wait {
+            Wait::Never | Wait::Rarely => false,
+            Wait::Always => true,
+            // Not worth a syscall to find out while nobody is waiting.
+            _ if !self.group().baton.has_waiters() => false,
+            Wait::UntilReadable => kernel::would_block(fd, POLLIN),
+            Wait::UntilWritable => kernel::would_block(fd, POLLOUT),
+        }
+    }
+
+    /// Irregular, so that it falls into step with no loop in the program.
+    fn feels_like_yielding(&self) -> bool {
+        digest_words(&[self.thread.fast_calls.load(Relaxed)]).is_multiple_of(WAKES_PER_YIELD)
+    }
+
+    #[inline]
+    fn doubt_closed_descriptor(&self) {
+        let fd = match self.row.handler() {
+            Handler::Close => self.args[0],
+            Handler::DuplicateOnto => self.args[1],
+            _ => return,
+        };
+        self.arena.descriptors_of(self.thread).doubt(fd as u32);
+    }
+
+    #[inline]
+    fn blocks_sigsegv_afterwards(&self) -> Option<bool> {
+        if self.row.handler() != Handler::Sigprocmask || self.args[1] == 0 {
+            return None;
+        }
+        let mut set = [0; 8];
+        ProgramMemory.read(Addr(self.args[1]), &mut set).ok()?;
+        let named = u64::from_ne_bytes(set) & 1 << (SIGSEGV - 1) != 0;
+        match self.args[0] as u32 {
+            SIG_BLOCK if named => Some(true),
+            SIG_UNBLOCK if named => Some(false),
+            SIG_SETMASK => Some(named),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    fn release(&self) {
+        if let Some(next) = self.group().baton.release(self.thread.index()) {
+            let next = self.arena.thread(next);
+            if next.waits_stopped.load(SeqCst) {
+                ring_doorbell();
+            } else {
+                next.wakeups.fetch_add(1, SeqCst);
+                kernel::wake(&next.wakeups);
+            }
+        }
+    }
+
+    #[inline]
+    fn acquire(&self) {
+        let (thread, index) = (self.thread, self.thread.index());
+        while !self.group().baton.try_take(index) {
+            let wakeups = thread.wakeups.load(SeqCst);
+            let baton = &self.group().baton;
+            baton.start_waiting(index);
+            if baton.try_take(index) {
+                break;
+            }
+            kernel::sleep(&thread.wakeups, wakeups);
+        }
+        self.arena.space_of(thread).set_running(thread);
+    }
+}

@@ -1,0 +1,61 @@
+//! What the simple address-space calls do, as events. Both paths use this.
+
+use linux_raw_sys::errno::ENOMEM;
+use linux_raw_sys::general::{
+    MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_FREE, MADV_GUARD_INSTALL, MADV_GUARD_REMOVE,
+    MADV_REMOVE, MAP_ANONYMOUS, MAP_PRIVATE, MAP_TYPE, PROT_EXEC, PROT_READ, PROT_WRITE,
+};
+use trace_format::syscalls::{Args, Handler};
+use trace_format::{Addr, Backing, Event, Span};
+
+/// The advice to give the kernel in place of the program's. `MADV_FREE` lets the kernel drop pages
+/// at a time of its choosing, and at once is such a time.
+pub fn kernel_advice(advice: u64) -> u64 {
+    if advice as u32 == MADV_FREE { MADV_DONTNEED.into() } else { advice }
+}
+
+pub(super) fn maps_private_zeros(args: &Args) -> bool {
+    args[3] as u32 & (MAP_TYPE | MAP_ANONYMOUS) == MAP_PRIVATE | MAP_ANONYMOUS
+}
+
+/// The change that a finished call made, unless it mapped or moved an object.
+#[inline]
+pub fn memory_change(
+    handler: Handler,
+    args: &Args,
+    result: i64,
+    break_before: Addr,
+) -> Option<Event<'static>> {
+    let range = Span::pages(Addr(args[0]), args[1]);
+    let protection = args[2] as u32 & (PROT_READ | PROT_WRITE | PROT_EXEC);
+    let zeros = |range, protection| Event::Map { range, protection, backing: Backing::Zeros };
+    match handler {
+        Handler::Mmap if result >= 0 && maps_private_zeros(args) => {
+            Some(zeros(Span::pages(Addr(result as u64), args[1]), protection))
+        }
+        Handler::Munmap if result == 0 => Some(Event::Unmap(range)),
+        Handler::Mprotect if result == 0 && range.length != 0 => {
+            Some(Event::Protect { range, protection })
+        }
+        // With ENOMEM, the kernel has still advised the parts that are mapped.
+        Handler::Madvise if (result == 0 || result == -i64::from(ENOMEM)) && range.length != 0 => {
+            let advice = match args[2] as u32 {
+                MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE => MADV_DONTNEED,
+                advice @ (MADV_REMOVE | MADV_GUARD_INSTALL | MADV_GUARD_REMOVE) => advice,
+                _ => return None,
+            };
+            Some(Event::Advise { range, advice })
+        }
+        Handler::Brk => {
+            let (old, new) = (break_before.page_up(), Addr(result as u64).page_up());
+            match new.cmp(&old) {
+                core::cmp::Ordering::Greater => {
+                    Some(zeros(Span::between(old, new), PROT_READ | PROT_WRITE))
+                }
+                core::cmp::Ordering::Less => Some(Event::Unmap(Span::between(new, old))),
+                core::cmp::Ordering::Equal => None,
+            }
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,28 @@
+//! The recording half: the fast path, and the memory that it shares with the supervisor.
+//!
+//! The fast path is a transaction. The supervisor may stop it at any instruction and never resume
+//! it, so three rules hold throughout:
+//!
+//! 1. [`Thread::progress`] always says how far the call has got.
+//! 2. Between two phases, every step can be skipped or repeated without harm.
+//! 3. It may touch the program's memory freely: a fault is one more reason to be stopped.
+
+mod admit;
+mod arena;
+mod baton;
+mod descriptors;
+mod entry;
+mod fast_path;
+mod log;
+mod memory_change;
+mod output;
+mod thread;
+
+pub use admit::has_fast_path;
+pub use arena::{Arena, Group, Space};
+pub use baton::{Baton, Holder};
+pub use descriptors::{Class, Descriptors, WatchedFiles};
+pub use log::{Head, Log};
+pub use memory_change::{kernel_advice, memory_change};
+pub use output::OutputLock;
+pub use thread::{Phase, Thread};

@@ -1,0 +1,114 @@
+//! A thread's slot in the arena.
+
+use core::mem::offset_of;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64, compiler_fence};
+
+use trace_format::syscalls::Plan;
+use trace_format::{Addr, Registers, Span, ThreadId};
+
+use super::arena::Handed;
+use super::{Head, Log};
+
+const STACK_SIZE: usize = 28 << 10;
+/// Room for the 256 KiB reads that event loops like to make.
+const SCRATCH_SIZE: usize = 480 << 10;
+
+/// How far the fast path has got with the thread's latest call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Phase {
+    /// Nothing has happened that anyone else could see.
+    Fresh,
+    /// `Enter` is in the log. The kernel has not finished the call.
+    Entered,
+    /// The kernel has finished the call, and its result is in the slot.
+    Returned,
+    /// `Return` is in the log.
+    Done,
+}
+
+#[repr(C, align(4096))]
+pub struct Thread {
+    /// The program's registers as it entered `rrpage`, with `rip` after its `syscall` instruction.
+    pub saved: Handed<Registers>,
+    pub result: AtomicI64,
+    phase: AtomicU32,
+    /// While the log's head is being moved: the phase that begins when it has, and where to.
+    next_phase: AtomicU32,
+    next_head: AtomicU64,
+    pub plan: Handed<Plan>,
+    pub break_before_call: AtomicU64,
+
+    pub id: AtomicU32,
+    /// Its own place in the arena, and those of its group, address space and descriptor table.
+    pub own_index: AtomicU32,
+    pub group: AtomicU32,
+    pub space: AtomicU32,
+    pub descriptors: AtomicU32,
+
+    /// The futex word on which it waits for the baton.
+    pub wakeups: AtomicU32,
+    /// It waits for the baton in a ptrace stop, so it is the supervisor that must be woken.
+    pub waits_stopped: AtomicBool,
+    /// Every call is to take the slow path.
+    pub declines: AtomicBool,
+    /// It rang the doorbell to have the supervisor finish its call.
+    pub needs_help: AtomicBool,
+    /// A trap while `SIGSEGV` is blocked unblocks it, and the supervisor must undo that.
+    pub blocks_sigsegv: AtomicBool,
+    pub fast_calls: AtomicU64,
+    /// For the arguments of syscalls that the supervisor injects.
+    pub spare: Handed<[u64; 32]>,
+
+    stack: Handed<[u128; STACK_SIZE / 16]>,
+    scratch: Handed<[u8; SCRATCH_SIZE]>,
+}
+
+impl Thread {
+    pub(super) const PHASE_OFFSET: usize = offset_of!(Self, phase);
+    pub(super) const STACK_TOP_OFFSET: usize = offset_of!(Self, stack) + STACK_SIZE;
+
+    pub fn id(&self) -> ThreadId {
+        ThreadId(self.id.load(Relaxed))
+    }
+
+    pub fn index(&self) -> u32 {
+        self.own_index.load(Relaxed)
+    }
+
+    pub fn group(&self) -> u32 {
+        self.group.load(SeqCst)
+    }
+
+    pub fn scratch(&self) -> Span {
+        Span { start: self.scratch.address(), length: SCRATCH_SIZE as u64 }
+    }
+
+    pub fn address(&self) -> Addr {
+        self.saved.address()
+    }
+
+    /// Publishes the events before `head` and begins `phase`, as one step to [`Self::progress`].
+    #[inline]
+    pub(super) fn commit(&self, log: &Log, head: Head, phase: Phase) {
+        let in_order = |step: &dyn Fn()| {
+            step();
+            compiler_fence(SeqCst);
+        };
+        in_order(&|| self.next_phase.store(phase as u32, Relaxed));
+        in_order(&|| self.next_head.store(head.0, Relaxed));
+        in_order(&|| log.publish(head));
+        in_order(&|| self.phase.store(phase as u32, Relaxed));
+        in_order(&|| self.next_head.store(0, Relaxed));
+    }
+
+    /// Ends the transaction of a thread that is stopped in `rrpage`, and says how far it had got.
+    /// A thread in mid-commit holds the baton, so nobody else has moved the head.
+    pub fn progress(&self, log: &Log) -> Phase {
+        let next_head = self.next_head.swap(0, Relaxed);
+        let published = next_head != 0 && next_head == log.head().0;
+        let phase = if published { &self.next_phase } else { &self.phase }.load(Relaxed);
+        [Phase::Fresh, Phase::Entered, Phase::Returned, Phase::Done][phase as usize % 4]
+    }
+}

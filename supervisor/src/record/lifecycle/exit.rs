@@ -1,0 +1,150 @@
+//! A thread's end, and the kernel's last writes for it.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::rc::Rc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use anyhow::Result;
+use linux_raw_sys::general::{
+    FUTEX_OWNER_DIED, FUTEX_TID_MASK, FUTEX_WAITERS, PROT_WRITE, ROBUST_LIST_LIMIT,
+};
+use rrpage::layout::RESERVED;
+use rrpage::record::Holder;
+use trace_format::syscalls::Handler;
+use trace_format::{Addr, Bytes, Event, PAGE_SIZE, Span};
+use zerocopy::IntoBytes;
+
+use crate::record::model::{Next, State, Thread};
+use crate::record::recorder::{Fate, Recorder};
+use crate::record::syscall::writable_start;
+use crate::sys;
+use crate::tracee::{Resume, Task, maps};
+
+impl Recorder {
+    pub fn on_exiting(&mut self, thread: &mut Thread) -> Result<Fate> {
+        self.stats.count_stop("exit");
+        let status = thread.task.event_message()? as i32;
+        let state = thread.take_state();
+        let alone = matches!(&state, State::InCall(call) if call.row.handler() == Handler::Exit);
+        let was_running = matches!(state, State::Running)
+            && !thread.doomed
+            && thread.group.baton.holder() == Holder::Firm(thread.slot.index);
+        self.unlock_output(thread);
+
+        // Does anyone who shares memory with it run on?
+        let survives = |other: &Thread| alone || !Rc::ptr_eq(&other.process, &thread.process);
+        let mut members =
+            self.threads.values().filter(|other| Rc::ptr_eq(&other.group, &thread.group));
+        let is_watched = members.any(|other| survives(other));
+        let leaves_traces = || {
+            was_running || self.clears_tid(thread, alone) || !robust_futexes(thread.task).is_empty()
+        };
+        if is_watched && leaves_traces() {
+            if !self.clears_tid(thread, alone) {
+                thread.clear_child_tid = Addr::NULL;
+            }
+            self.wake_holder(&thread.group);
+            self.with_baton(thread, Next::Die { status, was_running })?;
+            return Ok(Fate::Lives);
+        }
+        thread.task.resume(Resume::Continue)?;
+        Ok(Fate::Gone { status })
+    }
+
+    /// The kernel clears the word only if the address space lives on.
+    fn clears_tid(&self, thread: &Thread, alone: bool) -> bool {
+        let shares = |other: &Thread| {
+            Rc::ptr_eq(&other.space, &thread.space)
+                && (alone || !Rc::ptr_eq(&other.process, &thread.process))
+        };
+        !thread.clear_child_tid.is_null() && self.threads.values().any(|other| shares(other))
+    }
+
+    /// Logs what the kernel is about to write. The thread keeps the baton until it has.
+    pub fn die(&mut self, thread: &mut Thread, status: i32, was_running: bool) -> Result<()> {
+        if was_running {
+            self.log_shared_memory(thread)?;
+        }
+        let released = robust_futexes(thread.task)
+            .into_iter()
+            .map(|(address, value)| (address, value & FUTEX_WAITERS | FUTEX_OWNER_DIED));
+        let cleared = Some((thread.clear_child_tid, 0)).filter(|(address, _)| !address.is_null());
+        for (address, value) in released.chain(cleared) {
+            if writable_start(thread.task, Span { start: address, length: 4 })?.length == 4 {
+                self.journal.log(thread, &Event::Write { address, bytes: Bytes(value.as_bytes()) });
+            }
+        }
+        thread.state = State::Dying { status };
+        self.clock.hurry();
+        Ok(thread.task.resume(Resume::Continue)?)
+    }
+
+    /// Replay cannot run a thread up to where it was killed, so what it stored meanwhile is logged:
+    /// every shared page that its process has touched.
+    fn log_shared_memory(&mut self, thread: &Thread) -> Result<()> {
+        const PRESENT_OR_SWAPPED: u64 = 3 << 62;
+        let pagemap = File::open(thread.task.proc_path("pagemap"))?;
+        let mut entries = vec![0u64; 8192];
+        for mapping in maps::read(thread.task)? {
+            if !mapping.shared
+                || mapping.protection & PROT_WRITE == 0
+                || RESERVED.overlaps(mapping.range)
+            {
+                continue;
+            }
+            let pages = mapping.range.start.0 / PAGE_SIZE..mapping.range.end().0 / PAGE_SIZE;
+            for first in pages.clone().step_by(entries.len()) {
+                let count = (pages.end - first).min(entries.len() as u64) as usize;
+                pagemap.read_exact_at(entries[..count].as_mut_bytes(), first * 8)?;
+                for (page, _) in (first..)
+                    .zip(&entries[..count])
+                    .filter(|(_, entry)| *entry & PRESENT_OR_SWAPPED != 0)
+                {
+                    self.journal.log_memory(
+                        thread,
+                        Span { start: Addr(page * PAGE_SIZE), length: PAGE_SIZE },
+                    )?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn bury(&mut self, thread: Box<Thread>, status: i32) {
+        self.journal.log(&thread, &Event::Exit { status });
+        self.stats.fast_calls += thread.slot.fast_calls.load(Relaxed);
+        thread.slot.progress(&thread.group.log);
+        self.unlock_output(&thread);
+        self.leave_baton(&thread, &thread.group);
+        thread.group.members.fetch_sub(1, SeqCst);
+        self.retire_if_empty(&thread.group);
+    }
+}
+
+impl Thread {
+    pub fn fate_on_death(&self, reported: i32) -> Fate {
+        match self.state {
+            State::Dying { status } => Fate::Gone { status },
+            _ => Fate::Gone { status: reported },
+        }
+    }
+}
+
+/// The robust futexes that a task holds, with their values.
+fn robust_futexes(task: Task) -> Vec<(Addr, u32)> {
+    let Ok(head) = sys::query::robust_list(task.0) else { return Vec::new() };
+    let Ok([first, offset, pending]) = task.read_value::<[u64; 3]>(head) else { return Vec::new() };
+    // The low bit of a link marks a priority-inheriting futex.
+    let entry =
+        |link: u64| Some(Addr(link & !1)).filter(|entry| *entry != head && !entry.is_null());
+    let listed =
+        std::iter::successors(entry(first), |current| entry(task.read_value(*current).ok()?));
+    let words =
+        listed.take(ROBUST_LIST_LIMIT as usize).chain(entry(pending)).map(|entry| entry + offset);
+    let words: Vec<_> = words
+        .filter_map(|address| Some((address, task.read_value::<u32>(address).ok()?)))
+        .collect();
+    let own_tid = words.first().and_then(|_| task.tid_in_own_namespace().ok());
+    words.into_iter().filter(|(_, value)| Some(value & FUTEX_TID_MASK) == own_tid).collect()
+}

@@ -1,0 +1,246 @@
+//! `fork`, `vfork`, `clone` and `clone3`.
+
+use std::cell::Cell;
+use std::io;
+use std::rc::Rc;
+
+use anyhow::{Result, bail};
+use linux_raw_sys::errno::EFAULT;
+use linux_raw_sys::general::{
+    __NR_clone, __NR_fork, __NR_vfork, CLONE_CHILD_CLEARTID, CLONE_CHILD_SETTID,
+    CLONE_CLEAR_SIGHAND, CLONE_FILES, CLONE_PARENT_SETTID, CLONE_PIDFD, CLONE_THREAD,
+    CLONE_UNTRACED, CLONE_VFORK, CLONE_VM,
+};
+use trace_format::syscalls::{Args, Wait};
+use trace_format::{Addr, Event, Span, Spawn};
+
+use crate::record::model::{Next, Process, State, Thread};
+use crate::record::recorder::{Fate, Recorder};
+use crate::record::syscall::{Call, Verdict, writable_start};
+use crate::tracee::{Resume, Stop, Task};
+
+#[derive(Clone, Copy, Default)]
+pub struct CloneRequest {
+    flags: u64,
+    /// For `clone3`, whose flags are in memory.
+    flags_address: Option<Addr>,
+    pidfd: Addr,
+    parent_tid: Addr,
+    child_tid: Addr,
+}
+
+impl CloneRequest {
+    fn has(&self, flag: u32) -> bool {
+        self.flags & u64::from(flag) != 0
+    }
+
+    /// A child that escaped the tracer would have every syscall fail.
+    pub fn keep_traced(&self, task: Task, kernel_args: &mut Args) -> io::Result<()> {
+        let flags = self.flags & !u64::from(CLONE_UNTRACED);
+        match self.flags_address {
+            _ if flags == self.flags => {}
+            Some(address) => task.write(address, &flags.to_ne_bytes())?,
+            None => kernel_args[0] = flags,
+        }
+        Ok(())
+    }
+
+    /// Undoes what [`Self::keep_traced`] did to memory.
+    pub fn restore(&self, task: Task) -> io::Result<()> {
+        match self.flags_address {
+            Some(address) if self.has(CLONE_UNTRACED) => {
+                task.write(address, &self.flags.to_ne_bytes())
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Call {
+    pub fn read_clone_request(&mut self, task: Task) -> Verdict {
+        let [first, _, third, fourth, ..] = self.args;
+        self.wait = Wait::Never;
+        self.clone = Some(match self.number {
+            __NR_fork => CloneRequest::default(),
+            __NR_vfork => {
+                CloneRequest { flags: (CLONE_VM | CLONE_VFORK).into(), ..Default::default() }
+            }
+            __NR_clone => {
+                let (pidfd, parent_tid, child_tid) = (Addr(third), Addr(third), Addr(fourth));
+                CloneRequest {
+                    flags: first & 0xffff_ffff,
+                    flags_address: None,
+                    pidfd,
+                    parent_tid,
+                    child_tid,
+                }
+            }
+            _ => {
+                let Ok([flags, pidfd, child_tid, parent_tid]) =
+                    task.read_value::<[u64; 4]>(Addr(first))
+                else {
+                    return Verdict::fail(EFAULT);
+                };
+                let (pidfd, parent_tid, child_tid) =
+                    (Addr(pidfd), Addr(parent_tid), Addr(child_tid));
+                CloneRequest {
+                    flags,
+                    flags_address: Some(Addr(first)),
+                    pidfd,
+                    parent_tid,
+                    child_tid,
+                }
+            }
+        });
+        Verdict::Run
+    }
+}
+
+impl Recorder {
+    pub fn on_spawn(&mut self, parent: &mut Thread) -> Result<()> {
+        self.stats.count_stop("new thread or process");
+        let State::InCall(call) = &parent.state else {
+            bail!("a thread was made outside any syscall")
+        };
+        let Some(request) = call.clone else { bail!("a thread was made by {}", call.row.name()) };
+        let args = call.args;
+        let task = Task(parent.task.event_message()? as i32);
+
+        // By its first stop, the kernel has written all that it writes for the child.
+        let adopted = match self.first_stop(task) {
+            Ok(Stop::Interrupted) => self.adopt_child(parent, task, &request, args, false),
+            Ok(Stop::GroupStop(_)) => self.adopt_child(parent, task, &request, args, true),
+            Ok(stop) => {
+                self.backlog.push_back((task, stop));
+                Err(io::Error::from(io::ErrorKind::NotFound).into())
+            }
+            Err(error) => Err(error.into()),
+        };
+        if let Err(error) = adopted {
+            if !self.is_being_killed(task) {
+                return Err(error);
+            }
+            self.untracked.insert(task);
+        }
+
+        for (flag, address) in
+            [(CLONE_PARENT_SETTID, request.parent_tid), (CLONE_PIDFD, request.pidfd)]
+        {
+            if request.has(flag) {
+                self.log_word(parent, address)?;
+            }
+        }
+        if request.has(CLONE_VFORK) {
+            self.release_baton(parent);
+        }
+        Ok(parent.task.resume(Resume::ToSyscallExit)?)
+    }
+
+    fn first_stop(&mut self, task: Task) -> io::Result<Stop> {
+        let collected = self.backlog.iter().position(|(other, _)| *other == task);
+        let collected =
+            self.newborn.remove(&task).or_else(|| Some(self.backlog.remove(collected?)?.1));
+        collected.map_or_else(|| task.wait(), Ok)
+    }
+
+    fn adopt_child(
+        &mut self,
+        parent: &mut Thread,
+        task: Task,
+        request: &CloneRequest,
+        args: Args,
+        job_stopped: bool,
+    ) -> Result<()> {
+        let mut registers = task.registers()?;
+        let mut child = self.model_child(parent, task, request)?;
+        child.job_stopped = job_stopped;
+        let spawn = Spawn {
+            thread: child.id,
+            tid: task.0,
+            process: child.process.id,
+            pid: child.process.pid,
+            shares_memory: request.has(CLONE_VM),
+            rsp: registers.rsp,
+            fs_base: registers.fs_base,
+        };
+        self.journal.log(parent, &Event::Spawn(spawn));
+        let stays = Rc::ptr_eq(&child.group, &parent.group);
+        self.threads.insert(task, child);
+        if stays && !request.has(CLONE_VFORK) && parent.group.core.get().is_none() {
+            self.pin_group(parent);
+        }
+
+        self.with_thread(task, |recorder, child| {
+            if !stays {
+                child.follow_group_affinity();
+            }
+            if !request.has(CLONE_VM) {
+                child.space.inherit(&parent.space)?;
+                let wiped = child.space.layout.borrow().wiped_on_fork.clone();
+                for range in wiped {
+                    recorder.journal.log_memory(child, writable_start(task, range)?)?;
+                }
+            }
+            if request.has(CLONE_CHILD_SETTID) {
+                recorder.log_word(child, request.child_tid)?;
+            }
+            request.restore(task)?;
+            child.note_signal_mask()?;
+            registers.set_syscall_args(args);
+            child.rest_with(&registers)?;
+            recorder.with_baton(child, Next::Proceed)?;
+            Ok(Fate::Lives)
+        })
+    }
+
+    fn model_child(
+        &mut self,
+        parent: &Thread,
+        task: Task,
+        request: &CloneRequest,
+    ) -> Result<Box<Thread>> {
+        let process = if request.has(CLONE_THREAD) {
+            parent.process.clone()
+        } else {
+            let action = parent.process.segv_action.get();
+            let cleared = request.flags & CLONE_CLEAR_SIGHAND != 0;
+            Rc::new(Process {
+                id: self.new_process_id(),
+                pid: task.0,
+                segv_action: Cell::new(if cleared { action.without_handler() } else { action }),
+                dumpable: parent.process.dumpable.clone(),
+            })
+        };
+        let space =
+            if request.has(CLONE_VM) { parent.space.clone() } else { self.new_space(task)? };
+        let descriptors = if request.has(CLONE_FILES) {
+            parent.descriptors.clone()
+        } else {
+            self.slots.descriptors(parent.descriptors.known())?
+        };
+        let slot = self.slots.threads.take()?;
+        let shares_memory = request.has(CLONE_VM)
+            || parent.space.may_share_memory() && {
+                parent.space.prune_views(parent.task);
+                parent.space.may_share_memory()
+            };
+        let group = (!shares_memory)
+            .then(|| self.new_group())
+            .flatten()
+            .unwrap_or_else(|| parent.group.clone());
+
+        let mut child =
+            Thread::new(self.new_thread_id(), task, slot, process, space, descriptors, group);
+        child.affinity = parent.affinity;
+        if request.has(CLONE_CHILD_CLEARTID) {
+            child.clear_child_tid = request.child_tid;
+        }
+        Ok(child)
+    }
+
+    /// Logs an `int` that the kernel has tried to write.
+    fn log_word(&mut self, thread: &Thread, address: Addr) -> io::Result<()> {
+        self.journal
+            .log_memory(thread, writable_start(thread.task, Span { start: address, length: 4 })?)
+    }
+}

@@ -1,0 +1,221 @@
+//! The syscalls that map, move and detach objects.
+
+use std::fs;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::Path;
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use linux_raw_sys::general::{
+    MAP_ANONYMOUS, MAP_PRIVATE, MAP_TYPE, MREMAP_DONTUNMAP, PROT_EXEC, PROT_READ, PROT_WRITE,
+};
+use rustix::fs::makedev;
+use trace_format::syscalls::Args;
+use trace_format::{Addr, Backing, Bytes, Event, MAX_PAYLOAD, Span};
+
+use super::files::{self, FileId};
+use super::objects::Object;
+use crate::record::model::{Thread, View};
+use crate::record::recorder::Recorder;
+use crate::tracee::maps;
+
+/// A space's views are pruned whenever their number reaches a multiple of this.
+const VIEWS_PER_PRUNING: usize = 512;
+
+/// How an object is mapped.
+#[derive(Clone, Copy)]
+pub struct Placement {
+    pub range: Span,
+    pub protection: u32,
+    pub offset: u64,
+    /// Stores through it, now or after an `mprotect`, reach the object.
+    pub writes_through: bool,
+}
+
+impl Recorder {
+    /// For any `mmap` but one of private zeros.
+    pub fn log_mmap(&mut self, thread: &mut Thread, args: &Args, start: Addr) -> Result<()> {
+        let [_, length, protection, flags, fd, offset] = *args;
+        let (range, flags, fd) = (Span::pages(start, length), flags as u32, fd as u32);
+        let protection = protection as u32 & (PROT_READ | PROT_WRITE | PROT_EXEC);
+        let shared = flags & MAP_TYPE != MAP_PRIVATE;
+        let link = files::link(thread.task, fd);
+        let status = (flags & MAP_ANONYMOUS == 0).then(|| fs::metadata(&link)).transpose()?;
+        let is_dev_zero = |status: &fs::Metadata| {
+            status.file_type().is_char_device() && status.rdev() == makedev(1, 5)
+        };
+
+        match status.filter(|status| !is_dev_zero(status)) {
+            None if shared => {
+                let object = self.objects.add_memory(&mut self.journal, range.length, "");
+                self.log_view(
+                    thread,
+                    &object,
+                    Placement { range, protection, offset: 0, writes_through: true },
+                );
+            }
+            None => {
+                thread.space.remove_views(range);
+                self.journal
+                    .log(thread, &Event::Map { range, protection, backing: Backing::Zeros });
+            }
+            Some(status) if status.is_file() => {
+                let writes_through = shared && files::is_open_for_writing(thread.task, fd)?;
+                let placement = Placement { range, protection, offset, writes_through };
+                if let Err(error) = self.log_file_mapping(thread, &link, None, placement, !shared) {
+                    self.stop_recording(format_args!("{error:#}"));
+                }
+            }
+            Some(_) => {
+                let name = fs::read_link(&link)?;
+                self.stop_recording(format_args!(
+                    "the program mapped {name:?}, which is not a regular file"
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// `link` leads to the file, and `name` is what to call it if `link` does not say.
+    pub fn log_file_mapping(
+        &mut self,
+        thread: &mut Thread,
+        link: &Path,
+        name: Option<&Path>,
+        placement: Placement,
+        private: bool,
+    ) -> Result<Rc<Object>> {
+        let object = self.object_for_file(thread, link, name).with_context(|| {
+            format!(
+                "cannot copy the mapped file {:?}",
+                fs::read_link(link).as_deref().unwrap_or(link)
+            )
+        })?;
+        self.log_view(thread, &object, placement);
+        if private && placement.protection & PROT_EXEC != 0 {
+            for (address, bytes) in object.hazards(link)?.patches(placement.range, placement.offset)
+            {
+                self.journal.poke(thread, address, &bytes)?;
+            }
+            if let Some(view) = thread.space.layout.borrow_mut().views.last_mut() {
+                view.is_code = placement.protection & PROT_WRITE == 0;
+            }
+        }
+        Ok(object)
+    }
+
+    pub fn object_for_file(
+        &mut self,
+        thread: &Thread,
+        link: &Path,
+        name: Option<&Path>,
+    ) -> Result<Rc<Object>> {
+        let status = fs::metadata(link)?;
+        if let Some(object) = self.objects.file(FileId::of(&status)) {
+            if !object.is_mutable() && object.matches(&status) {
+                return Ok(object);
+            }
+            // While nobody had it mapped, anything may have happened to it.
+            if self.is_in_use(thread, &object) {
+                if object.is_mutable() && object.size() == status.size() {
+                    return Ok(object);
+                }
+                let name = fs::read_link(link).unwrap_or_else(|_| link.into());
+                self.journal.warn(format!(
+                    "{name:?} was changed from outside the recording while it was mapped, so replay may diverge"
+                ));
+            }
+        }
+        let object = self.objects.add_file(&mut self.journal, link, name)?;
+        self.slots.doubt_descriptors();
+        Ok(object)
+    }
+
+    pub fn log_view(&mut self, thread: &mut Thread, object: &Rc<Object>, placement: Placement) {
+        let Placement { range, protection, offset, writes_through } = placement;
+        // Natively, a private mapping too follows its file, until the program writes to the page.
+        let backing = if writes_through {
+            object.make_mutable(&mut self.journal);
+            Backing::Shared { object: object.id, offset }
+        } else {
+            Backing::Private { object: object.id, offset }
+        };
+        self.journal.log(thread, &Event::Map { range, protection, backing });
+        let views = thread.space.layout.borrow().views.len();
+        if views != 0 && views.is_multiple_of(VIEWS_PER_PRUNING) {
+            thread.space.prune_views(thread.task);
+        }
+        thread.space.add_view(View { range, object: object.clone(), is_code: false });
+        thread.must_join = object.is_mutable().then(|| object.clone());
+    }
+
+    pub fn log_mremap(&mut self, thread: &Thread, args: &Args, start: Addr) {
+        let [old_start, old_length, new_length, flags, ..] = *args;
+        let (from, to) = (Span::pages(Addr(old_start), old_length), Span::pages(start, new_length));
+        let keep_source = flags as u32 & MREMAP_DONTUNMAP != 0;
+        self.journal.log(thread, &Event::Remap { from, to, keep_source });
+        let moved = thread
+            .space
+            .layout
+            .borrow()
+            .views
+            .iter()
+            .find(|view| view.range.contains(from.start))
+            .cloned();
+        if !keep_source {
+            thread.space.remove_views(from);
+        }
+        match moved {
+            Some(view) => thread.space.add_view(View { range: to, is_code: false, ..view }),
+            None => thread.space.remove_views(to),
+        }
+    }
+
+    pub fn log_shmat(&mut self, thread: &mut Thread, segment: u32, start: Addr) -> Result<()> {
+        let mapping =
+            maps::read(thread.task)?.into_iter().find(|mapping| mapping.range.start == start);
+        let maps::Mapping { range, protection, .. } =
+            mapping.context("an attached segment is not mapped")?;
+        let known = self.objects.segments.get(&segment).cloned();
+        let object = match known.filter(|object| self.is_in_use(thread, object)) {
+            Some(object) => object,
+            None => {
+                let object = self.objects.add_memory(&mut self.journal, range.length, "");
+                let mut buffer = vec![0; MAX_PAYLOAD];
+                for offset in (0..range.length).step_by(MAX_PAYLOAD) {
+                    let bytes =
+                        &mut buffer[..(range.length - offset).min(MAX_PAYLOAD as u64) as usize];
+                    thread.task.read(start + offset, bytes)?;
+                    if bytes.iter().any(|byte| *byte != 0) {
+                        self.journal.append(&Event::ObjectWrite {
+                            id: object.id,
+                            offset,
+                            bytes: Bytes(bytes),
+                        });
+                    }
+                }
+                self.objects.segments.insert(segment, object.clone());
+                object
+            }
+        };
+        self.log_view(
+            thread,
+            &object,
+            Placement { range, protection, offset: 0, writes_through: true },
+        );
+        Ok(())
+    }
+
+    pub fn log_shmdt(&mut self, thread: &Thread, start: Addr) {
+        let views = thread.space.layout.borrow().views.clone();
+        let Some(first) = views.iter().find(|view| view.range.start == start) else { return };
+        let whole = Span { start, length: first.object.size() };
+        for view in views
+            .iter()
+            .filter(|view| Rc::ptr_eq(&view.object, &first.object) && whole.overlaps(view.range))
+        {
+            self.journal.log(thread, &Event::Unmap(view.range));
+            thread.space.remove_views(view.range);
+        }
+    }
+}

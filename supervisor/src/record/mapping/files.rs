@@ -1,0 +1,78 @@
+//! A tracee's open files, seen through `/proc`.
+
+use std::fs::{self, File, Metadata};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::PathBuf;
+
+use trace_format::{Addr, MAX_PAYLOAD};
+
+use crate::tracee::Task;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FileId {
+    pub device: u64,
+    pub inode: u64,
+}
+
+impl FileId {
+    pub fn of(status: &Metadata) -> Self {
+        Self { device: status.dev(), inode: status.ino() }
+    }
+}
+
+/// A path that leads to the file, even if it has been deleted.
+pub fn link(task: Task, fd: u32) -> PathBuf {
+    task.proc_path(format_args!("fd/{fd}")).into()
+}
+
+/// Opens it for reading, with an offset of its own.
+pub fn reopen(task: Task, fd: u32) -> io::Result<File> {
+    File::open(link(task, fd))
+}
+
+pub fn is_open_for_writing(task: Task, fd: u32) -> io::Result<bool> {
+    Ok(fs::symlink_metadata(link(task, fd))?.mode() & 0o200 != 0)
+}
+
+/// The descriptor's offset and its `O_*` flags.
+pub fn position_and_flags(task: Task, fd: u32) -> io::Result<(u64, u32)> {
+    let text = fs::read_to_string(task.proc_path(format_args!("fdinfo/{fd}")))?;
+    let field = |name: &str, radix| {
+        let value = text.lines().find_map(|line| line.strip_prefix(name));
+        value
+            .and_then(|value| u64::from_str_radix(value.trim(), radix).ok())
+            .ok_or(io::ErrorKind::InvalidData)
+    };
+    Ok((field("pos:", 10)?, field("flags:", 8)? as u32))
+}
+
+/// Where one side of `sendfile` or its kin ended. `pointer` is that side's offset argument.
+pub fn offset_after_copy(task: Task, fd: u32, pointer: Option<u64>) -> io::Result<u64> {
+    match pointer {
+        None | Some(0) => Ok(position_and_flags(task, fd)?.0),
+        Some(pointer) => task.read_value(Addr(pointer)),
+    }
+}
+
+/// Passes `take` each offset and its bytes, in pieces that fit an event, up to the file's end.
+pub fn read_pieces(
+    file: &File,
+    range: Range<u64>,
+    mut take: impl FnMut(u64, &[u8]),
+) -> io::Result<()> {
+    let mut buffer =
+        vec![0; range.end.saturating_sub(range.start).min(MAX_PAYLOAD as u64) as usize];
+    let mut offset = range.start;
+    while offset < range.end {
+        let wanted = (range.end - offset).min(buffer.len() as u64) as usize;
+        let length = file.read_at(&mut buffer[..wanted], offset)?;
+        if length == 0 {
+            break;
+        }
+        take(offset, &buffer[..length]);
+        offset += length as u64;
+    }
+    Ok(())
+}

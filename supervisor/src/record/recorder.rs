@@ -1,0 +1,212 @@
+//! The main loop: waits for stops, and passes each to the code for its cause.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::ffi::OsString;
+use std::path::Path;
+use std::rc::Rc;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use linux_raw_sys::errno::ECHILD;
+use trace_format::{ProcessId, ThreadId};
+
+use super::journal::Journal;
+use super::lifecycle::launch;
+use super::mapping::objects::Objects;
+use super::model::{Group, Slots, Thread};
+use super::schedule::Clock;
+use super::signal::Relay;
+use super::syscall::Streams;
+use super::{Options, Recorded, Stats};
+use crate::trace::TraceWriter;
+use crate::tracee::{Signal, Stop, Task, is_gone};
+
+pub struct Recorder {
+    pub options: Options,
+    pub slots: Slots,
+    pub journal: Journal,
+    pub objects: Objects,
+    pub streams: Streams,
+    pub relay: Relay,
+    pub clock: Clock,
+    pub stats: Stats,
+    /// Every thread but the one being dealt with.
+    pub threads: HashMap<Task, Box<Thread>>,
+    pub groups: Vec<Rc<Group>>,
+    /// Threads that are held in a stop until they get the baton or an output lock.
+    pub held: Vec<Task>,
+    /// Stops that have been collected and not yet dealt with.
+    pub backlog: VecDeque<(Task, Stop)>,
+    /// The first stops of tasks whose parents have not reported them yet.
+    pub newborn: HashMap<Task, Stop>,
+    /// Tasks that run unrecorded.
+    pub untracked: HashSet<Task>,
+    pub root: Task,
+    root_status: Option<i32>,
+    last_thread: u32,
+    last_process: u32,
+}
+
+/// Whether a thread still exists after it has been dealt with.
+pub enum Fate {
+    Lives,
+    Gone { status: i32 },
+}
+
+impl Recorder {
+    pub fn start(command: &[OsString], directory: &Path, options: &Options) -> Result<Self> {
+        let streams = Streams::inherited()?;
+        let slots = Slots::new()?;
+        streams.watch(slots.arena);
+        let (relay, inherited) = Relay::install()?;
+        let root = launch::launch(command, inherited)?;
+        let mut recorder = Self {
+            options: options.clone(),
+            objects: Objects::new(slots.arena),
+            slots,
+            journal: Journal::new(TraceWriter::create(directory, command)?),
+            streams,
+            relay,
+            clock: Clock::new(),
+            stats: Stats::default(),
+            threads: HashMap::new(),
+            groups: Vec::new(),
+            held: Vec::new(),
+            backlog: VecDeque::new(),
+            newborn: HashMap::new(),
+            untracked: HashSet::new(),
+            root,
+            root_status: None,
+            last_thread: 0,
+            last_process: 0,
+        };
+        recorder.adopt_root().context("cannot prepare the program for recording")?;
+        Ok(recorder)
+    }
+
+    pub fn run(mut self) -> Result<Recorded> {
+        if let Err(error) = self.trace_to_the_end() {
+            self.stop_recording("the recorder failed");
+            self.journal.finish();
+            return Err(error);
+        }
+        self.stats.stops = Task::stops_seen();
+        self.stats.trace_bytes = self.journal.finish();
+        // Only death by `SIGKILL` can go unseen, while code is being injected.
+        let status = self.root_status.unwrap_or(Signal::SIGKILL.0.into());
+        Ok(Recorded { status, stats: self.stats })
+    }
+
+    fn trace_to_the_end(&mut self) -> Result<()> {
+        while self.collect_stops()? {
+            if self.backlog.is_empty() {
+                self.wait_for_news()?;
+            }
+            while let Some((task, stop)) = self.backlog.pop_front() {
+                self.dispatch(task, stop)?;
+            }
+            self.keep_time(Instant::now())?;
+            self.release_held_threads()?;
+        }
+        Ok(())
+    }
+
+    /// Takes every stop there is, so that no task starves. Returns false once no task is left.
+    fn collect_stops(&mut self) -> Result<bool> {
+        loop {
+            match Task::poll_any() {
+                Ok(Some(stop)) => self.backlog.push_back(stop),
+                Ok(None) => return Ok(true),
+                Err(error) if error.raw_os_error() == Some(ECHILD as i32) => {
+                    return Ok(!self.backlog.is_empty());
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    fn dispatch(&mut self, task: Task, stop: Stop) -> Result<()> {
+        if let (Stop::Dead(status), true) = (stop, task == self.root) {
+            self.root_status.get_or_insert(status);
+        }
+        if self.untracked.contains(&task) {
+            return self.pass_through(task, stop);
+        }
+        if stop == Stop::Exec {
+            self.take_over_leader(task)?;
+        }
+        if !self.threads.contains_key(&task) {
+            match stop {
+                Stop::Dead(_) => self.newborn.remove(&task),
+                _ => self.newborn.insert(task, stop),
+            };
+            return Ok(());
+        }
+        self.with_thread(task, |recorder, thread| recorder.on_stop(thread, stop))
+    }
+
+    fn on_stop(&mut self, thread: &mut Thread, stop: Stop) -> Result<Fate> {
+        let string_end = thread.remove_string_trap();
+        match stop {
+            Stop::Seccomp => self.on_syscall(thread)?,
+            Stop::SyscallExit => self.on_syscall_exit(thread)?,
+            Stop::Signal(_) => self.on_signal(thread, string_end)?,
+            Stop::Spawned => self.on_spawn(thread)?,
+            Stop::Exec => return self.on_exec(thread),
+            Stop::Interrupted => self.on_pause(thread, false)?,
+            Stop::GroupStop(_) => self.on_pause(thread, true)?,
+            Stop::Exiting => return self.on_exiting(thread),
+            Stop::Dead(status) => return Ok(thread.fate_on_death(status)),
+        }
+        Ok(Fate::Lives)
+    }
+
+    /// Lends a thread to `deal`. The thread may be killed at any point, which is no failure.
+    pub fn with_thread(
+        &mut self,
+        task: Task,
+        deal: impl FnOnce(&mut Self, &mut Thread) -> Result<Fate>,
+    ) -> Result<()> {
+        let Some(mut thread) = self.threads.remove(&task) else { return Ok(()) };
+        let fate = deal(self, &mut thread).or_else(|error| match task.poll() {
+            Ok(Some(stop)) => {
+                self.backlog.push_back((task, stop));
+                Ok(Fate::Lives)
+            }
+            Ok(None) if self.is_being_killed(task) => Ok(Fate::Lives),
+            Ok(None) => Err(error.context(format!("cannot record thread {}", task.0))),
+            Err(_) if self.backlog.iter().any(|(other, _)| *other == task) => Ok(Fate::Lives),
+            Err(_) => Ok(Fate::Gone { status: Signal::SIGKILL.0.into() }),
+        })?;
+        match fate {
+            Fate::Lives => drop(self.threads.insert(task, thread)),
+            Fate::Gone { status } => self.bury(thread, status),
+        }
+        Ok(())
+    }
+
+    pub fn is_being_killed(&self, task: Task) -> bool {
+        self.backlog.iter().any(|(other, _)| *other == task)
+            || task.user_word(0).is_err_and(|error| is_gone(&error))
+    }
+
+    pub fn drain_all(&mut self) {
+        self.groups.iter().for_each(|group| self.journal.drain(group));
+    }
+
+    /// Ends the trace here. The program runs on under the same machinery.
+    pub fn stop_recording(&mut self, why: impl std::fmt::Display) {
+        self.drain_all();
+        self.journal.end_early(why);
+    }
+
+    pub fn new_thread_id(&mut self) -> ThreadId {
+        self.last_thread += 1;
+        ThreadId(self.last_thread)
+    }
+
+    pub fn new_process_id(&mut self) -> ProcessId {
+        self.last_process += 1;
+        ProcessId(self.last_process)
+    }
+}

@@ -1,0 +1,149 @@
+//! The scheduler's clock. Threads pass the baton among themselves; the clock steps in only when one
+//! keeps it too long.
+
+use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use rrpage::record::Holder;
+
+use crate::record::model::{Group, State};
+use crate::record::recorder::{Fate, Recorder};
+use crate::tracee::Signal;
+
+/// While a thread waits for something that the clock may have to bring about.
+const TICK: Duration = Duration::from_millis(1);
+/// While one may start to, unseen.
+const IDLE_TICK: Duration = Duration::from_millis(4);
+/// How long a thread that makes syscalls may keep others waiting. A handoff costs microseconds.
+const SLICE: Duration = Duration::from_millis(2);
+/// The same for a thread that makes none, besides the allowance for the cost of a point.
+const SLICE_WITHOUT_SYSCALLS: Duration = Duration::from_millis(15);
+/// What is older than this survives the recorder's death.
+const FLUSH_INTERVAL: Duration = Duration::from_millis(400);
+
+pub struct Clock {
+    next_tick: Instant,
+    next_flush: Instant,
+}
+
+impl Clock {
+    pub fn new() -> Self {
+        let first = Instant::now() + FLUSH_INTERVAL;
+        Self { next_tick: first, next_flush: first }
+    }
+
+    /// There is something new to keep an eye on.
+    pub fn hurry(&mut self) {
+        self.next_tick = self.next_tick.min(Instant::now() + TICK);
+    }
+
+    pub fn until_next_tick(&self) -> Duration {
+        self.next_tick.saturating_duration_since(Instant::now())
+    }
+}
+
+impl Recorder {
+    pub fn keep_time(&mut self, now: Instant) -> Result<()> {
+        if now < self.clock.next_tick {
+            return Ok(());
+        }
+        if now >= self.clock.next_flush {
+            self.clock.next_flush = now + FLUSH_INTERVAL;
+            self.drain_all();
+            self.objects.retire_unused(&mut self.journal);
+            self.journal.flush();
+            self.end_orphaned_newborn();
+        }
+        let mut urgent = self.relay_signals(now) | self.watch_threads(now)?;
+        for group in self.groups.clone() {
+            urgent |= self.watch_group(&group, now);
+        }
+        let crowded = self.groups.iter().any(|group| group.size() > 1);
+        self.clock.next_tick = match (urgent, crowded) {
+            (true, _) => now + TICK,
+            (false, true) => now + IDLE_TICK,
+            (false, false) => self.clock.next_flush,
+        };
+        Ok(())
+    }
+
+    /// Returns whether a thread is waiting for the baton.
+    fn watch_group(&mut self, group: &Rc<Group>, now: Instant) -> bool {
+        let (baton, progressed) = (&group.baton, group.look(now));
+        if !baton.has_waiters() {
+            group.contested.set(None);
+            baton.overdue.store(false, Relaxed);
+            return false;
+        }
+        let Some((_, since)) = group.contested.get().filter(|(turn, _)| *turn == baton.turn())
+        else {
+            group.contested.set(Some((baton.turn(), now)));
+            return true;
+        };
+        if now - since >= SLICE {
+            baton.overdue.store(true, Relaxed);
+        }
+        match baton.holder() {
+            Holder::Revocable(slot) if !progressed => self.wake(baton.revoke(slot)),
+            Holder::Firm(slot) if now - since >= SLICE_WITHOUT_SYSCALLS => {
+                let is_holder = |index, its_group| index == slot && Rc::ptr_eq(its_group, group);
+                let holder = self.threads.values().find(|it| is_holder(it.slot.index, &it.group));
+                match holder.map(|holder| holder.task).and_then(|task| self.threads.get_mut(&task))
+                {
+                    Some(holder) => {
+                        let overdue = now - since >= holder.patience(SLICE_WITHOUT_SYSCALLS);
+                        if overdue && matches!(holder.state, State::Running) {
+                            holder.interrupt();
+                        }
+                    }
+                    // It was handed the baton as it was being killed.
+                    None => self.wake(baton.release(slot)),
+                }
+            }
+            _ => {}
+        }
+        true
+    }
+
+    /// Returns whether a thread is waiting for something other than the baton.
+    fn watch_threads(&mut self, now: Instant) -> Result<bool> {
+        let mut urgent = false;
+        let mut dead = Vec::new();
+        for thread in self.threads.values_mut() {
+            if let Some(deadline) = thread.deferred.deadline() {
+                urgent = true;
+                if now >= deadline
+                    && matches!(thread.state, State::Running | State::InCall(_))
+                    && !thread.job_stopped
+                {
+                    thread.interrupt();
+                }
+            }
+            match thread.state {
+                State::WantsOutput(_) => urgent = true,
+                // A leader's death is not reported while its process has other threads.
+                State::Dying { status } if thread.task.is_zombie() => {
+                    dead.push((thread.task, status))
+                }
+                State::Dying { .. } => urgent = true,
+                _ => {}
+            }
+        }
+        for (task, status) in dead {
+            self.with_thread(task, |_, _| Ok(Fate::Gone { status }))?;
+        }
+        Ok(urgent)
+    }
+
+    /// A parent that is killed inside `fork` never reports its child, which would stay stopped.
+    fn end_orphaned_newborn(&mut self) {
+        if self.threads.is_empty() && self.untracked.is_empty() {
+            for task in self.newborn.drain().map(|(task, _)| task).collect::<Vec<_>>() {
+                self.untracked.insert(task);
+                let _ = task.send(Signal::SIGKILL);
+            }
+        }
+    }
+}

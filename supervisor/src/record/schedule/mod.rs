@@ -1,0 +1,9 @@
+//! Who runs when.
+
+mod affinity;
+mod clock;
+mod groups;
+mod preempt;
+mod turns;
+
+pub use clock::Clock;

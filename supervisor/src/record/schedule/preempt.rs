@@ -1,0 +1,103 @@
+//! Stops that the thread did not ask for: the clock's interrupts, and job control.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use iced_x86::{Decoder, DecoderOptions};
+use rrpage::layout::IMAGE;
+use trace_format::{Addr, Registers};
+
+use crate::record::model::{Next, State, Thread};
+use crate::record::recorder::Recorder;
+
+/// Waiting this many times the cost of a point before naming one keeps that to a tenth of run time.
+const WAIT_PER_COST: u32 = 9;
+const HLT: u8 = 0xf4;
+
+impl Recorder {
+    pub fn on_pause(&mut self, thread: &mut Thread, job_stopped: bool) -> Result<()> {
+        self.stats.count_stop(if job_stopped { "job control" } else { "interrupt" });
+        let was_job_stopped = std::mem::replace(&mut thread.job_stopped, job_stopped);
+        if job_stopped != was_job_stopped && thread.process.pid == self.root.0 {
+            self.relay.follow_job_control(job_stopped);
+        }
+        if let State::JobStopped = thread.state {
+            if job_stopped {
+                return Ok(thread.carry_on()?);
+            }
+            thread.state = State::Running;
+            return self.with_baton(thread, Next::Proceed);
+        }
+
+        let registers = thread.task.registers()?;
+        if IMAGE.contains(registers.ip()) {
+            if job_stopped {
+                // It may hold the baton or an output lock, which other processes need.
+                return self.take_over(thread, registers);
+            }
+            thread.undo_interruption(registers)?;
+            return Ok(thread.carry_on()?);
+        }
+        if thread.has_not_run(&registers) {
+            thread.undo_interruption(registers)?;
+            return self.proceed(thread);
+        }
+        let baton = &thread.group.baton;
+        let signal_due =
+            !job_stopped && thread.deferred.deadline().is_some_and(|due| due <= Instant::now());
+        if signal_due || (baton.overdue.load(Relaxed) && baton.has_waiters()) {
+            return self.name_point(thread, registers);
+        }
+        Ok(thread.carry_on()?)
+    }
+
+    /// Brings a thread to rest between syscalls, here or very soon after.
+    pub fn name_point(&mut self, thread: &mut Thread, registers: Registers) -> Result<()> {
+        let in_stub = thread.space.layout.borrow().sites.is_stub(registers.ip());
+        if in_stub || thread.trap_after_string_instruction(registers.ip()) {
+            // Even under job control: these few instructions are the way to a place to stop.
+            return Ok(thread.task.resume(crate::tracee::Resume::Continue)?);
+        }
+        let (started, quiet) = (Instant::now(), thread.group.quiet_for().as_nanos() as u64);
+        let space = thread.space.clone();
+        let mut log = |event: &trace_format::Event| self.journal.log(thread, event);
+        space.namer.borrow_mut().name(thread.task, &space.memory, quiet, &mut log)?;
+        space.point_cost.set(started.elapsed());
+        self.stats.points += 1;
+        thread.left_handler = false;
+        thread.rest_with(&thread.task.registers()?.normalized())?;
+        self.proceed(thread)
+    }
+}
+
+impl Thread {
+    /// How long to wait for a syscall before naming a point.
+    pub fn patience(&self, least: Duration) -> Duration {
+        least + WAIT_PER_COST * self.space.point_cost.get()
+    }
+
+    /// A `rep` instruction's middle is no point that replay can find, so it has to finish first.
+    fn trap_after_string_instruction(&mut self, ip: Addr) -> bool {
+        let mut code = [0; 16];
+        let length = self.space.memory.peek(ip, &mut code);
+        let instruction = Decoder::new(64, &code[..length], DecoderOptions::NONE).decode();
+        let repeats = instruction.has_rep_prefix() || instruction.has_repne_prefix();
+        if !(repeats && instruction.is_string_instruction()) {
+            return false;
+        }
+        let end = ip + instruction.len() as u64;
+        if self.space.memory.poke(end, &[HLT]).is_ok() {
+            self.string_trap = Some((end, code[instruction.len()]));
+        }
+        true
+    }
+
+    /// Returns where it was.
+    pub fn remove_string_trap(&mut self) -> Option<Addr> {
+        let (address, original) = self.string_trap.take()?;
+        // The memory is gone only if the thread is.
+        let _ = self.space.memory.poke(address, &[original]);
+        Some(address)
+    }
+}

@@ -1,0 +1,117 @@
+//! Signals that arrive between syscalls, and wait for the thread to come to rest.
+//!
+//! Meanwhile all other signals are blocked, which keeps their order, and the thread's calls take
+//! the slow path, so that the program never sees that mask. To bring the signal back, the thread is
+//! sent a *carrier*, in whose delivery stop the real one is put in its place.
+
+use std::collections::VecDeque;
+use std::io;
+use std::time::{Duration, Instant};
+
+use linux_raw_sys::general::{SI_KERNEL, SI_TIMER, SI_TKILL};
+use trace_format::syscalls::{Handler, Wait};
+
+use crate::record::model::Thread;
+use crate::record::syscall::Call;
+use crate::tracee::{Signal, SignalInfo};
+
+/// The kernel never sends this one, and programs leave it alone.
+const CARRIER: Signal = Signal::SIGSTKFLT;
+const TIMERS: u64 = Signal::mask(&[Signal::SIGALRM, Signal::SIGVTALRM, Signal::SIGPROF]);
+/// How long a signal waits for a syscall, besides the allowance for the cost of a point.
+const LEAST_WAIT: Duration = Duration::from_millis(1);
+
+#[derive(Default)]
+pub struct Deferred {
+    signals: VecDeque<SignalInfo>,
+    /// When a point is named for them.
+    deadline: Option<Instant>,
+    /// They wait until the deadline even if the thread comes to rest before.
+    in_no_hurry: bool,
+    /// The thread's own signal mask, while it has another.
+    program_mask: Option<u64>,
+    carrier_sent: bool,
+}
+
+impl Deferred {
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline.filter(|_| !self.carrier_sent)
+    }
+
+    pub fn hides_mask(&self) -> bool {
+        self.program_mask.is_some()
+    }
+
+    fn is_due(&self) -> bool {
+        self.deadline.is_some_and(|deadline| !self.in_no_hurry || deadline <= Instant::now())
+    }
+
+    /// Whether the signals are to be delivered before this call.
+    pub fn go_before(&mut self, call: &Call) -> bool {
+        let indifferent = matches!(
+            call.row.handler(),
+            Handler::Plain | Handler::ChangeFile { .. } | Handler::Wake
+        ) && call.wait != Wait::Always;
+        self.in_no_hurry &= indifferent;
+        self.is_due()
+    }
+}
+
+impl Thread {
+    /// Recording a signal takes longer than a fast timer's period. If each tick were delivered as
+    /// the last one's handler returns, the program would never get any further.
+    pub fn would_starve(&self, info: &SignalInfo) -> bool {
+        let from_timer = info.code() == SI_TIMER
+            || (info.code() == SI_KERNEL as i32 && info.signal().bit() & TIMERS != 0);
+        from_timer && self.left_handler
+    }
+
+    pub fn defer(&mut self, info: SignalInfo, in_no_hurry: bool, now: Instant) -> io::Result<()> {
+        let deadline = now + self.patience(LEAST_WAIT);
+        self.deferred.signals.push_back(info);
+        self.deferred.deadline.get_or_insert(deadline);
+        self.deferred.in_no_hurry = in_no_hurry;
+        self.hold_signals_if_deferred()
+    }
+
+    pub fn hold_signals_if_deferred(&mut self) -> io::Result<()> {
+        if !self.deferred.signals.is_empty() && self.deferred.program_mask.is_none() {
+            let mask = self.task.signal_mask()?;
+            self.deferred.program_mask = Some(mask);
+            self.task.set_signal_mask(mask | !Signal::FAULTS)?;
+        }
+        Ok(())
+    }
+
+    /// Returns the thread's own mask, if it had another.
+    pub fn restore_signal_mask(&mut self) -> io::Result<Option<u64>> {
+        let mask = self.deferred.program_mask.take();
+        mask.map(|mask| self.task.set_signal_mask(mask)).transpose()?;
+        Ok(mask)
+    }
+
+    /// Makes a thread at rest stop for its next deferred signal as soon as it is resumed.
+    pub fn fetch_deferred_signal(&mut self) -> io::Result<()> {
+        if self.deferred.is_due() && !self.deferred.carrier_sent {
+            self.deferred.carrier_sent = true;
+            self.task.set_signal_mask(!CARRIER.bit())?;
+            self.task.send(CARRIER)?;
+        }
+        Ok(())
+    }
+
+    /// If this is the carrier, replaces it with the signal that it stands for.
+    pub fn unload_carrier(&mut self, info: &SignalInfo) -> io::Result<Option<SignalInfo>> {
+        let deferred = &mut self.deferred;
+        if !(deferred.carrier_sent && info.signal() == CARRIER && info.code() == SI_TKILL) {
+            return Ok(None);
+        }
+        deferred.carrier_sent = false;
+        let real = deferred.signals.pop_front();
+        if deferred.signals.is_empty() {
+            deferred.deadline = None;
+        }
+        real.map(|real| self.task.set_signal_info(&real)).transpose()?;
+        Ok(real)
+    }
+}

@@ -1,0 +1,223 @@
+//! From the trap at a syscall to the kernel's starting on it.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use anyhow::Result;
+use linux_raw_sys::errno::{EINVAL, ENOSYS, EPERM};
+use linux_raw_sys::prctl::PR_GET_DUMPABLE;
+use rrpage::record::{has_fast_path, kernel_advice};
+use trace_format::syscalls::{Handler, Wait};
+use trace_format::{Addr, Event, Registers};
+
+use super::Call;
+use crate::record::model::{Next, State, Thread};
+use crate::record::recorder::Recorder;
+use crate::tracee::{Resume, Signal, image};
+
+/// What is to become of a call that the thread has entered.
+pub enum Verdict {
+    Run,
+    /// It returns this without reaching the kernel.
+    Return(i64),
+    /// The thread has moved to another group, whose baton it needs first.
+    AwaitBaton,
+    AwaitOutputLock,
+}
+
+impl Verdict {
+    pub fn fail(errno: u32) -> Self {
+        Self::Return(-i64::from(errno))
+    }
+}
+
+impl Recorder {
+    pub fn on_syscall(&mut self, thread: &mut Thread) -> Result<()> {
+        let mut registers = thread.task.registers()?;
+        if registers.ip() == image::DOORBELL_RUNG {
+            if thread.slot.needs_help.swap(false, SeqCst) {
+                self.stats.count_stop("full log");
+                return self.take_over(thread, registers);
+            }
+            // It has passed the baton to a held thread, which the main loop now finds.
+            self.stats.count_stop("handoff");
+            return Ok(thread.task.resume(Resume::Continue)?);
+        }
+        // Only the `syscall` instruction leaves the return address in `rcx`.
+        if registers.rcx != registers.rip {
+            self.stop_recording("the program made a 32-bit or vsyscall system call");
+            return Ok(thread.task.resume(Resume::Continue)?);
+        }
+
+        registers.rax = registers.orig_rax;
+        if std::mem::take(&mut thread.restarting) {
+            self.journal.log_registers(thread, &Registers { rip: registers.rip - 2, ..registers });
+        }
+        thread.left_handler = false;
+        let call = Call::new(registers.rax as u32, &registers);
+        let wants_fast_path =
+            !thread.slot.declines.load(Relaxed) && has_fast_path(call.row.handler(), &call.args);
+        if wants_fast_path && self.reroute_site(thread, registers.ip() - 2)? {
+            self.stats.count_stop("new call site");
+            registers =
+                Registers { rip: image::ENTRY.0, orig_rax: Registers::NO_SYSCALL, ..registers };
+            thread.task.set_registers(&registers)?;
+            return Ok(thread.task.resume(Resume::Continue)?);
+        }
+
+        self.stats.count_stop(call.row.name());
+        self.journal.recycle(&thread.group);
+        self.journal.log(thread, &call.enter_event());
+        self.log_checksum(thread)?;
+        if thread.deferred.go_before(&call) {
+            return self.rewind(thread, registers);
+        }
+        self.begin(thread, call)
+    }
+
+    /// Puts a thread that has the baton back before the call that it has entered.
+    pub fn rewind(&mut self, thread: &mut Thread, mut registers: Registers) -> Result<()> {
+        registers.rip -= 2;
+        self.journal.log_registers(thread, &registers);
+        thread.rest_with(&registers)?;
+        self.proceed(thread)
+    }
+
+    /// For a thread that has entered `call` and has the baton.
+    pub fn begin(&mut self, thread: &mut Thread, mut call: Box<Call>) -> Result<()> {
+        let mut interrupted = thread.interrupted_call.take();
+        if call.row.handler() == Handler::RestartSyscall
+            && let Some(mut interrupted) = interrupted.take()
+        {
+            // The kernel remembers where that call's outputs go.
+            interrupted.registers = call.registers;
+            return self.run_in_kernel(thread, interrupted);
+        }
+        interrupted.iter_mut().for_each(|call| call.release_scratch(thread));
+
+        match self.judge(thread, &mut call)? {
+            Verdict::Run => {}
+            Verdict::Return(result) => {
+                self.unlock_output(thread);
+                self.journal.log(thread, &Event::Return(result));
+                thread.rest_with(&Registers { rax: result as u64, ..call.registers })?;
+                return self.proceed(thread);
+            }
+            Verdict::AwaitBaton => return self.with_baton(thread, Next::Begin(call)),
+            Verdict::AwaitOutputLock => {
+                self.release_baton(thread);
+                call.holds_output_lock = true;
+                thread.state = State::WantsOutput(call);
+                self.held.push(thread.task);
+                self.clock.hurry();
+                return Ok(());
+            }
+        }
+
+        let mut kernel_args = call.prepare(thread);
+        match call.row.handler() {
+            Handler::Madvise => kernel_args[2] = kernel_advice(kernel_args[2]),
+            Handler::Clone => call
+                .clone
+                .iter()
+                .try_for_each(|clone| clone.keep_traced(thread.task, &mut kernel_args))?,
+            _ => {}
+        }
+        if kernel_args != call.args {
+            let mut registers = call.registers;
+            registers.set_syscall_args(kernel_args);
+            thread.task.set_registers(&registers)?;
+        }
+        self.run_in_kernel(thread, call)
+    }
+
+    fn run_in_kernel(&mut self, thread: &mut Thread, call: Box<Call>) -> Result<()> {
+        let baton = &thread.group.baton;
+        let wanted = baton.has_waiters() && !baton.overdue.load(Relaxed);
+        match call.wait {
+            Wait::Never => {}
+            Wait::Rarely if wanted => baton.make_revocable(thread.slot.index),
+            Wait::UntilWritable if wanted && call.output.is_some() => {
+                baton.make_revocable(thread.slot.index)
+            }
+            _ => self.release_baton(thread),
+        }
+        thread.state = State::InCall(call);
+        Ok(thread.task.resume(Resume::ToSyscallExit)?)
+    }
+
+    /// Does what the call's handler needs done beforehand.
+    fn judge(&mut self, thread: &mut Thread, call: &mut Call) -> Result<Verdict> {
+        let [first, second, ..] = call.args;
+        match call.row.handler() {
+            Handler::Refuse { errno, reason, quiet } => {
+                if !quiet {
+                    self.warn_of_refusal(call, reason);
+                }
+                return Ok(Verdict::fail(errno));
+            }
+            Handler::ChangeFile { fd, change } => {
+                return self.judge_file_change(thread, call, fd, change);
+            }
+            Handler::ResizePath { directory, path } => {
+                return self.judge_resize(thread, call, directory, path);
+            }
+            Handler::Close => thread.descriptors.set(first as u32, rrpage::record::Class::Unknown),
+            Handler::Brk => thread
+                .slot
+                .break_before_call
+                .store(thread.space.slot.program_break.load(Relaxed), Relaxed),
+            Handler::Clone => return Ok(call.read_clone_request(thread.task)),
+            // The threads that `exec` kills may need the baton to die.
+            Handler::Exec => call.wait = Wait::Rarely,
+            Handler::Sigaction if first as u32 == Signal::SIGSEGV.0.into() && second != 0 => {
+                call.segv_action = thread.task.read_value(Addr(second)).ok();
+            }
+            Handler::Dumpable if first as u32 == PR_GET_DUMPABLE => {
+                return Ok(Verdict::Return(thread.process.dumpable.get().into()));
+            }
+            Handler::Dumpable if second > 1 => return Ok(Verdict::fail(EINVAL)),
+            Handler::Dumpable => {
+                thread.process.dumpable.set(second == 1);
+                if second == 0 {
+                    return Ok(Verdict::Return(0));
+                }
+            }
+            Handler::Seccomp => {
+                self.warn_of_refusal(call, "a filter would apply to the recorder's own calls");
+                return Ok(Verdict::fail(EINVAL));
+            }
+            Handler::Ptrace => {
+                self.warn_of_refusal(call, "a process can have only one tracer");
+                return Ok(Verdict::fail(EPERM));
+            }
+            Handler::ProcessVmWritev => {
+                self.warn_of_refusal(call, "it changes another process behind the recorder's back");
+                return Ok(Verdict::fail(ENOSYS));
+            }
+            _ => {}
+        }
+        Ok(Verdict::Run)
+    }
+
+    fn warn_of_refusal(&mut self, call: &Call, reason: &str) {
+        let (name, number) = (call.row.name(), call.number);
+        self.journal.warn(format!("refused the program's {name} (syscall {number}): {reason}"));
+    }
+
+    /// Tells `rrpage` whether this thread may use the fast path.
+    pub fn update_fast_path(&self, thread: &Thread) {
+        thread
+            .slot
+            .declines
+            .store(self.options.no_syscall_buffer || thread.deferred.hides_mask(), SeqCst);
+    }
+
+    pub fn log_checksum(&mut self, thread: &Thread) -> Result<()> {
+        if self.options.checksum {
+            crate::points::checksum(thread.task, &thread.space.memory, &mut |event| {
+                self.journal.log(thread, event)
+            })?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,61 @@
+//! A syscall between its `Enter` and its `Return`.
+
+use trace_format::syscalls::{self, Args, Plan, Syscall, Wait};
+use trace_format::{Registers, Span, Stream};
+use zerocopy::FromZeros;
+
+use crate::record::lifecycle::spawn::CloneRequest;
+use crate::record::mapping::changes::Target;
+use crate::record::signal::SegvAction;
+
+pub struct Call {
+    pub number: u32,
+    pub row: &'static Syscall,
+    pub args: Args,
+    pub wait: Wait,
+    /// The program's registers, just after its `syscall` instruction.
+    pub registers: Registers,
+    pub plan: Plan,
+    pub large_scratch: Option<Span>,
+    /// The recorder's stream that it writes to.
+    pub output: Option<Stream>,
+    pub holds_output_lock: bool,
+    /// The mapped file that it changes.
+    pub target: Option<Target>,
+    /// What had to be read beforehand, as the call may overwrite it.
+    pub clone: Option<CloneRequest>,
+    pub segv_action: Option<SegvAction>,
+}
+
+impl Call {
+    pub fn new(number: u32, registers: &Registers) -> Box<Self> {
+        let args = registers.syscall_args();
+        let row = syscalls::describe(number, &args);
+        Box::new(Self {
+            number,
+            row,
+            args,
+            wait: row.wait(&args),
+            registers: *registers,
+            plan: Plan::new_zeroed(),
+            large_scratch: None,
+            output: None,
+            holds_output_lock: false,
+            target: None,
+            clone: None,
+            segv_action: None,
+        })
+    }
+
+    pub fn argument(&self, position: u8) -> u64 {
+        self.args[usize::from(position)]
+    }
+
+    pub fn enter_event(&self) -> trace_format::Event<'static> {
+        trace_format::Event::Enter(trace_format::Call::new(
+            self.number,
+            self.row.arity(),
+            &self.registers,
+        ))
+    }
+}

@@ -1,0 +1,152 @@
+//! From the kernel's finishing a syscall to the program's going on.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::{fs, io};
+
+use anyhow::{Result, bail};
+use linux_raw_sys::errno::EINTR;
+use linux_raw_sys::general::{__NR_close, CLONE_FILES, MADV_WIPEONFORK};
+use rrpage::layout::IMAGE;
+use rrpage::record::memory_change;
+use trace_format::syscalls::Handler;
+use trace_format::{Addr, Bytes, Event, Registers, Span};
+
+use super::Call;
+use crate::record::model::{Next, State, Thread, UNMOVED};
+use crate::record::recorder::Recorder;
+
+/// The results with which the kernel asks itself to restart a call once signals are dealt with.
+const RESTART_CODES: [i64; 4] = [-512, -513, RESTART_UNLESS_HANDLED, -516];
+const RESTART_UNLESS_HANDLED: i64 = -514;
+
+impl Recorder {
+    pub fn on_syscall_exit(&mut self, thread: &mut Thread) -> Result<()> {
+        let State::InCall(call) = thread.take_state() else {
+            bail!("a syscall ended that had not begun")
+        };
+        self.stats.count_stop(call.row.name());
+        let mut registers = thread.task.registers()?;
+        // This stop takes the place of the one that an interrupt asked for.
+        if std::mem::take(&mut thread.interrupt_sent) && was_interrupted(&registers) {
+            registers.rax = RESTART_UNLESS_HANDLED as u64;
+        }
+        self.with_baton(thread, Next::Complete(call, Box::new(registers)))
+    }
+
+    /// Logs a call that the kernel has finished, for a thread that has the baton.
+    pub fn complete(
+        &mut self,
+        thread: &mut Thread,
+        mut call: Box<Call>,
+        mut registers: Registers,
+    ) -> Result<()> {
+        if call.row.handler() == Handler::Sigreturn {
+            self.journal.log_all_registers(thread, &registers)?;
+            thread.note_signal_mask()?;
+            thread.rest_with(&registers)?;
+            thread.left_handler = true;
+            return self.proceed(thread);
+        }
+
+        let mut result = registers.rax as i64;
+        if call.row.handler() == Handler::GetAffinity && result > 0 {
+            self.show_own_affinity(thread, call.args[0], Addr(call.args[2]), result as usize)?;
+        }
+        result = self.collect_outputs(thread, &call, result)?;
+        self.log_effects(thread, &call, result)?;
+        self.journal.log(thread, &Event::Return(result));
+        self.unlock_output(thread);
+
+        registers.rax = result as u64;
+        registers.set_syscall_args(call.registers.syscall_args());
+        if call.row.handler() == Handler::SetSegmentBase {
+            self.journal.log_registers(thread, &registers);
+        }
+        thread.restarting = registers.orig_rax as i32 >= 0 && RESTART_CODES.contains(&result);
+        if thread.restarting {
+            thread.interrupted_call = Some(call);
+        } else {
+            call.release_scratch(thread);
+            if !was_interrupted(&registers) {
+                registers.orig_rax = UNMOVED;
+            }
+        }
+        thread.task.set_registers(&registers)?;
+        self.proceed(thread)
+    }
+
+    /// Does what the call's handler needs done afterwards.
+    fn log_effects(&mut self, thread: &mut Thread, call: &Call, result: i64) -> Result<()> {
+        let (handler, [first, second, third, ..]) = (call.row.handler(), call.args);
+        let break_before = Addr(thread.slot.break_before_call.load(Relaxed));
+        if let Some(change) = memory_change(handler, &call.args, result, break_before) {
+            self.journal.log(thread, &change);
+            if let Event::Unmap(range) | Event::Map { range, .. } = change {
+                thread.space.remove_views(range);
+            }
+            if handler != Handler::Brk {
+                return Ok(());
+            }
+        }
+        self.follow_descriptors(thread, call, result)?;
+        match handler {
+            Handler::Sigprocmask => thread.note_signal_mask()?,
+            Handler::Clone => call.clone.iter().try_for_each(|clone| clone.restore(thread.task))?,
+            _ if (-4095..0).contains(&result) => {}
+            Handler::ChangeFile { change, .. } => {
+                self.log_output(thread, call, change, result)?;
+                self.log_file_change(thread, call, Some(change), result)?;
+            }
+            Handler::ResizePath { .. } => self.log_file_change(thread, call, None, result)?,
+            Handler::Mmap => self.log_mmap(thread, &call.args, Addr(result as u64))?,
+            Handler::Mremap => self.log_mremap(thread, &call.args, Addr(result as u64)),
+            Handler::Shmat => self.log_shmat(thread, first as u32, Addr(result as u64))?,
+            Handler::Shmdt => self.log_shmdt(thread, Addr(first)),
+            Handler::Brk => thread.space.slot.program_break.store(result as u64, Relaxed),
+            Handler::Madvise if third as u32 == MADV_WIPEONFORK => {
+                thread
+                    .space
+                    .layout
+                    .borrow_mut()
+                    .wiped_on_fork
+                    .push(Span::pages(Addr(first), second));
+            }
+            Handler::SetLimit => self.log_stack_room(thread)?,
+            Handler::SetTidAddress => thread.clear_child_tid = Addr(first),
+            Handler::SetAffinity => self.note_new_affinity(thread, first),
+            Handler::Unshare if first & u64::from(CLONE_FILES) != 0 => {
+                self.unshare_descriptors(thread)?
+            }
+            Handler::Sigaction => call
+                .segv_action
+                .into_iter()
+                .for_each(|action| thread.process.segv_action.set(action)),
+            Handler::SetName => {
+                let name = fs::read(thread.task.proc_path("comm"))?;
+                self.journal.log(thread, &Event::ThreadName(Bytes(name.trim_ascii_end())));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+impl Thread {
+    /// A few calls fail with `EINTR` whenever the thread stops, though natively it would not have:
+    /// for an ignored signal, or for the clock. This makes the kernel restart them.
+    pub fn undo_interruption(&mut self, mut registers: Registers) -> io::Result<()> {
+        self.interrupt_sent = false;
+        if was_interrupted(&registers) {
+            registers.rax = RESTART_UNLESS_HANDLED as u64;
+            self.restarting = !IMAGE.contains(registers.ip());
+            self.task.set_registers(&registers)?;
+        }
+        Ok(())
+    }
+}
+
+fn was_interrupted(registers: &Registers) -> bool {
+    // An interrupted `close` has closed the descriptor all the same.
+    let repeatable = registers.orig_rax as i32 >= 0 && registers.orig_rax as u32 != __NR_close;
+    repeatable && registers.rax as i64 == -i64::from(EINTR)
+}

@@ -1,0 +1,16 @@
+//! The slow path: syscalls that take ptrace stops.
+
+mod begin;
+mod call;
+mod complete;
+mod descriptors;
+mod output;
+mod scratch;
+mod sites;
+mod take_over;
+
+pub use begin::Verdict;
+pub use call::Call;
+pub use output::Streams;
+pub use scratch::{LargeScratch, writable_start};
+pub use sites::Sites;

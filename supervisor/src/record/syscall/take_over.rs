@@ -1,0 +1,74 @@
+//! Takes a call out of the fast path's hands, wherever in `rrpage` the thread has stopped.
+
+use anyhow::Result;
+use rrpage::layout::ARENA;
+use rrpage::record::{Class, Phase};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use trace_format::syscalls::Handler;
+use trace_format::{Addr, Registers};
+
+use super::Call;
+use crate::record::model::{Next, Thread, UNMOVED};
+use crate::record::recorder::Recorder;
+use crate::tracee::image;
+
+impl Recorder {
+    /// Moves the thread back to the program's site, and brings it to rest before or after its call.
+    /// It stays in the stop that it is in.
+    pub fn take_over(&mut self, thread: &mut Thread, live: Registers) -> Result<()> {
+        let (slot, ip) = (&thread.slot, live.ip());
+        slot.needs_help.store(false, SeqCst);
+        let entering =
+            ip == image::ENTRY || (image::RECORD_ENTRY..image::RECORD_SAVED).contains(&ip);
+        let mut registers = if entering {
+            let switched_stacks = ARENA.contains(Addr(live.rsp));
+            let rsp = if switched_stacks { slot.saved.get().rsp } else { live.rsp };
+            Registers { rip: live.rcx, rsp, ..live }
+        } else {
+            let Registers { cs, ss, ds, es, fs, gs, fs_base, gs_base, .. } = live;
+            Registers { cs, ss, ds, es, fs, gs, fs_base, gs_base, ..slot.saved.get() }
+        }
+        .normalized();
+        (registers.rcx, registers.r11, registers.orig_rax) =
+            (registers.rip, registers.eflags, UNMOVED);
+
+        let (phase, result) = if entering {
+            (Phase::Fresh, 0)
+        } else if (image::RECORD_RETURNED..image::RECORD_STORED).contains(&ip) {
+            (Phase::Returned, live.rax)
+        } else {
+            (slot.progress(&thread.group.log), slot.result.load(Relaxed) as u64)
+        };
+        let mut call = Call::new(registers.rax as u32, &registers);
+        self.wake_holder(&thread.group);
+        if phase != Phase::Returned {
+            self.unlock_output(thread);
+        }
+        match phase {
+            Phase::Fresh => {
+                self.journal.log(thread, &call.enter_event());
+                self.rewind(thread, registers)
+            }
+            Phase::Entered => self.with_baton(thread, Next::Rewind(Box::new(registers))),
+            Phase::Returned => {
+                call.plan = thread.slot.plan.get();
+                if let Handler::ChangeFile { fd, .. } = call.row.handler()
+                    && let Class::Output(stream) =
+                        thread.descriptors.class(call.argument(fd) as u32)
+                {
+                    call.output = Some(stream);
+                }
+                if ip == image::RECORD_RETURNED && live.orig_rax as i32 >= 0 {
+                    // It is still on its way out of the kernel, which may yet restart the call.
+                    registers.orig_rax = live.orig_rax;
+                }
+                registers.rax = result;
+                self.with_baton(thread, Next::Complete(call, Box::new(registers)))
+            }
+            Phase::Done => {
+                thread.rest_with(&Registers { rax: result, ..registers })?;
+                self.proceed(thread)
+            }
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Tasks that cannot be recorded. Their filter cannot be removed, so they still need a tracer.
+
+use std::io;
+use std::mem::offset_of;
+
+use anyhow::Result;
+use trace_format::{Addr, Instruction, Registers};
+
+use super::instruction::emulate;
+use super::recorder::Recorder;
+use crate::tracee::{Resume, Signal, Stop, Task};
+
+impl Recorder {
+    pub fn pass_through(&mut self, task: Task, stop: Stop) -> Result<()> {
+        self.stats.count_stop("unrecorded");
+        // A request fails only if the task has been killed, and then its next stop is on its way.
+        let _ = match stop {
+            Stop::Dead(_) => Ok(drop(self.untracked.remove(&task))),
+            Stop::GroupStop(_) => task.resume(Resume::Listen),
+            Stop::Signal(Signal::SIGSEGV) if emulate_trapped(task).unwrap_or(false) => {
+                task.resume(Resume::Continue)
+            }
+            Stop::Signal(signal) => task.resume_with(Resume::Continue, signal),
+            Stop::Spawned => task.event_message().and_then(|child| {
+                self.stop_tracking(Task(child as i32));
+                task.resume(Resume::Continue)
+            }),
+            _ => task.resume(Resume::Continue),
+        };
+        Ok(())
+    }
+
+    pub fn stop_tracking(&mut self, task: Task) {
+        self.untracked.insert(task);
+        self.backlog.extend(self.newborn.remove_entry(&task));
+    }
+}
+
+/// Works word by word, as that is the same for 32-bit tasks.
+fn emulate_trapped(task: Task) -> io::Result<bool> {
+    let ip = Addr(task.user_word(offset_of!(Registers, rip))?);
+    let mut code = [0; 3];
+    task.read_some(ip, &mut code)?;
+    let Some(kind) = Instruction::decode(&code) else { return Ok(false) };
+    let offsets = [
+        offset_of!(Registers, rax),
+        offset_of!(Registers, rbx),
+        offset_of!(Registers, rcx),
+        offset_of!(Registers, rdx),
+    ];
+    let mut values = [0; 4];
+    for (value, offset) in values.iter_mut().zip(offsets) {
+        *value = task.user_word(offset)?;
+    }
+    for (value, offset) in emulate(kind, values).into_iter().zip(offsets) {
+        task.set_user_word(offset, value)?;
+    }
+    task.set_user_word(offset_of!(Registers, rip), (ip + kind.length()).0)?;
+    Ok(true)
+}
