@@ -3,11 +3,26 @@
 //! The process is always stopped at a moment of the recording, and shows only the program's own
 //! state: no breakpoint byte, no detour, and no register that points into a stub or `rrpage`.
 
-use anyhow::Result;
-use trace_format::{Addr, ObjectId, Registers, Span, ThreadId};
+mod alarm;
+mod backward;
+mod forward;
+mod run;
+mod start;
+mod timeline;
+mod traps;
+mod travel;
 
+use anyhow::{Context, Result};
+use rrpage::layout::{ENTRY, RESERVED};
+use trace_format::{Addr, ObjectId, ProcessId, Registers, Span, ThreadId};
+
+use self::alarm::{Alarm, Interrupted};
+use self::run::Run;
+use self::timeline::{Moment, Timeline};
+use self::traps::Traps;
+use crate::replay::{Divergence, Replayer, Snapshot, Space, Thread};
 use crate::trace::Trace;
-use crate::tracee::{ExtendedState, SignalInfo};
+use crate::tracee::{ExtendedState, SignalInfo, maps};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -85,88 +100,174 @@ pub struct MappedFile {
     pub path: Vec<u8>,
 }
 
-pub struct Debugger {}
+pub struct Debugger {
+    replayer: Replayer,
+    timeline: Timeline,
+    /// The process's first instruction. The timeline starts again at each later `exec`.
+    beginning: Snapshot,
+    process: ProcessId,
+    traps: Traps,
+    /// Whether the last stop was for the signal that is the next event.
+    is_at_signal: bool,
+}
 
 impl Debugger {
     /// Stops at the first instruction of the trace's first process.
-    pub fn new(_trace: &Trace) -> Result<Self> {
-        anyhow::bail!("the debugger is not built yet")
+    pub fn new(trace: &Trace) -> Result<Self> {
+        let process = ProcessId(1);
+        let mut replayer = Replayer::new(trace)?;
+        let _pinned = replayer.pin();
+        start::play_past_exec(&mut replayer, process)?;
+        let (timeline, beginning) = (Timeline::new(&replayer)?, replayer.snapshot()?);
+        let traps = Traps::default();
+        Ok(Self { replayer, timeline, beginning, process, traps, is_at_signal: false })
     }
 
     /// Goes back to where [`Self::new`] stops, with no breakpoints or watchpoints.
     pub fn restart(&mut self) -> Result<()> {
-        todo!()
+        self.replayer.restore(&self.beginning)?;
+        self.timeline = Timeline::new(&self.replayer)?;
+        (self.traps, self.is_at_signal) = (Traps::default(), false);
+        Ok(())
     }
 
     /// Polls `interrupted` every few tens of milliseconds; each poll costs a syscall. After an error
     /// (damage, a divergence) the process is still at some moment that can be inspected and left.
     pub fn resume(
         &mut self,
-        _direction: Direction,
-        _motion: Motion,
-        _interrupted: &mut dyn FnMut() -> bool,
+        direction: Direction,
+        motion: Motion,
+        interrupted: &mut dyn FnMut() -> bool,
     ) -> Result<Stop> {
-        todo!()
+        let _pinned = self.replayer.pin();
+        let is_at_signal = std::mem::take(&mut self.is_at_signal);
+        self.replayer.echo = direction == Direction::Forward;
+        let (replayer, timeline) = (&mut self.replayer, &mut self.timeline);
+        let (process, alarm) = (self.process, Alarm::new(interrupted)?);
+        let mut run = Run { replayer, timeline, process, alarm, takes_checkpoints: true };
+        let result = match direction {
+            Direction::Forward => run.forward(&self.traps, motion, is_at_signal),
+            Direction::Backward => run.backward(&self.traps, motion),
+        };
+
+        // What remains is tidying up, which is neither shown nor interrupted.
+        run.replayer.echo = false;
+        run.alarm.ignore_user();
+        let mut stop = match result {
+            Ok(stop) => stop,
+            Err(error) if error.is::<Interrupted>() => run.stop(StopReason::Interrupted),
+            Err(error) if error.is::<Divergence>() => {
+                let _ = run.go_to(Moment::at(run.replayer.state.index));
+                return Err(error);
+            }
+            Err(error) => return Err(error),
+        };
+        if run.is_ours() && run.ip()? == ENTRY {
+            run.go_back_one()?;
+        }
+        drop(run);
+        if !self.all_threads().any(|(id, _)| id == stop.thread) {
+            stop.thread = self.oldest_thread().0;
+        }
+        match stop.reason {
+            StopReason::Exec => self.traps = Traps::default(),
+            StopReason::Signal(_) => self.is_at_signal = true,
+            _ => {}
+        }
+        Ok(stop)
     }
 
     /// The number of the latest stop event that was reached.
     pub fn event_number(&self) -> u64 {
-        todo!()
+        self.replayer.state.stops
     }
 
     /// As recorded.
     pub fn pid(&self) -> i32 {
-        todo!()
+        self.oldest_thread().1.process.pid
     }
 
     /// Oldest first, and never empty.
     pub fn threads(&self) -> Vec<ThreadInfo> {
-        todo!()
+        let describe =
+            |(id, it): (_, &Thread)| ThreadInfo { id, tid: it.tid, name: it.name.to_vec() };
+        self.all_threads().map(describe).collect()
     }
 
-    pub fn registers(&mut self, _thread: ThreadId) -> Result<Registers> {
-        todo!()
+    pub fn registers(&mut self, thread: ThreadId) -> Result<Registers> {
+        self.replayer.state.registers(thread).context("no such thread")
     }
 
     /// In this machine's layout.
-    pub fn extended_state(&mut self, _thread: ThreadId) -> Result<ExtendedState> {
-        todo!()
+    pub fn extended_state(&mut self, thread: ThreadId) -> Result<ExtendedState> {
+        let thread = self.replayer.state.threads.get(&thread).context("no such thread")?;
+        Ok((*thread.extended).clone())
     }
 
     /// Fills as much of `buffer` as is mapped, whatever its protection, and says how much that was.
-    pub fn read_memory(&mut self, _address: Addr, _buffer: &mut [u8]) -> usize {
-        todo!()
+    pub fn read_memory(&mut self, address: Addr, buffer: &mut [u8]) -> usize {
+        if RESERVED.contains(address) {
+            return 0;
+        }
+        let length = buffer.len().min((RESERVED.start - address) as usize);
+        let length = self.space().view().memory.peek(address, &mut buffer[..length]);
+        self.space().patches.hide_all(address, &mut buffer[..length]);
+        length
     }
 
     pub fn auxv(&self) -> Vec<u8> {
-        todo!()
+        self.oldest_thread().1.process.auxv.to_vec()
     }
 
     /// The present program, and its recorded path.
     pub fn executable(&self) -> (ObjectId, Vec<u8>) {
-        todo!()
+        let process = &self.oldest_thread().1.process;
+        (process.executable, process.path.to_vec())
     }
 
     pub fn mapped_files(&self) -> Vec<MappedFile> {
-        todo!()
+        let objects = &self.replayer.state.objects;
+        let describe = |maps::Mapping { range, offset, name, .. }| {
+            let object = objects.stored_as(&name)?;
+            Some(MappedFile { range, offset, object, path: objects.path(object)?.to_vec() })
+        };
+        maps::read(self.space().view().task()).into_iter().flatten().filter_map(describe).collect()
     }
 
     /// The address need not be mapped now, nor at every moment that a run passes. Inserting and
     /// removing are cheap: gdb does both for every breakpoint at every stop.
-    pub fn insert_breakpoint(&mut self, _address: Addr) {
-        todo!()
+    pub fn insert_breakpoint(&mut self, address: Addr) {
+        if let Err(place) = self.traps.breakpoints.binary_search(&address)
+            && !RESERVED.contains(address)
+        {
+            self.traps.breakpoints.insert(place, address);
+        }
     }
 
-    pub fn remove_breakpoint(&mut self, _address: Addr) {
-        todo!()
+    pub fn remove_breakpoint(&mut self, address: Addr) {
+        self.traps.breakpoints.retain(|other| *other != address);
     }
 
     /// Says whether it can be watched.
-    pub fn insert_watchpoint(&mut self, _watchpoint: Watchpoint) -> bool {
-        todo!()
+    pub fn insert_watchpoint(&mut self, watchpoint: Watchpoint) -> bool {
+        self.traps.add_watchpoint(watchpoint)
     }
 
-    pub fn remove_watchpoint(&mut self, _watchpoint: Watchpoint) {
-        todo!()
+    pub fn remove_watchpoint(&mut self, watchpoint: Watchpoint) {
+        if let Some(place) = self.traps.watchpoints.iter().position(|other| *other == watchpoint) {
+            self.traps.watchpoints.remove(place);
+        }
+    }
+
+    fn all_threads(&self) -> impl Iterator<Item = (ThreadId, &Thread)> {
+        self.replayer.state.threads_of(self.process)
+    }
+
+    fn oldest_thread(&self) -> (ThreadId, &Thread) {
+        self.all_threads().next().expect("no run passes the end of the process")
+    }
+
+    fn space(&self) -> &Space {
+        &self.replayer.state.spaces[&self.oldest_thread().1.space]
     }
 }

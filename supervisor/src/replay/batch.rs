@@ -187,7 +187,9 @@ impl Replayer {
         let mut bytes = control.as_bytes().to_vec();
         for (slot, (id, _)) in plan.threads.iter().enumerate() {
             let thread = &self.state.threads[id];
-            bytes.extend(Slot { thread: id.0.into(), registers: thread.registers }.as_bytes());
+            let rip = self.state.spaces[&thread.space].runnable(thread.registers.ip()).0;
+            let registers = Registers { rip, ..thread.registers };
+            bytes.extend(Slot { thread: id.0.into(), registers }.as_bytes());
             if slot == 0 {
                 task.set_extended_state(&thread.extended)?;
             } else {

@@ -122,7 +122,8 @@ impl Replayer {
                 eprintln!("backspin: the recording ends here, before the program did: {why}");
             }
             Event::Signal { .. } | Event::Clock(_) | Event::End { .. } => {}
-            Event::PageHashes(_) | Event::Checksum => anyhow::bail!("points are not built yet"),
+            Event::PageHashes(pairs) => self.state.page_hashes.extend(pairs),
+            Event::Checksum => self.verify_checksum()?,
 
             Event::Map { .. }
             | Event::Unmap(_)

@@ -4,6 +4,7 @@
 
 mod batch;
 mod channel;
+mod counted;
 mod effects;
 mod error;
 mod host;
@@ -20,9 +21,13 @@ mod threads;
 
 use anyhow::Result;
 
+pub use self::effects::ranges;
 pub use self::error::Divergence;
 pub use self::observer::{Observer, Played, Unobserved};
+pub use self::patches::Patches;
 pub use self::replayer::{Replayer, Snapshot};
+pub use self::space::Space;
+pub use self::threads::Thread;
 use crate::trace::Trace;
 
 /// Replays a whole trace with no debugger.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use trace_format::ThreadId;
+use trace_format::{Event, ProcessId, Registers, ThreadId};
 
 use super::channel::Channel;
 use super::host::{Host, Pinned};
@@ -13,6 +13,8 @@ use super::observer::{Observer, Played};
 use super::space::{Space, SpaceId};
 use super::threads::Thread;
 use super::{batch, effects};
+use crate::executor::Request;
+use crate::points::{PageHashes, Search};
 use crate::trace::{Cursor, Entry, Trace};
 
 pub struct Replayer {
@@ -41,6 +43,30 @@ pub struct State {
     pub threads: BTreeMap<ThreadId, Thread>,
     pub spaces: BTreeMap<SpaceId, Space>,
     pub objects: Objects,
+    /// For the next `Point` or `Checksum`.
+    pub(super) page_hashes: PageHashes,
+    /// For the next event, once its thread has started towards that point.
+    pub(super) search: Option<Search>,
+}
+
+impl State {
+    /// Oldest first.
+    pub fn threads_of(&self, process: ProcessId) -> impl Iterator<Item = (ThreadId, &Thread)> {
+        let threads = self.threads.iter().filter(move |(_, thread)| thread.process.id == process);
+        threads.map(|(id, thread)| (*id, thread))
+    }
+
+    /// A thread's registers as the program knows them, which is never in a stub.
+    pub fn registers(&self, thread: ThreadId) -> Option<Registers> {
+        let Thread { registers, space, .. } = self.threads.get(&thread)?;
+        Some(Registers { rip: self.spaces[space].patches.origin(registers.ip()).0, ..*registers })
+    }
+
+    /// The events to come, up to any damage.
+    pub fn upcoming(&self) -> impl Iterator<Item = Entry> {
+        let mut cursor = self.cursor.clone();
+        std::iter::from_fn(move || cursor.read().ok()?)
+    }
 }
 
 /// A state that a replay can return to, any number of times.
@@ -66,6 +92,8 @@ impl Replayer {
             threads: BTreeMap::new(),
             spaces: BTreeMap::new(),
             objects: Objects::default(),
+            page_hashes: PageHashes::default(),
+            search: None,
         };
         let (trace, batch_size) = (trace.clone(), batch::SMALLEST);
         Ok(Self { trace, channel, blank, core, batch_size, echo: false, state })
@@ -89,6 +117,10 @@ impl Replayer {
         effects::check_ranges(&event)?;
         if batch::starts_with(&event) {
             return self.play_batch(observer);
+        }
+        if let Event::Point(_) = event {
+            let outcome = self.run_counted(Request::default(), None)?;
+            return self.arrive(outcome.reason).map(|()| Played::Events);
         }
         if !event.is_stop() {
             self.apply(&event)?;

@@ -3,10 +3,11 @@
 use std::rc::Rc;
 
 use anyhow::Result;
-use trace_format::Span;
+use trace_format::{Addr, Span};
 
 use super::host::Host;
 use super::patches::Patches;
+use crate::executor::Executor;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SpaceId(pub u64);
@@ -16,12 +17,13 @@ pub struct SpaceId(pub u64);
 #[derive(Clone)]
 pub struct Space {
     host: Rc<Host>,
+    executor: Executor,
     pub patches: Rc<Patches>,
 }
 
 impl Space {
     pub fn new(host: Host) -> Self {
-        Self { host: host.into(), patches: Rc::default() }
+        Self { host: host.into(), executor: Executor::default(), patches: Rc::default() }
     }
 
     /// The task, for looking only.
@@ -38,5 +40,23 @@ impl Space {
     }
 
     /// Notes that the code in `span` may have changed other than by the program's own stores.
-    pub fn invalidate(&mut self, _span: Span) {}
+    pub fn invalidate(&mut self, span: Span) {
+        self.executor.invalidate(span);
+    }
+
+    /// What a counted run needs.
+    pub(super) fn parts(&mut self) -> Result<(&Host, &mut Executor, &Patches)> {
+        self.host()?;
+        Ok((&self.host, &mut self.executor, &self.patches))
+    }
+
+    /// See [`Patches::runnable`].
+    pub(super) fn runnable(&self, address: Addr) -> Addr {
+        self.patches.runnable(address, &self.host.memory)
+    }
+
+    /// See [`Patches::places_of`].
+    pub fn places_of(&self, address: Addr) -> Vec<Addr> {
+        self.patches.places_of(address, &self.host.memory)
+    }
 }

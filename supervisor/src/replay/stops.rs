@@ -24,11 +24,10 @@ pub enum Arrival {
 }
 
 impl Replayer {
+    /// Runs natively to any stop but a point.
     pub(super) fn run_to(&mut self, stop: &Event, observer: &mut dyn Observer) -> Result<Played> {
-        if let Event::Point(_) = stop {
-            anyhow::bail!("points are not built yet");
-        }
         let (thread, space) = self.current()?;
+        thread.registers.rip = space.runnable(thread.registers.ip()).0;
         let host = space.host()?;
         host.load(thread)?;
         let (halt, found) = loop {
@@ -80,6 +79,7 @@ impl Replayer {
             (&Event::Instruction { kind, address, values }, Arrival::Fault(Signal::SIGSEGV)) => {
                 let mut code = [0; 3];
                 host.memory.peek(registers.ip(), &mut code);
+                patches.hide_detours(registers.ip(), &mut code);
                 if patches.origin(address) == at_origin(registers).ip()
                     && Instruction::decode(&code) == Some(kind)
                 {

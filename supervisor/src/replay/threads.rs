@@ -87,6 +87,8 @@ impl Replayer {
     }
 
     pub(super) fn exec(&mut self, exec: &Exec) -> Result<()> {
+        let changes_process = self.thread().is_ok_and(|thread| thread.process.id != exec.process);
+        ensure!(!changes_process, senseless("an exec moves a thread to another process"));
         let path = self.state.objects.path(exec.executable).unwrap_or_default();
         let Exec { process: id, pid, executable, auxv, .. } = *exec;
         let process = Process { id, pid, executable, path: path.clone(), auxv: auxv.0.into() };

@@ -1,0 +1,159 @@
+//! Moments, and the checkpoints that lie behind the present one.
+//!
+//! A *stretch* is what one thread runs to reach one stop event. Native running counts nothing, so
+//! where it stops inside a stretch, a new *anchor* starts a new count. How far apart two anchors lie
+//! is worked out only when someone goes backward from one to the other.
+//!
+//! Going back drops the checkpoints that it passes. So all checkpoints lie on the path that led to
+//! the present, and on that path anchors are in the order in which they were made.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use crate::replay::{Replayer, Snapshot};
+
+/// The least running time between checkpoints, which is also what a first step back re-runs.
+const MIN_INTERVAL: Duration = Duration::from_millis(40);
+
+/// Checkpoints are at least this many times their own cost apart. The cost that can be measured is
+/// the `fork`; the page faults that follow it come to several times as much.
+const INTERVAL_PER_COST: u32 = 40;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Moment {
+    /// The index of the next event.
+    pub index: u64,
+    anchor: Anchor,
+    /// Instructions since the anchor.
+    pub count: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Anchor(u64);
+
+impl Anchor {
+    const STRETCH_START: Self = Self(0);
+}
+
+impl Moment {
+    /// Just after the event before `index`.
+    pub fn at(index: u64) -> Self {
+        Self { index, anchor: Anchor::STRETCH_START, count: 0 }
+    }
+
+    pub fn is_between_events(self) -> bool {
+        self == Self::at(self.index)
+    }
+
+    pub fn with_count(self, count: u64) -> Self {
+        Self { count, ..self }
+    }
+
+    /// Whether counting instructions leads here from an earlier moment.
+    pub fn is_measured_from(self, earlier: Self) -> bool {
+        self.anchor == Anchor::STRETCH_START || self.with_count(0) == earlier.with_count(0)
+    }
+}
+
+struct Checkpoint {
+    moment: Moment,
+    clock: Duration,
+    snapshot: Snapshot,
+}
+
+pub struct Timeline {
+    now: Moment,
+    /// How long it took to run from the start to now.
+    clock: Duration,
+    /// In order. The first is as far back as one can go.
+    checkpoints: Vec<Checkpoint>,
+    anchors: u64,
+    interval: Duration,
+}
+
+impl Timeline {
+    /// Starts where the replayer is, which is between events.
+    pub fn new(replayer: &Replayer) -> Result<Self> {
+        let (now, clock) = (Moment::at(replayer.state.index), Duration::ZERO);
+        let checkpoints = vec![Checkpoint { moment: now, clock, snapshot: replayer.snapshot()? }];
+        Ok(Self { now, clock, checkpoints, anchors: 0, interval: MIN_INTERVAL })
+    }
+
+    pub fn now(&self) -> Moment {
+        self.now
+    }
+
+    pub fn start(&self) -> Moment {
+        self.checkpoints[0].moment
+    }
+
+    /// The latest checkpoint before `moment`, which is not the start.
+    pub fn checkpoint_before(&self, moment: Moment) -> Moment {
+        let mut moments = self.checkpoints.iter().map(|checkpoint| checkpoint.moment);
+        moments.rfind(|earlier| *earlier < moment).unwrap_or(self.start())
+    }
+
+    pub fn passed_events(&mut self, index: u64) {
+        if index != self.now.index {
+            self.now = Moment::at(index);
+        }
+    }
+
+    pub fn ran_counted(&mut self, instructions: u64) {
+        self.now.count += instructions;
+    }
+
+    pub fn ran_uncounted(&mut self) {
+        self.anchors += 1;
+        self.now = Moment { anchor: Anchor(self.anchors), count: 0, ..self.now };
+    }
+
+    pub fn spent(&mut self, time: Duration) {
+        self.clock += time;
+    }
+
+    /// How much more running makes a checkpoint due.
+    pub fn until_checkpoint(&self) -> Duration {
+        (self.latest().clock + self.interval).saturating_sub(self.clock)
+    }
+
+    pub fn checkpoint(&mut self, replayer: &mut Replayer) -> Result<()> {
+        let began = Instant::now();
+        if self.latest().moment == self.now {
+            self.clock = self.latest().clock;
+            return Ok(());
+        }
+        let snapshot = replayer.snapshot()?;
+        self.checkpoints.push(Checkpoint { moment: self.now, clock: self.clock, snapshot });
+        if let Ok((_, space)) = replayer.current() {
+            space.host()?;
+        }
+        self.interval = MIN_INTERVAL.max(began.elapsed() * INTERVAL_PER_COST);
+        self.thin();
+        Ok(())
+    }
+
+    /// Drops checkpoints while no gap grows longer than its distance from the present. That leaves
+    /// a logarithmic number, and going back some way costs a small multiple of running that far.
+    fn thin(&mut self) {
+        for middle in (1..self.checkpoints.len() - 1).rev() {
+            let [before, after] = [middle - 1, middle + 1].map(|at| self.checkpoints[at].clock);
+            if after - before < self.clock - after {
+                self.checkpoints.remove(middle);
+            }
+        }
+    }
+
+    /// Goes back to the latest checkpoint that is not after `moment`.
+    pub fn rewind(&mut self, replayer: &mut Replayer, moment: Moment) -> Result<()> {
+        let kept = self.checkpoints.partition_point(|checkpoint| checkpoint.moment <= moment);
+        self.checkpoints.truncate(kept.max(1));
+        (self.now, self.clock) = (self.latest().moment, self.latest().clock);
+        replayer.restore(&self.latest().snapshot)
+    }
+
+    fn latest(&self) -> &Checkpoint {
+        self.checkpoints.last().expect("the first is never dropped")
+    }
+}

@@ -1,0 +1,104 @@
+//! Running the current thread under the counting executor, which is also how points are reached.
+//!
+//! The executor runs the program's original instructions in place of detours.
+
+use anyhow::{Result, bail};
+use rrpage::layout::ENTRY;
+use trace_format::{Event, Registers};
+
+use super::Replayer;
+use super::stops::Arrival;
+use crate::executor::{Outcome, Reason, Request};
+use crate::points::{self, DirtyTracking, Namer, PageHashes, Search, SearchError};
+
+const SYSCALL_LENGTH: u64 = 2;
+
+impl Replayer {
+    /// Runs towards the next event, a stop, and leaves passing that to [`Self::arrive`]. The run
+    /// ends with [`Reason::Probe`] at `goal`, or at the stop if that is a point.
+    pub fn run_counted(&mut self, request: Request, goal: Option<&mut Search>) -> Result<Outcome> {
+        let entry = self.peek()?;
+        if let Some(Event::Point(mut point)) = entry.as_ref().map(|entry| entry.event())
+            && self.state.search.is_none()
+        {
+            point.registers.rip = self.current()?.1.patches.origin(point.registers.ip()).0;
+            let hashes = std::mem::take(&mut self.state.page_hashes);
+            self.state.search = Some(Search::new(&point, hashes));
+        }
+        let mut own_search = self.state.search.take();
+        let outcome = self.execute(request, goal.or(own_search.as_mut()));
+        self.state.search = own_search;
+        outcome
+    }
+
+    fn execute(&mut self, request: Request, search: Option<&mut Search>) -> Result<Outcome> {
+        let (thread, space) = self.current()?;
+        thread.registers.rip = space.patches.origin(thread.registers.ip()).0;
+        let (host, executor, patches) = space.parts()?;
+        host.load(thread)?;
+        let overlay = |address, bytes: &mut [u8]| patches.hide_detours(address, bytes);
+        let request = Request { overlay: Some(&overlay), ..request };
+        let outcome = match search {
+            Some(search) => search.run(executor, host.task(), &host.memory, request),
+            None => executor.run(host.task(), &host.memory, request).map_err(SearchError::Io),
+        };
+        host.save(thread)?;
+        outcome.map_err(|error| match error {
+            SearchError::NotFound(found) => {
+                let expected = "the state in which the thread was interrupted".into();
+                self.diverged(self.state.stops + 1, expected, found.to_string())
+            }
+            SearchError::Io(error) => error.into(),
+        })
+    }
+
+    /// Checks and passes the stop that a counted run has come to.
+    pub fn arrive(&mut self, reason: Reason) -> Result<()> {
+        let Some(entry) = self.peek()? else { return Ok(()) };
+        match reason {
+            Reason::Probe => self.state.search = None,
+            Reason::Fault(signal) => self.complete(&entry.event(), Arrival::Fault(signal))?,
+            Reason::Syscall => {
+                let Registers { rip, rcx, .. } = &mut self.current()?.0.registers;
+                *rip = if *rip == ENTRY.0 { *rcx } else { *rip + SYSCALL_LENGTH };
+                self.complete(&entry.event(), Arrival::Syscall)?;
+            }
+            _ => bail!("the executor stopped short of an event: {reason:?}"),
+        }
+        self.pass(&entry);
+        Ok(())
+    }
+
+    /// Describes the present state, so that a re-run of the current thread can stop in it.
+    pub fn name_state(&mut self) -> Result<Search> {
+        let (thread, space) = self.current()?;
+        thread.registers.rip = space.patches.origin(thread.registers.ip()).0;
+        let host = space.view();
+        host.load(thread)?;
+        let (mut hashes, mut search) = (PageHashes::default(), None);
+        let mut keep = |event: &Event| match event {
+            Event::PageHashes(pairs) => hashes.extend(*pairs),
+            Event::Point(point) => search = Some(Search::new(point, std::mem::take(&mut hashes))),
+            _ => {}
+        };
+        // The stretch ends, and that bounds the search.
+        let unbounded: u64 = 1 << 50;
+        Namer::new(Some(DirtyTracking::Hash)).name(
+            host.task(),
+            &host.memory,
+            unbounded,
+            &mut keep,
+        )?;
+        Ok(search.expect("naming ends with a point"))
+    }
+
+    pub(super) fn verify_checksum(&mut self) -> Result<()> {
+        let hashes = self.state.page_hashes.clone();
+        let host = self.current()?.1.view();
+        points::verify_checksum(host.task(), &host.memory, &hashes).map_err(|pages| {
+            self.diverged(self.state.stops, "the recorded memory".into(), pages.to_string())
+        })?;
+        self.state.page_hashes = PageHashes::default();
+        Ok(())
+    }
+}
