@@ -139,7 +139,7 @@ fn a_damaged_or_missing_copy_of_a_file_is_damage() {
     let overwrite = "chmod u+w $f; printf damage | dd of=$f bs=1 seek=100 conv=notrunc";
     for damage in [overwrite, "rm -f $f"] {
         let sandbox = recording(&[]);
-        sandbox.shell(&format!("for f in trace/objects/*; do {damage}; done"));
+        sandbox.shell(&format!("for f in trace/object-*; do {damage}; done"));
         sandbox
             .backspin(&["replay", "-a", "trace"])
             .run()

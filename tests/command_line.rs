@@ -71,7 +71,7 @@ fn dump_names_the_calls() {
 fn a_32_bit_program_is_refused() {
     let sandbox = Sandbox::new();
     sandbox.add_guest("i386", &["-m32", "-nostdlib", "-static"]);
-    sandbox.record(&[], &["./i386"]).exits_with(126).complains_of(&["32-bit", "64"]);
+    sandbox.record(&[], &["./i386"]).exits_with(125).complains_of(&["32-bit", "64"]);
 }
 
 #[test]
