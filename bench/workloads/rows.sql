@@ -4,4 +4,4 @@ insert into item
     select value, printf('item %x', value * 2654435761 % 4294967296), value * 7919 % 1000
     from generate_series(1, 400000);
 create index item_by_name on item(name);
-select count(*), sum(weight) from item where name > 'item 8';
+select count(*) from item where name > 'item 8';
