@@ -9,17 +9,17 @@ use super::{gdb_command, recorded};
 use crate::harness::{Run, Running, Sandbox};
 
 /// Returns the server, and the command that it says will start gdb.
-fn serve(sandbox: &Sandbox, options: &[&str]) -> (Running, String) {
+pub(super) fn serve(sandbox: &Sandbox, options: &[&str]) -> (Running, String) {
     let server = sandbox.backspin(&["replay", "-s", "0"]).args(options).start();
     let line = server.wait_for("'\n").lines().nth(1).unwrap().to_owned();
     assert!(line.starts_with("  'gdb' "), "{line}");
     (server, line)
 }
 
-struct Client(BufReader<TcpStream>);
+pub(super) struct Client(BufReader<TcpStream>);
 
 impl Client {
-    fn connect(line: &str) -> Self {
+    pub fn connect(line: &str) -> Self {
         let (_, rest) = line.split_once("'-ex' 'target extended-remote ").unwrap();
         let stream = TcpStream::connect(rest.split_once('\'').unwrap().0).unwrap();
         stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
@@ -27,7 +27,7 @@ impl Client {
         Self(BufReader::new(stream))
     }
 
-    fn ask(&mut self, body: &str) -> String {
+    pub fn ask(&mut self, body: &str) -> String {
         let checksum = body.bytes().fold(0, u8::wrapping_add);
         self.0.get_mut().write_all(format!("${body}#{checksum:02x}").as_bytes()).unwrap();
         let mut reply = Vec::new();

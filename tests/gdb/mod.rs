@@ -4,6 +4,7 @@ mod connecting;
 mod inspecting;
 mod moving;
 mod symbols;
+mod wandering;
 
 use std::process::Command;
 

@@ -37,11 +37,12 @@ impl Run<'_> {
         let start = self.now();
         let mut step = match motion {
             Motion::Continue => None,
-            Motion::Step(thread) => self
-                .replayer
-                .state
-                .registers(thread)
-                .map(|registers| Stepping { thread, from: registers.ip(), is_done: false }),
+            Motion::Step(thread) => self.replayer.state.registers(thread).map(|registers| {
+                // As natively, the step of a thread that waits in a syscall is the call's return.
+                let is_done =
+                    thread != self.replayer.state.current && registers.rcx == registers.rip;
+                Stepping { thread, from: registers.ip(), is_done }
+            }),
         };
         loop {
             let (entry, is_start) = (self.next_event()?, self.now() == start);
