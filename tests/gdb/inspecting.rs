@@ -16,11 +16,9 @@ fn threads_have_their_recorded_ids_names_and_variables() {
             &[
                 "info threads",
                 &format!("Thread {pid}.{pid} \"turns\""),
-                "\"ping\"",
-                "* 3",
-                "\"pong<&>\"",
+                "* 2", "\"pong<&>\"", "\"ping\"",
             ],
-            &["thread apply all -ascending print own_index", "= -1", "= 0", "= 1"],
+            &["thread apply all -ascending print own_index", "= -1", "= 1", "= 0"],
             &["thread apply 1 backtrace", "join_thread", "main"],
             &["print *(long *)$fs_base == $fs_base", "= 1"],
         ],

@@ -177,14 +177,14 @@ fn a_step_moves_the_selected_thread() {
         &[
             &["tbreak take_turn if counter == 3"],
             &["continue", "pong", "index=1"],
-            &["thread 2"],
+            &["thread 3", "Switching"],
             position,
             &["info threads"],
             &["reverse-stepi"],
-            &["print $_thread", "= 2"],
+            &["print $_thread", "= 3"],
             position,
             &["stepi"],
-            &["print $_thread", "= 2"],
+            &["print $_thread", "= 3"],
             position,
         ],
     );

@@ -35,8 +35,8 @@ fn libraries(inferior: &mut Inferior) -> String {
     for (library, object) in with_objects(libraries, &mut inferior.debugger) {
         let name = attribute(&inferior.files.announce(&library.name, object));
         xml += &format!(
-            r#"<library name="{name}" lm="{}" l_addr="{:#x}" l_ld="{}"/>"#,
-            library.link_map, library.bias, library.dynamic
+            r#"<library name="{name}" lm="{}" l_addr="{:#x}" l_ld="{}" lmid="{}"/>"#,
+            library.link_map, library.bias, library.dynamic, library.namespace
         );
     }
     xml + "</library-list-svr4>"

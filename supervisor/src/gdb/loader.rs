@@ -12,11 +12,14 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::debugger::Debugger;
 
 const MAX_ENTRIES: u64 = 1 << 16;
+const MAX_LINKS: usize = 1 << 13;
 const MAX_PATH: usize = 4096;
 
 /// One entry of the loader's list.
 pub struct Library {
     pub name: Vec<u8>,
+    /// The `r_debug` that heads its list.
+    pub namespace: Addr,
     pub link_map: Addr,
     pub bias: u64,
     pub dynamic: Addr,
@@ -42,27 +45,34 @@ impl Loader<'_> {
     pub fn link_maps(&mut self) -> Vec<Library> {
         let mut libraries = Vec::new();
         let mut seen = HashSet::new();
-        let mut next = self.first_link_map().unwrap_or_default();
-        while next != 0
-            && seen.insert(next)
-            && seen.len() as u64 <= MAX_ENTRIES
-            && let Some([bias, name, dynamic, following]) = self.read::<[u64; 4]>(Addr(next))
+        let mut is_new = |it: Addr| !it.is_null() && seen.insert(it) && seen.len() <= MAX_LINKS;
+        let mut namespace = self.first_namespace().unwrap_or_default();
+        while is_new(namespace)
+            && let Some([version, first]) = self.read::<[u64; 2]>(namespace)
         {
-            let name = self.string(Addr(name));
-            libraries.push(Library { name, link_map: Addr(next), bias, dynamic: Addr(dynamic) });
-            next = following;
+            let mut link_map = Addr(first);
+            while is_new(link_map)
+                && let Some([bias, name, dynamic, next]) = self.read::<[u64; 4]>(link_map)
+            {
+                let (name, dynamic) = (self.string(Addr(name)), Addr(dynamic));
+                libraries.push(Library { name, namespace, link_map, bias, dynamic });
+                link_map = Addr(next);
+            }
+            // From version 2 on, `r_next` leads to the namespaces that `dlmopen` made.
+            let next = self.read(namespace + 40).filter(|_| version as u32 >= 2);
+            namespace = Addr(next.unwrap_or_default());
         }
         libraries
     }
 
-    /// `r_debug.r_map`, by way of the executable's `DT_DEBUG`.
-    fn first_link_map(&mut self) -> Option<u64> {
+    /// The loader leaves the address of its `r_debug` in the executable's `DT_DEBUG`.
+    fn first_namespace(&mut self) -> Option<Addr> {
         let dynamic = self.address_of(PT_DYNAMIC)?;
         let [_, debug] = (0..MAX_ENTRIES)
             .map_while(|index| self.read::<[u64; 2]>(dynamic + 16 * index))
             .take_while(|[tag, _]| *tag != u64::from(DT_NULL))
             .find(|[tag, _]| *tag == u64::from(DT_DEBUG))?;
-        self.read(Addr(debug) + 8)
+        Some(Addr(debug))
     }
 
     /// The name that the executable gives its loader, and where that is mapped.
