@@ -16,9 +16,11 @@ fn threads_have_their_recorded_ids_names_and_variables() {
             &[
                 "info threads",
                 &format!("Thread {pid}.{pid} \"turns\""),
-                "* 2", "\"pong<&>\"", "\"ping\"",
+                "\"ping\"",
+                "* 3",
+                "\"pong<&>\"",
             ],
-            &["thread apply all -ascending print own_index", "= -1", "= 1", "= 0"],
+            &["thread apply all -ascending print own_index", "= -1", "= 0", "= 1"],
             &["thread apply 1 backtrace", "join_thread", "main"],
             &["print *(long *)$fs_base == $fs_base", "= 1"],
         ],

@@ -43,7 +43,9 @@ fn debug_with(sandbox: &Sandbox, options: &[&str], steps: &[&[&str]]) -> Vec<Str
     let outputs: Vec<String> =
         transcript.split(PROMPT).skip(1).map(|it| it.trim().into()).collect();
     assert!(
-        outputs.len() == steps.len() + 1 && !transcript.contains("internal-error") && !transcript.contains("while parsing"),
+        outputs.len() == steps.len() + 1
+            && !transcript.contains("internal-error")
+            && !transcript.contains("while parsing"),
         "{session}"
     );
     for (step, output) in steps.iter().zip(&outputs) {

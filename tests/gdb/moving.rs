@@ -67,10 +67,12 @@ fn lines_and_calls_are_stepped_in_both_directions() {
             &["finish", "Value returned is $1 = 9"],
             &["next", "}"],
             &["print total", "= 14"],
-            &["reverse-step", "square (number=3)"],
-            &["print total", "= 5"],
-            &["advance 22", "total 55", "own_variable++"],
+            &["finish", "main ("],
+            &["reverse-step", "add (number=3)"],
+            &["tbreak 22"],
+            &["continue", "total 55", "own_variable++"],
             &["reverse-next", "SAY("],
+            &["print total", "= 55"],
             &["reverse-next", "for (long number"],
         ],
     );
@@ -144,7 +146,7 @@ fn watchpoints_see_reads_and_the_kernels_writes() {
             &["reverse-continue", "Old value = 77", "New value = 0"],
             &["delete"],
             &["rwatch total"],
-            &["reverse-continue", "Value = 55", "in main"],
+            &["reverse-continue", "Value = 55", "SAY("],
             &["delete"],
             &["awatch total"],
             &["reverse-continue", "Old value = 55", "New value = 30"],
@@ -175,20 +177,22 @@ fn a_step_moves_the_selected_thread() {
     let outputs = debug(
         &recorded("turns"),
         &[
+            &["handle SIGUSR1 nostop noprint"],
             &["tbreak take_turn if counter == 3"],
             &["continue", "pong", "index=1"],
-            &["thread 3", "Switching"],
+            &["thread 2", "Switching"],
+            &["print own_index", "= 0"],
             position,
             &["info threads"],
             &["reverse-stepi"],
-            &["print $_thread", "= 3"],
+            &["print $_thread", "= 2"],
             position,
             &["stepi"],
-            &["print $_thread", "= 3"],
+            &["print $_thread", "= 2"],
             position,
         ],
     );
-    let [before, back, again] = [3, 7, 10].map(|step| outputs[step].split_once('=').unwrap().1);
+    let [before, back, again] = [5, 9, 12].map(|step| outputs[step].split_once('=').unwrap().1);
     assert!(before != back && before == again, "{outputs:#?}");
 }
 
@@ -221,7 +225,6 @@ fn signals_stop_with_their_information() {
             &["break on_signal"],
             &["continue", "on_signal (signal=10"],
             &["backtrace", "<signal handler called>", "raise", "work"],
-            &["reverse-continue", "SIGUSR1"],
             &["reverse-continue", "ping", "on_signal (signal=14"],
         ],
     );

@@ -258,7 +258,10 @@ impl ReverseStep<Tid> for Inferior {
 }
 
 impl ExtendedMode for Inferior {
-    fn run(&mut self, _: Option<&[u8]>, _: Args<'_, '_>) -> TargetResult<Pid, Self> {
+    fn run(&mut self, _: Option<&[u8]>, mut arguments: Args<'_, '_>) -> TargetResult<Pid, Self> {
+        if arguments.any(|argument| !argument.is_empty()) {
+            return Err(TargetError::NonFatal);
+        }
         self.restart().map_err(TargetError::Fatal)?;
         Ok(to_gdb_id(self.debugger.pid()))
     }

@@ -44,6 +44,16 @@ pub fn parse(line: &[u8]) -> Option<Mapping> {
         shared: flags.ends_with('s'),
         offset: hex(offset)?,
         inode: inode.parse().ok()?,
-        name: OsStr::from_bytes(fields.next().unwrap_or_default().trim_ascii_start()).into(),
+        name: unescape(fields.next().unwrap_or_default().trim_ascii_start()),
     })
+}
+
+/// The kernel writes a newline in a path as `\012`, and escapes nothing else.
+fn unescape(mut name: &[u8]) -> PathBuf {
+    let mut path = Vec::new();
+    while let Some(at) = memchr::memmem::find(name, br"\012") {
+        path.extend(name[..at].iter().chain(b"\n"));
+        name = &name[at + 4..];
+    }
+    OsStr::from_bytes(&[&path, name].concat()).into()
 }
