@@ -51,7 +51,7 @@ int main(void) {
     tick_every(10000);
     for (int lap = 0; lap < 3; lap++)
         FAILS_WITH(EINTR, read(ends[0], &byte, 1));
-    FAILS_WITH(EINTR, nanosleep(&(struct timespec){.tv_sec = 1000}, &left));
+    FAILS_WITH(EINTR, nanosleep(&(struct timespec){.tv_sec = 1050}, &left));
     SAY("interrupted with %ld hundred seconds left", left.tv_sec / 100);
 
     tick_every(0);
