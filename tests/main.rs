@@ -8,5 +8,6 @@ mod fast_path;
 mod gdb;
 mod guests;
 mod isolation;
+mod points;
 mod programs;
 mod shape;

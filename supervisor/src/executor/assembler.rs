@@ -115,8 +115,10 @@ impl Assembler {
     }
 
     pub fn encode(&mut self, instruction: Result<Instruction, IcedError>) {
-        let bytes = instruction.and_then(|instruction| encoded(&instruction));
-        self.raw(&bytes.expect("the executor's own instructions are valid"));
+        let mut encoder = Encoder::new(64);
+        let result = instruction.and_then(|it| encoder.encode(&it, self.here().0));
+        result.expect("the executor's instructions are valid");
+        self.raw(&encoder.take_buffer());
     }
 
     /// An instruction that ends with the distance to `target`, which is in the cache.
@@ -231,11 +233,4 @@ impl Assembler {
     pub fn flags_from_rax(&mut self) {
         self.raw(&[0x04, 0x7f, 0x9e]);
     }
-}
-
-/// The bytes of an instruction that does not depend on its address.
-pub fn encoded(instruction: &Instruction) -> Result<Vec<u8>, IcedError> {
-    let mut encoder = Encoder::new(64);
-    encoder.encode(instruction, 0)?;
-    Ok(encoder.take_buffer())
 }

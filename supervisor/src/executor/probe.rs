@@ -5,9 +5,7 @@ use trace_format::page_hash::{KEY_STEP, KEYS};
 use trace_format::{Addr, PAGE_SIZE};
 
 use super::Gpr::{self, R8, R9, R10, Rax, Rcx, Rdi, Rdx, Rsi};
-use super::assembler::{
-    Assembler, Forward, JE, JMP, JMP_RCX, JMP_SHORT, JNE, JRCXZ, LEA_RAX, LEA_RCX,
-};
+use super::assembler::{Assembler, Forward, JE, JMP, JMP_RCX, JMP_SHORT, JNE, JRCXZ, LEA_RCX};
 use super::layout::{self, PATIENCE, PROBE, PROBE_BUFFER, PROBE_FLAGS, PROBE_RETURN};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,11 +55,7 @@ impl Probe {
     pub const FLAGS: u64 = 0x8d5;
 
     pub(super) fn site(&self) -> Site {
-        let is_quick = |test: &Test| match test.place {
-            Place::Register(_) | Place::Word(_) => true,
-            Place::Vector { register, word } => register < 16 && word < 2,
-            _ => false,
-        };
+        let is_quick = |test: &Test| !matches!(test.place, Place::Flags | Place::Page(_));
         Site { address: self.address, quick_test: self.tests.first().copied().filter(is_quick) }
     }
 
@@ -131,71 +125,63 @@ impl Test {
         match self.place {
             Place::Register(Rcx) => {}
             Place::Register(register) => return code.difference(register, self.value),
-            Place::Word(address) => {
-                code.set(Rcx, address.0);
-                code.load_through(Rcx, Rcx);
-            }
-            Place::Vector { register, word } => {
-                // movups [PROBE_BUFFER], xmm
-                let opcode = [0x40 | (register >> 3) << 2, 0x0f, 0x11, (register & 7) << 3 | 5];
-                code.relative(&opcode, PROBE_BUFFER);
-                code.load(Rcx, PROBE_BUFFER + 8 * u64::from(word));
-            }
-            _ => unreachable!("it is not a quick test"),
+            place => place.emit_load(code),
         }
         code.subtract_from_rcx(self.value);
     }
 
     /// Returns the branch that is taken on failure. It may use `rax`, `rcx` and the flags.
     fn emit(self, code: &mut Assembler) -> Forward {
-        let mut value = self.value;
-        let buffer = MemoryOperand::with_base(Register::RAX);
-        let through_buffer = |code: &mut Assembler, store, offset: u64| {
-            code.relative(LEA_RAX, PROBE_BUFFER);
-            code.encode(store);
-            code.load(Rax, PROBE_BUFFER + offset);
+        self.place.emit_load(code);
+        let value = match self.place {
+            // As `lahf` and `seto` leave them.
+            Place::Flags => (self.value & 0xd5) << 8 | (self.value >> 11) & 1,
+            _ => self.value,
         };
-        let mut found = Rax;
-        match self.place {
-            Place::Register(register @ (Rax | Rcx)) => code.load(Rax, layout::saved(register)),
-            Place::Register(register) => found = register,
-            Place::Flags => {
-                code.load(Rax, PROBE_FLAGS);
-                // and eax, 0xd501, as `lahf` and `seto` leave them
-                code.raw(&[0x25, 0x01, 0xd5, 0, 0]);
-                value = (value & 0xd5) << 8 | (value >> 11) & 1;
+        code.set(Rax, value);
+        code.raw(&[0x48, 0x39, 0xc8]); // cmp rax, rcx
+        code.forward(JNE)
+    }
+}
+
+impl Place {
+    /// Loads its value into `rcx`. The first four cases work only within the routine.
+    fn emit_load(self, code: &mut Assembler) {
+        let buffer = MemoryOperand::with_base_displ(Register::RIP, PROBE_BUFFER.0 as i64);
+        match self {
+            Self::Register(register @ (Rax | Rcx)) => code.load(Rcx, layout::saved(register)),
+            Self::Register(register) => code.difference(register, 0),
+            Self::Flags => {
+                code.load(Rcx, PROBE_FLAGS);
+                code.raw(&[0x81, 0xe1, 0x01, 0xd5, 0, 0]); // and ecx, 0xd501
             }
-            Place::Word(address) => {
-                code.set(Rax, address.0);
-                code.load_through(Rax, Rax);
+            Self::Page(address) => hash_page(code, address),
+            Self::Word(address) => {
+                code.set(Rcx, address.0);
+                code.load_through(Rcx, Rcx);
             }
-            Place::Page(address) => hash_page(code, address),
-            Place::Vector { register, word } => {
+            Self::Vector { register, word } => {
                 let (store, first) = match (register, word) {
                     (..16, ..2) => (Code::Movups_xmmm128_xmm, Register::XMM0),
                     (..16, ..4) => (Code::VEX_Vmovups_ymmm256_ymm, Register::YMM0),
                     _ => (Code::EVEX_Vmovups_zmmm512_k1z_zmm, Register::ZMM0),
                 };
-                let store = Instruction::with2(store, buffer, first + u32::from(register));
-                through_buffer(code, store, 8 * u64::from(word));
+                code.encode(Instruction::with2(store, buffer, first + u32::from(register)));
+                code.load(Rcx, PROBE_BUFFER + 8 * u64::from(word));
             }
-            Place::Mask(register) => {
+            Self::Mask(register) => {
                 let mask = Register::K0 + u32::from(register);
-                code.encode(Instruction::with2(Code::VEX_Kmovq_r64_kr, Register::RAX, mask));
+                code.encode(Instruction::with2(Code::VEX_Kmovq_r64_kr, Register::RCX, mask));
             }
-            Place::Legacy { offset } => {
-                let store = Instruction::with1(Code::Fxsave64_m512byte, buffer);
-                through_buffer(code, store, offset.into());
-                code.raw(&[0x89, 0xc0]); // mov eax, eax
+            Self::Legacy { offset } => {
+                code.encode(Instruction::with1(Code::Fxsave64_m512byte, buffer));
+                code.relative(&[0x8b, 0x0d], PROBE_BUFFER + offset.into()); // mov ecx, [...]
             }
         }
-        code.set(Rcx, value);
-        code.encode(Instruction::with2(Code::Cmp_r64_rm64, Register::RCX, found.operand()));
-        code.forward(JNE)
     }
 }
 
-/// Leaves the page's `page_hash` in `rax`.
+/// Leaves the page's `page_hash` in `rcx`.
 fn hash_page(code: &mut Assembler, page: Addr) {
     const BORROWED: &[Gpr] = &[Rdx, Rsi, Rdi, R8, R9, R10];
     code.save(BORROWED);
@@ -217,6 +203,6 @@ fn hash_page(code: &mut Assembler, page: Addr) {
     code.raw(&[0x4d, 0x01, 0xd1]); // add r9, r10
     code.raw(&[0x48, 0x83, 0xc1, 0x10]); // add rcx, 16
     code.relative(JNE, again);
-    code.raw(&[0x48, 0x89, 0xf8]); // mov rax, rdi
+    code.raw(&[0x48, 0x89, 0xf9]); // mov rcx, rdi
     code.restore(BORROWED);
 }

@@ -1,0 +1,63 @@
+//! Signals and preemptions that land between syscalls replay at the same instruction of the same lap.
+
+use crate::harness::Sandbox;
+
+/// Records and replays with each way of finding dirty pages.
+#[track_caller]
+fn replays_exactly(sandbox: &Sandbox, command: &[&str]) {
+    for method in ["userfaultfd", "hash"] {
+        let recorded = sandbox.record(&["--stats", "--dirty-pages", method], command);
+        if recorded.stderr.contains("cannot track dirty pages with userfaultfd") {
+            eprintln!("skipping {method}, which does not work here");
+            continue;
+        }
+        let recorded = recorded.succeeds();
+        assert!(recorded.statistic("points named by state") > 0, "{recorded}");
+        assert_eq!(sandbox.replay().succeeds().stdout, recorded.stdout);
+    }
+}
+
+macro_rules! laps_that_differ {
+    ($($name:ident)*) => {
+        mod laps_that_differ {
+            $(#[test]
+            fn $name() {
+                super::interrupt(stringify!($name));
+            })*
+        }
+    };
+}
+
+laps_that_differ! {
+    in_a_register in_a_vector in_memory behind_a_pointer not_at_all in_long_strings
+    in_generated_code in_code_that_rewrites_itself
+}
+
+fn interrupt(name: &str) {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("laps", &[]);
+    for interrupter in ["timer", "thread", "process"] {
+        replays_exactly(&sandbox, &["./laps", name, interrupter]);
+    }
+}
+
+fn interpret(interpreter: &str, script: &str) {
+    let sandbox = Sandbox::new();
+    sandbox.add_file(script);
+    replays_exactly(&sandbox, &[interpreter, script]);
+}
+
+#[test]
+fn python() {
+    interpret("python3", "ticks.py");
+}
+
+#[test]
+fn perl() {
+    interpret("perl", "ticks.pl");
+}
+
+#[test]
+fn node() {
+    interpret("node", "ticks.js");
+}
