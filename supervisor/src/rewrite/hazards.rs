@@ -30,10 +30,6 @@ pub fn scan(file: &[u8]) -> Hazards {
 }
 
 impl Hazards {
-    pub fn is_empty(&self) -> bool {
-        self.edits.is_empty()
-    }
-
     /// The writes for a mapping at `range` of the file from `offset` on.
     pub fn patches(&self, range: Span, offset: u64) -> Vec<(Addr, Vec<u8>)> {
         let mapped = Span { start: Addr(offset), length: range.length };

@@ -13,7 +13,7 @@ mod tests;
 mod vdso;
 
 pub use hazards::{Hazards, scan};
-pub use site::{Reroute, reroute_syscall};
+pub use site::reroute_syscall;
 pub use stub::MAX_STUB;
 use trace_format::Addr;
 pub use vdso::vdso;

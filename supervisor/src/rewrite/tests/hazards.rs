@@ -9,6 +9,8 @@ use super::{addresses_of, compile, disassemble, output_of};
 use crate::rewrite::elf::Elf;
 use crate::rewrite::{Code, cpuid, resolver, scan};
 
+const WHOLE_FILE: Span = Span { start: Addr(0), length: u64::MAX };
+
 fn trapped(file: &[u8]) -> Vec<Addr> {
     let (offset, text) = Elf::parse(file).unwrap().executable_segments().next().unwrap();
     let patches = scan(file).patches(Span::between(text.start, text.end()), offset);
@@ -69,10 +71,10 @@ fn damaged_files_cause_no_panic() {
         for area in [4..700, index..index + 4096, file.len() - 1500..file.len()] {
             (0..8).for_each(|_| damaged[random.usize(area.clone())] = random.u8(..));
         }
-        let patches = scan(&damaged).patches(Span { start: Addr(0), length: u64::MAX }, 0);
+        let patches = scan(&damaged).patches(WHOLE_FILE, 0);
         assert!(patches.iter().all(|(at, bytes)| at.0 as usize + bytes.len() <= file.len()));
     }
-    assert!(scan(b"#!/bin/sh\n\x0f\xa2").is_empty());
+    assert_eq!(scan(b"#!/bin/sh\n\x0f\xa2").patches(WHOLE_FILE, 0), []);
 }
 
 #[test]
@@ -99,7 +101,7 @@ fn dynamic_and_static_glibc_have_their_resolvers_replaced() {
     for path in [LOADER, BUSYBOX] {
         let saves = disassemble(path).values().filter(|text| text.starts_with("xsave ")).count();
         let hazards = scan(&fs::read(path).unwrap());
-        let patches = hazards.patches(Span { start: Addr(0), length: u64::MAX }, 0);
+        let patches = hazards.patches(WHOLE_FILE, 0);
         assert_eq!(patches.iter().filter(|(_, code)| code.len() > 1).count(), saves, "{path}");
     }
 }

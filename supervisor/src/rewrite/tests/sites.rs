@@ -10,7 +10,8 @@ use super::{BUSYBOX, LIBC, LOADER, MUSL, addresses_of, disassemble};
 use crate::rewrite::branches::long_targets;
 use crate::rewrite::decode::Reader;
 use crate::rewrite::elf::Elf;
-use crate::rewrite::{Code, MAX_STUB, Reroute, reroute_syscall};
+use crate::rewrite::site::Reroute;
+use crate::rewrite::{Code, MAX_STUB, reroute_syscall};
 
 const STUB: Addr = Addr(0x4000_0000);
 
