@@ -8,6 +8,7 @@ mod fast_path;
 mod gdb;
 mod guests;
 mod isolation;
+mod kernel;
 mod points;
 mod programs;
 mod shape;

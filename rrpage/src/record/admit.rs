@@ -1,13 +1,16 @@
 //! Which calls the fast path takes. Deciding has no effect that needs undoing, but for the output
 //! lock, which the supervisor releases whenever it takes a call over.
 
-use linux_raw_sys::general::{AT_FDCWD, MADV_DONTNEED, PROT_GROWSDOWN, SIGSEGV};
+use linux_raw_sys::general::{AT_FDCWD, MADV_DONTNEED, PROT_GROWSDOWN, SIGSEGV, SIGSYS};
 use trace_format::syscalls::{Args, FileChange, Handler};
 use trace_format::{Addr, Stream};
 
 use super::entry::kernel;
 use super::memory_change::{kernel_advice, maps_private_zeros};
 use super::{Arena, Class, Thread};
+
+/// The signals that the recorder's own traps raise. The supervisor follows their actions.
+pub const TRAP_SIGNALS: [u32; 2] = [SIGSEGV, SIGSYS];
 
 /// Whether the fast path takes such a call, given ordinary descriptors.
 #[inline]
@@ -26,7 +29,7 @@ pub fn has_fast_path(handler: Handler, args: &Args) -> bool {
         Handler::Mmap => maps_private_zeros(args),
         Handler::Mprotect => args[2] as u32 & PROT_GROWSDOWN == 0,
         Handler::Madvise => kernel_advice(args[2]) as u32 == MADV_DONTNEED,
-        Handler::Sigaction => args[0] as u32 != SIGSEGV || args[1] == 0,
+        Handler::Sigaction => !TRAP_SIGNALS.contains(&(args[0] as u32)) || args[1] == 0,
         _ => false,
     }
 }

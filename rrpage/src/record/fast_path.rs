@@ -3,7 +3,7 @@
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use linux_raw_sys::errno::EFAULT;
-use linux_raw_sys::general::{POLLIN, POLLOUT, SIG_BLOCK, SIG_SETMASK, SIG_UNBLOCK, SIGSEGV};
+use linux_raw_sys::general::{POLLIN, POLLOUT, SIG_BLOCK, SIG_SETMASK, SIG_UNBLOCK};
 use trace_format::syscalls::{self, Args, Handler, Memory, Syscall, Wait};
 use trace_format::{
     Addr, Bytes, Call, Event, MAX_PAYLOAD, Span, Stream, digest_bytes, digest_words,
@@ -122,14 +122,14 @@ impl FastCall<'_> {
         let (thread, space) = (self.thread, self.arena.space_of(self.thread));
         thread.break_before_call.store(space.program_break.load(Relaxed), Relaxed);
         // The call may overwrite the new mask with the old one.
-        let blocks_sigsegv = self.blocks_sigsegv_afterwards();
+        let mask = self.mask_afterwards();
         self.doubt_closed_descriptor();
         let result = kernel::program_call(thread, number, kernel_args);
         if self.row.handler() == Handler::Brk {
             space.program_break.store(result as u64, Relaxed);
         }
-        if let (Some(blocks), 0) = (blocks_sigsegv, result) {
-            thread.blocks_sigsegv.store(blocks, Relaxed);
+        if let (Some(mask), 0) = (mask, result) {
+            thread.signal_mask.store(mask, Relaxed);
         }
         result
     }
@@ -203,17 +203,17 @@ impl FastCall<'_> {
     }
 
     #[inline]
-    fn blocks_sigsegv_afterwards(&self) -> Option<bool> {
+    fn mask_afterwards(&self) -> Option<u64> {
         if self.row.handler() != Handler::Sigprocmask || self.args[1] == 0 {
             return None;
         }
         let mut set = [0; 8];
         ProgramMemory.read(Addr(self.args[1]), &mut set).ok()?;
-        let named = u64::from_ne_bytes(set) & 1 << (SIGSEGV - 1) != 0;
+        let (old, set) = (self.thread.signal_mask.load(Relaxed), u64::from_ne_bytes(set));
         match self.args[0] as u32 {
-            SIG_BLOCK if named => Some(true),
-            SIG_UNBLOCK if named => Some(false),
-            SIG_SETMASK => Some(named),
+            SIG_BLOCK => Some(old | set),
+            SIG_UNBLOCK => Some(old & !set),
+            SIG_SETMASK => Some(set),
             _ => None,
         }
     }

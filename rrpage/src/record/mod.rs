@@ -18,7 +18,7 @@ mod memory_change;
 mod output;
 mod thread;
 
-pub use admit::has_fast_path;
+pub use admit::{TRAP_SIGNALS, has_fast_path};
 pub use arena::{Arena, Group, Space};
 pub use baton::{Baton, Holder};
 pub use descriptors::{Class, Descriptors, WatchedFiles};

@@ -55,8 +55,8 @@ pub struct Thread {
     pub declines: AtomicBool,
     /// It rang the doorbell to have the supervisor finish its call.
     pub needs_help: AtomicBool,
-    /// A trap while `SIGSEGV` is blocked unblocks it, and the supervisor must undo that.
-    pub blocks_sigsegv: AtomicBool,
+    /// A trap while its signal is blocked unblocks it, and the supervisor must undo that.
+    pub signal_mask: AtomicU64,
     pub fast_calls: AtomicU64,
     /// For the arguments of syscalls that the supervisor injects.
     pub spare: Handed<[u64; 32]>,

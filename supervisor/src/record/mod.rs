@@ -14,6 +14,7 @@ mod mapping;
 mod model;
 mod recorder;
 mod schedule;
+mod seccomp;
 mod signal;
 mod stats;
 mod syscall;

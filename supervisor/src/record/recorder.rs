@@ -150,6 +150,9 @@ impl Recorder {
         match stop {
             Stop::Seccomp => self.on_syscall(thread)?,
             Stop::SyscallExit => self.on_syscall_exit(thread)?,
+            Stop::Signal(Signal::SIGSYS) if thread.was_dispatched()? => {
+                self.on_dispatched_syscall(thread)?
+            }
             Stop::Signal(_) => self.on_signal(thread, string_end)?,
             Stop::Spawned => self.on_spawn(thread)?,
             Stop::Exec => return self.on_exec(thread),

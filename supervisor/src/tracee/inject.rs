@@ -34,7 +34,12 @@ impl Task {
         self.run_to_syscall(image::DOORBELL_RUNG, prepare)
     }
 
-    /// The same, up to the `syscall` instruction that ends at `end`.
+    /// Takes the task to a [`Stop::Seccomp`], as [`Self::inject`] does, and does nothing else.
+    pub fn ring_doorbell(self) -> io::Result<()> {
+        self.run_to_doorbell(|registers| registers.rip = image::DOORBELL.0).map(drop)
+    }
+
+    /// Like [`Self::run_to_doorbell`], up to the `syscall` instruction that ends at `end`.
     pub fn run_to_syscall(
         self,
         end: Addr,

@@ -24,7 +24,7 @@ impl Recorder {
         let process = Rc::new(Process {
             id: self.new_process_id(),
             pid: task.0,
-            segv_action: Cell::default(),
+            trap_actions: Cell::default(),
             dumpable: Cell::new(true),
         });
         let descriptors = self.slots.descriptors(self.streams.descriptors())?;
@@ -86,7 +86,7 @@ impl Recorder {
         thread.space = self.new_space(thread.task)?;
         self.follow_descriptors_across_exec(thread)?;
         thread.publish_links();
-        thread.process.segv_action.set(thread.process.segv_action.get().without_handler());
+        thread.process.trap_actions.set(thread.process.trap_actions.get().without_handlers());
         thread.process.dumpable.set(true);
         thread.clear_child_tid = Addr::NULL;
         thread.former_groups.clear();
@@ -109,6 +109,7 @@ impl Recorder {
         attach(task, &thread.space, self.slots.file.as_fd())?;
         thread.space.slot.program_break.store(task.stat_field(START_BRK_FIELD)?, Relaxed);
         thread.note_signal_mask()?;
+        self.catch_refused_calls(thread)?;
 
         let (mut arguments, auxv) =
             (fs::read(task.proc_path("cmdline"))?, fs::read(task.proc_path("auxv"))?);

@@ -188,6 +188,7 @@ impl Recorder {
             child.note_signal_mask()?;
             registers.set_syscall_args(args);
             child.rest_with(&registers)?;
+            recorder.catch_refused_calls(child)?;
             recorder.with_baton(child, Next::Proceed)?;
             Ok(Fate::Lives)
         })
@@ -202,12 +203,12 @@ impl Recorder {
         let process = if request.has(CLONE_THREAD) {
             parent.process.clone()
         } else {
-            let action = parent.process.segv_action.get();
+            let action = parent.process.trap_actions.get();
             let cleared = request.flags & CLONE_CLEAR_SIGHAND != 0;
             Rc::new(Process {
                 id: self.new_process_id(),
                 pid: task.0,
-                segv_action: Cell::new(if cleared { action.without_handler() } else { action }),
+                trap_actions: Cell::new(if cleared { action.without_handlers() } else { action }),
                 dumpable: parent.process.dumpable.clone(),
             })
         };

@@ -12,7 +12,7 @@ use trace_format::{Addr, ProcessId, Registers, ThreadId};
 
 use super::{Group, Slot, Space};
 use crate::record::mapping::objects::Object;
-use crate::record::signal::{Deferred, SegvAction};
+use crate::record::signal::{Deferred, TrapActions};
 use crate::record::syscall::Call;
 use crate::tracee::{Resume, Signal, SignalInfo, Task};
 
@@ -23,7 +23,7 @@ pub const UNMOVED: u64 = 0x5a5a_5a5a_ffff_ffff;
 pub struct Process {
     pub id: ProcessId,
     pub pid: i32,
-    pub segv_action: Cell<SegvAction>,
+    pub trap_actions: Cell<TrapActions>,
     /// What the program believes. The supervisor could not read a process that really was not.
     pub dumpable: Cell<bool>,
 }

@@ -39,6 +39,9 @@ impl Recorder {
             thread.undo_interruption(registers)?;
             return Ok(thread.carry_on()?);
         }
+        if thread.is_being_dispatched(&registers)? {
+            return Ok(thread.task.resume(crate::tracee::Resume::Continue)?);
+        }
         if thread.has_not_run(&registers) {
             thread.undo_interruption(registers)?;
             return self.proceed(thread);

@@ -7,5 +7,5 @@ mod forced;
 mod relay;
 
 pub use deferred::Deferred;
-pub use forced::SegvAction;
+pub use forced::{Action, TrapActions};
 pub use relay::{Inherited, Relay};

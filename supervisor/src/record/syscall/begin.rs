@@ -5,14 +5,14 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use anyhow::Result;
 use linux_raw_sys::errno::{EINVAL, ENOSYS, EPERM};
 use linux_raw_sys::prctl::PR_GET_DUMPABLE;
-use rrpage::record::{has_fast_path, kernel_advice};
+use rrpage::record::{TRAP_SIGNALS, has_fast_path, kernel_advice};
 use trace_format::syscalls::{Handler, Wait};
 use trace_format::{Addr, Event, Registers};
 
 use super::Call;
 use crate::record::model::{Next, State, Thread};
 use crate::record::recorder::Recorder;
-use crate::tracee::{Resume, Signal, image};
+use crate::tracee::{Resume, image};
 
 /// What is to become of a call that the thread has entered.
 pub enum Verdict {
@@ -42,17 +42,16 @@ impl Recorder {
             self.stats.count_stop("handoff");
             return Ok(thread.task.resume(Resume::Continue)?);
         }
-        // Only the `syscall` instruction leaves the return address in `rcx`.
-        if registers.rcx != registers.rip {
-            self.stop_recording("the program made a 32-bit or vsyscall system call");
-            return Ok(thread.task.resume(Resume::Continue)?);
-        }
 
         registers.rax = registers.orig_rax;
         if std::mem::take(&mut thread.restarting) {
             self.journal.log_registers(thread, &Registers { rip: registers.rip - 2, ..registers });
         }
         thread.left_handler = false;
+        // Only the `syscall` instruction leaves the return address in `rcx`.
+        if registers.rcx != registers.rip {
+            return self.on_legacy_call(thread, registers);
+        }
         let call = Call::new(registers.rax as u32, &registers);
         let wants_fast_path =
             !thread.slot.declines.load(Relaxed) && has_fast_path(call.row.handler(), &call.args);
@@ -96,12 +95,7 @@ impl Recorder {
 
         match self.judge(thread, &mut call)? {
             Verdict::Run => {}
-            Verdict::Return(result) => {
-                self.unlock_output(thread);
-                self.journal.log(thread, &Event::Return(result));
-                thread.rest_with(&Registers { rax: result as u64, ..call.registers })?;
-                return self.proceed(thread);
-            }
+            Verdict::Return(result) => return self.skip_call(thread, &call.registers, result),
             Verdict::AwaitBaton => return self.with_baton(thread, Next::Begin(call)),
             Verdict::AwaitOutputLock => {
                 self.release_baton(thread);
@@ -128,6 +122,19 @@ impl Recorder {
             thread.task.set_registers(&registers)?;
         }
         self.run_in_kernel(thread, call)
+    }
+
+    /// Ends a call that the thread has entered with `registers`, without the kernel's seeing it.
+    pub fn skip_call(
+        &mut self,
+        thread: &mut Thread,
+        registers: &Registers,
+        result: i64,
+    ) -> Result<()> {
+        self.unlock_output(thread);
+        self.journal.log(thread, &Event::Return(result));
+        thread.rest_with(&Registers { rax: result as u64, ..*registers })?;
+        self.proceed(thread)
     }
 
     fn run_in_kernel(&mut self, thread: &mut Thread, call: Box<Call>) -> Result<()> {
@@ -169,8 +176,8 @@ impl Recorder {
             Handler::Clone => return Ok(call.read_clone_request(thread.task)),
             // The threads that `exec` kills may need the baton to die.
             Handler::Exec => call.wait = Wait::Rarely,
-            Handler::Sigaction if first as u32 == Signal::SIGSEGV.0.into() && second != 0 => {
-                call.segv_action = thread.task.read_value(Addr(second)).ok();
+            Handler::Sigaction if TRAP_SIGNALS.contains(&(first as u32)) && second != 0 => {
+                call.trap_action = thread.task.read_value(Addr(second)).ok();
             }
             Handler::Dumpable if first as u32 == PR_GET_DUMPABLE => {
                 return Ok(Verdict::Return(thread.process.dumpable.get().into()));

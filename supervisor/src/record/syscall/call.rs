@@ -6,10 +6,12 @@ use zerocopy::FromZeros;
 
 use crate::record::lifecycle::spawn::CloneRequest;
 use crate::record::mapping::changes::Target;
-use crate::record::signal::SegvAction;
+use crate::record::signal::Action;
 
 pub struct Call {
     pub number: u32,
+    /// The number by which the program made it, through `int 0x80`.
+    pub i386_number: Option<u32>,
     pub row: &'static Syscall,
     pub args: Args,
     pub wait: Wait,
@@ -24,7 +26,7 @@ pub struct Call {
     pub target: Option<Target>,
     /// What had to be read beforehand, as the call may overwrite it.
     pub clone: Option<CloneRequest>,
-    pub segv_action: Option<SegvAction>,
+    pub trap_action: Option<Action>,
 }
 
 impl Call {
@@ -33,6 +35,7 @@ impl Call {
         let row = syscalls::describe(number, &args);
         Box::new(Self {
             number,
+            i386_number: None,
             row,
             args,
             wait: row.wait(&args),
@@ -43,7 +46,7 @@ impl Call {
             holds_output_lock: false,
             target: None,
             clone: None,
-            segv_action: None,
+            trap_action: None,
         })
     }
 

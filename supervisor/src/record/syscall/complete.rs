@@ -14,6 +14,7 @@ use trace_format::{Addr, Bytes, Event, Registers, Span};
 use super::Call;
 use crate::record::model::{Next, State, Thread, UNMOVED};
 use crate::record::recorder::Recorder;
+use crate::tracee::Signal;
 
 /// The results with which the kernel asks itself to restart a call once signals are dealt with.
 const RESTART_CODES: [i64; 4] = [-512, -513, RESTART_UNLESS_HANDLED, -516];
@@ -64,6 +65,7 @@ impl Recorder {
         }
         thread.restarting = registers.orig_rax as i32 >= 0 && RESTART_CODES.contains(&result);
         if thread.restarting {
+            registers.orig_rax = call.i386_number.map_or(registers.orig_rax, u64::from);
             thread.interrupted_call = Some(call);
         } else {
             call.release_scratch(thread);
@@ -118,9 +120,9 @@ impl Recorder {
                 self.unshare_descriptors(thread)?
             }
             Handler::Sigaction => call
-                .segv_action
+                .trap_action
                 .into_iter()
-                .for_each(|action| thread.process.segv_action.set(action)),
+                .for_each(|action| thread.note_action(Signal(first as u8), action)),
             Handler::SetName => {
                 let name = fs::read(thread.task.proc_path("comm"))?;
                 self.journal.log(thread, &Event::ThreadName(Bytes(name.trim_ascii_end())));

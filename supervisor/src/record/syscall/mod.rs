@@ -4,6 +4,7 @@ mod begin;
 mod call;
 mod complete;
 mod descriptors;
+mod legacy;
 mod output;
 mod scratch;
 mod sites;

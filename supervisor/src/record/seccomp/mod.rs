@@ -1,0 +1,3 @@
+//! Seccomp filters other than the recorder's.
+
+mod inherited;
