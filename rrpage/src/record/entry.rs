@@ -212,8 +212,10 @@ pub(super) mod kernel {
             asm!(
                 "call rr_record_call",
                 inlateout("rax") i64::from(number) => result,
-                in("rdi") args[0], in("rsi") args[1], in("rdx") args[2],
-                in("r10") args[3], in("r8") args[4], in("r9") args[5],
+                in("rdi") args[0], in("rsi") args[1],
+                // The supervisor shortens a timeout in these when it restarts the call.
+                inout("rdx") args[2] => _, inout("r10") args[3] => _,
+                in("r8") args[4], in("r9") args[5],
                 in("r12") thread,
                 lateout("rcx") _, lateout("r11") _,
             );
@@ -263,6 +265,15 @@ pub(super) mod kernel {
         let args = [word.as_ptr() as u64, operation.into(), value.into(), 0, 0, 0];
         // SAFETY: waiting and waking write no memory.
         unsafe { syscall(linux::__NR_futex, args) };
+    }
+
+    /// The monotonic clock, in nanoseconds.
+    pub fn now() -> u64 {
+        let mut time = [0u64; 2];
+        let args = [linux::CLOCK_MONOTONIC.into(), &raw mut time as u64, 0, 0, 0, 0];
+        // SAFETY: the kernel writes one `timespec`, which is two words.
+        unsafe { syscall(linux::__NR_clock_gettime, args) };
+        time[0] * 1_000_000_000 + time[1]
     }
 
     pub fn yield_processor() {

@@ -77,6 +77,10 @@ impl FastCall<'_> {
             kernel_args[2] = kernel_advice(kernel_args[2]);
         }
 
+        if self.row.timeout(&self.args).is_some() {
+            thread.wait_began.store(kernel::now(), Relaxed);
+        }
+
         let mut draft = group.log.draft(thread.id());
         draft.push(&Event::Enter(call));
         thread.commit(&group.log, draft.head()?, Phase::Entered);

@@ -39,6 +39,8 @@ pub struct Thread {
     next_head: AtomicU64,
     pub plan: Handed<Plan>,
     pub break_before_call: AtomicU64,
+    /// On the monotonic clock, in nanoseconds, for a wait that may have to be resumed.
+    pub wait_began: AtomicU64,
 
     pub id: AtomicU32,
     /// Its own place in the arena, and those of its group, address space and descriptor table.

@@ -43,6 +43,7 @@ impl Recorder {
     ) -> Result<()> {
         self.stats.count_stop(if kind == Instruction::Cpuid { "cpuid" } else { "rdtsc" });
         thread.undo_forced_sigsegv()?;
+        thread.left_handler = false;
         let values = emulate(kind, [registers.rax, registers.rbx, registers.rcx, registers.rdx]);
         self.journal.log(thread, &Event::Instruction { kind, address: registers.ip(), values });
         [registers.rax, registers.rbx, registers.rcx, registers.rdx] = values;

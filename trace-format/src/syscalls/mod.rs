@@ -9,7 +9,7 @@ mod table;
 pub use handler::{FileChange, Handler, Wait};
 pub use marshal::{Fault, Memory, Plan, Unprepared, finish, prepare, sent};
 pub use param::{Output, Param};
-pub use row::{Case, Syscall};
+pub use row::{Case, Syscall, Timeout};
 pub use table::{command_name, describe, rows};
 
 /// The six registers that carry a syscall's arguments.

@@ -18,6 +18,7 @@ pub struct Syscall {
     guessed: bool,
     wait: Wait,
     haste: Haste,
+    timeout: Option<Timeout>,
     handler: Handler,
     /// Tried in order. Where no case matches, this row applies.
     choices: &'static [Choice],
@@ -29,6 +30,13 @@ enum Haste {
     Nothing,
     Flag { arg: u8, flag: u16 },
     ZeroTimeout { arg: u8 },
+}
+
+/// The argument that limits a wait which the kernel cannot resume once it has been interrupted.
+#[derive(Clone, Copy, Debug)]
+pub enum Timeout {
+    Milliseconds(u8),
+    Timespec(u8),
 }
 
 /// Other rows, selected by some bits of an argument.
@@ -95,6 +103,15 @@ impl Syscall {
         if hurried { Wait::Rarely } else { self.wait }
     }
 
+    /// `None` also where these arguments ask for no wait or an endless one.
+    #[inline]
+    pub fn timeout(&self, args: &Args) -> Option<Timeout> {
+        self.timeout.filter(|timeout| match *timeout {
+            Timeout::Milliseconds(arg) => args[usize::from(arg)] as i32 > 0,
+            Timeout::Timespec(arg) => args[usize::from(arg)] != 0,
+        })
+    }
+
     /// Whether the kernel can write to the program's memory. If not, there is nothing to marshal.
     #[inline]
     pub fn has_outputs(&self) -> bool {
@@ -140,6 +157,7 @@ pub(super) const UNKNOWN: Syscall = Syscall {
     guessed: false,
     wait: Wait::Never,
     haste: Haste::Nothing,
+    timeout: None,
     handler: Handler::Refuse { errno: ENOSYS, reason: "Backspin does not know it", quiet: false },
     choices: &[],
 };
@@ -194,6 +212,10 @@ impl Syscall {
 
     pub(super) const fn unless_zero(self, arg: u8) -> Self {
         Self { haste: Haste::ZeroTimeout { arg }, ..self }
+    }
+
+    pub(super) const fn within(self, timeout: Timeout) -> Self {
+        Self { timeout: Some(timeout), ..self }
     }
 
     pub(super) const fn by(self, handler: Handler) -> Self {

@@ -185,6 +185,9 @@ impl Recorder {
                 recorder.log_word(child, request.child_tid)?;
             }
             request.restore(task)?;
+            if let Some(mask) = parent.deferred.program_mask() {
+                task.set_signal_mask(mask)?;
+            }
             child.note_signal_mask()?;
             registers.set_syscall_args(args);
             child.rest_with(&registers)?;

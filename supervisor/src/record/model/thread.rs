@@ -13,7 +13,7 @@ use trace_format::{Addr, ProcessId, Registers, ThreadId};
 use super::{Group, Slot, Space};
 use crate::record::mapping::objects::Object;
 use crate::record::signal::{Deferred, TrapActions};
-use crate::record::syscall::Call;
+use crate::record::syscall::{Call, Remainder};
 use crate::tracee::{Resume, Signal, SignalInfo, Task};
 
 /// An `orig_rax` that means "in no syscall", as the kernel reads only its low half. Every entry to
@@ -33,6 +33,8 @@ pub enum State {
     Running,
     /// In the kernel, for a slow call.
     InCall(Box<Call>),
+    /// On its way into the kernel, or in it, for the rest of a write.
+    Remainder(Box<Remainder>),
     /// Stopped until it gets the baton.
     WantsBaton(Next),
     /// Stopped until it gets the lock on the output stream that it writes to.

@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use iced_x86::{Decoder, DecoderOptions};
 use rrpage::layout::IMAGE;
-use trace_format::{Addr, Registers};
+use trace_format::{Addr, Event, Registers};
 
 use crate::record::model::{Next, State, Thread};
 use crate::record::recorder::Recorder;
+use crate::tracee::Resume;
 
 /// Waiting this many times the cost of a point before naming one keeps that to a tenth of run time.
 const WAIT_PER_COST: u32 = 9;
@@ -22,28 +23,34 @@ impl Recorder {
         if job_stopped != was_job_stopped && thread.process.pid == self.root.0 {
             self.relay.follow_job_control(job_stopped);
         }
-        if let State::JobStopped = thread.state {
-            if job_stopped {
+        match thread.take_state() {
+            State::JobStopped if !job_stopped => return self.with_baton(thread, Next::Proceed),
+            State::Remainder(remainder) if job_stopped => {
+                return self.give_up_remainder(thread, *remainder);
+            }
+            state @ (State::JobStopped | State::Remainder(_)) => {
+                thread.state = state;
                 return Ok(thread.carry_on()?);
             }
-            thread.state = State::Running;
-            return self.with_baton(thread, Next::Proceed);
+            _ => {}
         }
 
-        let registers = thread.task.registers()?;
+        let mut registers = thread.task.registers()?;
         if IMAGE.contains(registers.ip()) {
             if job_stopped {
                 // It may hold the baton or an output lock, which other processes need.
                 return self.take_over(thread, registers);
             }
-            thread.undo_interruption(registers)?;
-            return Ok(thread.carry_on()?);
+            return self.resume_undisturbed(thread, registers);
         }
         if thread.is_being_dispatched(&registers)? {
             return Ok(thread.task.resume(crate::tracee::Resume::Continue)?);
         }
         if thread.has_not_run(&registers) {
-            thread.undo_interruption(registers)?;
+            if !job_stopped && thread.restart_if_interrupted(&mut registers) {
+                thread.restarting = true;
+                thread.task.set_registers(&registers)?;
+            }
             return self.proceed(thread);
         }
         let baton = &thread.group.baton;
@@ -60,11 +67,11 @@ impl Recorder {
         let in_stub = thread.space.layout.borrow().sites.is_stub(registers.ip());
         if in_stub || thread.trap_after_string_instruction(registers.ip()) {
             // Even under job control: these few instructions are the way to a place to stop.
-            return Ok(thread.task.resume(crate::tracee::Resume::Continue)?);
+            return Ok(thread.task.resume(Resume::Continue)?);
         }
         let (started, quiet) = (Instant::now(), thread.group.quiet_for().as_nanos() as u64);
         let space = thread.space.clone();
-        let mut log = |event: &trace_format::Event| self.journal.log(thread, event);
+        let mut log = |event: &Event| self.journal.log(thread, event);
         space.namer.borrow_mut().name(thread.task, &space.memory, quiet, &mut log)?;
         space.point_cost.set(started.elapsed());
         self.stats.points += 1;

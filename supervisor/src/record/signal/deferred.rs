@@ -26,9 +26,8 @@ pub struct Deferred {
     signals: VecDeque<SignalInfo>,
     /// When a point is named for them.
     deadline: Option<Instant>,
-    /// They wait until the deadline even if the thread comes to rest before.
+    /// They wait for the deadline, and for the thread to get somewhere, even if it is at rest.
     in_no_hurry: bool,
-    /// The thread's own signal mask, while it has another.
     program_mask: Option<u64>,
     carrier_sent: bool,
 }
@@ -38,22 +37,9 @@ impl Deferred {
         self.deadline.filter(|_| !self.carrier_sent)
     }
 
-    pub fn hides_mask(&self) -> bool {
-        self.program_mask.is_some()
-    }
-
-    fn is_due(&self) -> bool {
-        self.deadline.is_some_and(|deadline| !self.in_no_hurry || deadline <= Instant::now())
-    }
-
-    /// Whether the signals are to be delivered before this call.
-    pub fn go_before(&mut self, call: &Call) -> bool {
-        let indifferent = matches!(
-            call.row.handler(),
-            Handler::Plain | Handler::ChangeFile { .. } | Handler::Wake
-        ) && call.wait != Wait::Always;
-        self.in_no_hurry &= indifferent;
-        self.is_due()
+    /// The thread's own signal mask, while it has another.
+    pub fn program_mask(&self) -> Option<u64> {
+        self.program_mask
     }
 }
 
@@ -66,9 +52,33 @@ impl Thread {
         from_timer && self.left_handler
     }
 
+    fn signals_are_due(&self) -> bool {
+        let Some(deadline) = self.deferred.deadline else { return false };
+        !self.deferred.in_no_hurry || (!self.left_handler && deadline <= Instant::now())
+    }
+
+    /// Whether deferred signals are to be delivered before this call. If not, it may be made.
+    pub fn signals_go_before(&mut self, call: &Call) -> io::Result<bool> {
+        if self.signals_are_due() {
+            return Ok(true);
+        }
+        let uses_mask =
+            matches!(call.row.handler(), Handler::Sigprocmask | Handler::Sigreturn | Handler::Exec)
+                || matches!(call.wait, Wait::Always | Wait::UntilReadable);
+        if uses_mask {
+            self.restore_signal_mask()?;
+        }
+        Ok(false)
+    }
+
     pub fn defer(&mut self, info: SignalInfo, in_no_hurry: bool, now: Instant) -> io::Result<()> {
         let deadline = now + self.patience(LEAST_WAIT);
-        self.deferred.signals.push_back(info);
+        // Ticks of one timer merge, as they do while they are pending in the kernel.
+        if !(in_no_hurry
+            && self.deferred.signals.iter().any(|other| other.signal() == info.signal()))
+        {
+            self.deferred.signals.push_back(info);
+        }
         self.deferred.deadline.get_or_insert(deadline);
         self.deferred.in_no_hurry = in_no_hurry;
         self.hold_signals_if_deferred()
@@ -92,7 +102,8 @@ impl Thread {
 
     /// Makes a thread at rest stop for its next deferred signal as soon as it is resumed.
     pub fn fetch_deferred_signal(&mut self) -> io::Result<()> {
-        if self.deferred.is_due() && !self.deferred.carrier_sent {
+        self.hold_signals_if_deferred()?;
+        if self.signals_are_due() && !self.deferred.carrier_sent {
             self.deferred.carrier_sent = true;
             self.task.set_signal_mask(!CARRIER.bit())?;
             self.task.send(CARRIER)?;

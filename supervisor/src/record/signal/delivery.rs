@@ -26,6 +26,16 @@ impl Recorder {
             }
             // There was no room for the frame.
             State::EnteringHandler(_) => true,
+            State::Remainder(remainder) => {
+                let disposition = Disposition::of(info.signal(), thread.task)?;
+                if disposition == Disposition::Ignore {
+                    thread.state = State::Remainder(remainder);
+                    return Ok(thread.task.resume(Resume::Continue)?);
+                }
+                self.relay.note_arrival(&info);
+                thread.arrived = Some(info);
+                return self.give_up_remainder(thread, *remainder);
+            }
             _ => thread.has_not_run(&registers),
         };
         if info.is_fault() && !at_rest {
@@ -38,10 +48,7 @@ impl Recorder {
         }
         self.relay.note_arrival(&info);
         match Disposition::of(info.signal(), thread.task)? {
-            Disposition::Ignore => {
-                thread.undo_interruption(registers)?;
-                Ok(thread.task.resume(Resume::Continue)?)
-            }
+            Disposition::Ignore => self.resume_undisturbed(thread, registers),
             Disposition::Stop => Ok(thread.task.resume_with(Resume::Continue, info.signal())?),
             Disposition::Handle | Disposition::Kill if IMAGE.contains(registers.ip()) => {
                 thread.arrived = Some(info);
@@ -142,7 +149,6 @@ impl Recorder {
         self.journal.log_all_registers(thread, &registers)?;
         thread.note_handler_entry(signal)?;
         thread.rest_with(&registers.normalized())?;
-        thread.hold_signals_if_deferred()?;
         self.proceed(thread)
     }
 }

@@ -32,6 +32,9 @@ impl Verdict {
 
 impl Recorder {
     pub fn on_syscall(&mut self, thread: &mut Thread) -> Result<()> {
+        if let State::Remainder(_) = thread.state {
+            return Ok(thread.task.resume(Resume::ToSyscallExit)?);
+        }
         let mut registers = thread.task.registers()?;
         if registers.ip() == image::DOORBELL_RUNG {
             if thread.slot.needs_help.swap(false, SeqCst) {
@@ -44,15 +47,17 @@ impl Recorder {
         }
 
         registers.rax = registers.orig_rax;
-        if std::mem::take(&mut thread.restarting) {
+        let restarted = std::mem::take(&mut thread.restarting);
+        if restarted {
             self.journal.log_registers(thread, &Registers { rip: registers.rip - 2, ..registers });
         }
-        thread.left_handler = false;
         // Only the `syscall` instruction leaves the return address in `rcx`.
         if registers.rcx != registers.rip {
+            thread.left_handler = false;
             return self.on_legacy_call(thread, registers);
         }
-        let call = Call::new(registers.rax as u32, &registers);
+        let mut call = Call::new(registers.rax as u32, &registers);
+        call.restarted = restarted;
         let wants_fast_path =
             !thread.slot.declines.load(Relaxed) && has_fast_path(call.row.handler(), &call.args);
         if wants_fast_path && self.reroute_site(thread, registers.ip() - 2)? {
@@ -67,7 +72,9 @@ impl Recorder {
         self.journal.recycle(&thread.group);
         self.journal.log(thread, &call.enter_event());
         self.log_checksum(thread)?;
-        if thread.deferred.go_before(&call) {
+        let signals_go_first = thread.signals_go_before(&call)?;
+        thread.left_handler = false;
+        if signals_go_first {
             return self.rewind(thread, registers);
         }
         self.begin(thread, call)
@@ -108,6 +115,7 @@ impl Recorder {
         }
 
         let mut kernel_args = call.prepare(thread);
+        thread.keep_deadline(&call, call.restarted, &mut kernel_args)?;
         match call.row.handler() {
             Handler::Madvise => kernel_args[2] = kernel_advice(kernel_args[2]),
             Handler::Clone => call
@@ -213,10 +221,10 @@ impl Recorder {
 
     /// Tells `rrpage` whether this thread may use the fast path.
     pub fn update_fast_path(&self, thread: &Thread) {
-        thread
-            .slot
-            .declines
-            .store(self.options.no_syscall_buffer || thread.deferred.hides_mask(), SeqCst);
+        thread.slot.declines.store(
+            self.options.no_syscall_buffer || thread.deferred.program_mask().is_some(),
+            SeqCst,
+        );
     }
 
     pub fn log_checksum(&mut self, thread: &Thread) -> Result<()> {

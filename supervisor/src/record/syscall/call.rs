@@ -17,6 +17,8 @@ pub struct Call {
     pub wait: Wait,
     /// The program's registers, just after its `syscall` instruction.
     pub registers: Registers,
+    /// The kernel has restarted it.
+    pub restarted: bool,
     pub plan: Plan,
     pub large_scratch: Option<Span>,
     /// The recorder's stream that it writes to.
@@ -40,6 +42,7 @@ impl Call {
             args,
             wait: row.wait(&args),
             registers: *registers,
+            restarted: false,
             plan: Plan::new_zeroed(),
             large_scratch: None,
             output: None,

@@ -1,37 +1,34 @@
 //! From the kernel's finishing a syscall to the program's going on.
 
+use std::fs;
 use std::sync::atomic::Ordering::Relaxed;
-use std::{fs, io};
 
 use anyhow::{Result, bail};
-use linux_raw_sys::errno::EINTR;
-use linux_raw_sys::general::{__NR_close, CLONE_FILES, MADV_WIPEONFORK};
-use rrpage::layout::IMAGE;
+use linux_raw_sys::general::{CLONE_FILES, MADV_WIPEONFORK};
 use rrpage::record::memory_change;
 use trace_format::syscalls::Handler;
 use trace_format::{Addr, Bytes, Event, Registers, Span};
 
 use super::Call;
-use crate::record::model::{Next, State, Thread, UNMOVED};
+use super::disturbed::{RESTART_CODES, was_interrupted};
+use crate::record::model::{State, Thread, UNMOVED};
 use crate::record::recorder::Recorder;
 use crate::tracee::Signal;
 
-/// The results with which the kernel asks itself to restart a call once signals are dealt with.
-const RESTART_CODES: [i64; 4] = [-512, -513, RESTART_UNLESS_HANDLED, -516];
-const RESTART_UNLESS_HANDLED: i64 = -514;
-
 impl Recorder {
     pub fn on_syscall_exit(&mut self, thread: &mut Thread) -> Result<()> {
-        let State::InCall(call) = thread.take_state() else {
-            bail!("a syscall ended that had not begun")
+        let call = match thread.take_state() {
+            State::InCall(call) => call,
+            State::Remainder(remainder) => return self.on_remainder_written(thread, *remainder),
+            _ => bail!("a syscall ended that had not begun"),
         };
         self.stats.count_stop(call.row.name());
         let mut registers = thread.task.registers()?;
         // This stop takes the place of the one that an interrupt asked for.
-        if std::mem::take(&mut thread.interrupt_sent) && was_interrupted(&registers) {
-            registers.rax = RESTART_UNLESS_HANDLED as u64;
+        if thread.interrupt_sent && was_interrupted(&registers) {
+            thread.restart_if_interrupted(&mut registers);
         }
-        self.with_baton(thread, Next::Complete(call, Box::new(registers)))
+        self.conclude(thread, call, registers)
     }
 
     /// Logs a call that the kernel has finished, for a thread that has the baton.
@@ -131,24 +128,4 @@ impl Recorder {
         }
         Ok(())
     }
-}
-
-impl Thread {
-    /// A few calls fail with `EINTR` whenever the thread stops, though natively it would not have:
-    /// for an ignored signal, or for the clock. This makes the kernel restart them.
-    pub fn undo_interruption(&mut self, mut registers: Registers) -> io::Result<()> {
-        self.interrupt_sent = false;
-        if was_interrupted(&registers) {
-            registers.rax = RESTART_UNLESS_HANDLED as u64;
-            self.restarting = !IMAGE.contains(registers.ip());
-            self.task.set_registers(&registers)?;
-        }
-        Ok(())
-    }
-}
-
-fn was_interrupted(registers: &Registers) -> bool {
-    // An interrupted `close` has closed the descriptor all the same.
-    let repeatable = registers.orig_rax as i32 >= 0 && registers.orig_rax as u32 != __NR_close;
-    repeatable && registers.rax as i64 == -i64::from(EINTR)
 }

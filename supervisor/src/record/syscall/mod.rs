@@ -4,6 +4,7 @@ mod begin;
 mod call;
 mod complete;
 mod descriptors;
+mod disturbed;
 mod legacy;
 mod output;
 mod scratch;
@@ -12,6 +13,7 @@ mod take_over;
 
 pub use begin::Verdict;
 pub use call::Call;
+pub use disturbed::Remainder;
 pub use output::Streams;
 pub use scratch::{LargeScratch, writable_start};
 pub use sites::Sites;

@@ -63,7 +63,7 @@ impl Recorder {
                     registers.orig_rax = live.orig_rax;
                 }
                 registers.rax = result;
-                self.with_baton(thread, Next::Complete(call, Box::new(registers)))
+                self.conclude(thread, call, registers)
             }
             Phase::Done => {
                 thread.rest_with(&Registers { rax: result, ..registers })?;

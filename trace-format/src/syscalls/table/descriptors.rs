@@ -84,9 +84,9 @@ pub const ROWS: &[Syscall] = &[
     instant(epoll_create, &[Int]),
     instant(epoll_create1, &[Flags]),
     call(epoll_ctl, &[Fd, Int, Fd, Pointer]),
-    reading(epoll_wait, &[Fd, EVENTS, Int, Int]).unless_zero(3),
-    reading(epoll_pwait, &[Fd, EVENTS, Int, Int, Pointer, Size]).unless_zero(3),
-    reading(epoll_pwait2, &[Fd, EVENTS, Int, Pointer, Pointer, Size]),
+    reading(epoll_wait, &[Fd, EVENTS, Int, Int]).unless_zero(3).within(Milliseconds(3)),
+    reading(epoll_pwait, &[Fd, EVENTS, Int, Int, Pointer, Size]).unless_zero(3).within(Milliseconds(3)),
+    reading(epoll_pwait2, &[Fd, EVENTS, Int, Pointer, Pointer, Size]).within(Timespec(3)),
     absent(epoll_ctl_old),
     absent(epoll_wait_old),
 

@@ -33,7 +33,7 @@ pub const ROWS: &[Syscall] = &[
     call(shmctl, &[Int, Command, Pointer]).only(EINVAL, &[SHMCTL]),
     instant(semget, &[Flags, Int, Mode]),
     blocking(semop, &[Int, Pointer, Unsigned]),
-    blocking(semtimedop, &[Int, Pointer, Unsigned, Pointer]),
+    blocking(semtimedop, &[Int, Pointer, Unsigned, Pointer]).within(Timespec(3)),
     call(semctl, &[Int, Int, Command, Pointer]).only(EINVAL, &[SEMCTL]),
     instant(msgget, &[Flags, Mode]),
     call(msgsnd, &[Int, Pointer, Size, Flags]),

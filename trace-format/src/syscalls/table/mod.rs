@@ -19,7 +19,7 @@ mod vocabulary {
     pub(super) use syscalls::Sysno::*;
 
     pub(super) use crate::syscalls::param::{Param::*, *};
-    pub(super) use crate::syscalls::row::*;
+    pub(super) use crate::syscalls::row::{Timeout::*, *};
     pub(super) use crate::syscalls::{FileChange, Handler, Wait};
 }
 

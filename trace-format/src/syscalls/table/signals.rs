@@ -17,7 +17,7 @@ pub const ROWS: &[Syscall] = &[
 
     blocking(pause, &[]),
     blocking(rt_sigsuspend, &[Pointer, Size]),
-    blocking(rt_sigtimedwait, &[Pointer, INFO, Pointer, Size]),
+    blocking(rt_sigtimedwait, &[Pointer, INFO, Pointer, Size]).within(Timespec(2)),
     blocking(restart_syscall, &[]).by(Handler::RestartSyscall),
 
     instant(kill, &[Int, Signal]),

@@ -1,0 +1,99 @@
+//! Seeded programs that mix threads, signals, spins, mappings and syscalls.
+
+use std::fmt::Write;
+use std::hint::black_box;
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::{env, panic, thread};
+
+use fastrand::Rng;
+
+use crate::harness::Sandbox;
+
+const PARTS: &str = include_str!("guests/mixture.h");
+
+fn program(rng: &mut Rng) -> String {
+    let steps = PARTS.lines().filter_map(|line| line.strip_prefix("#define ")?.split_once("(n)"));
+    let steps: Vec<_> = steps.map(|(name, _)| name).collect();
+    let mut source = String::from("#include \"mixture.h\"\n");
+    let threads = rng.usize(1..=4);
+    for thread in 0..threads {
+        writeln!(source, "static void *body{thread}(void *unused) {{").unwrap();
+        writeln!(source, "for (int lap = 0; lap < {}; lap++) {{", rng.u32(1..=3)).unwrap();
+        for _ in 0..rng.usize(3..10) {
+            writeln!(source, "{}({})", rng.choice(&steps).unwrap(), rng.u32(1..1000)).unwrap();
+        }
+        source += "} report(); return NULL; }\n";
+    }
+    let flags = rng.choice(["0", "SA_RESTART"]).unwrap();
+    let period = rng.choice([0, 300, 2000, 7000]).unwrap();
+    writeln!(source, "int main(void) {{ set_up({flags}, {period});").unwrap();
+    for thread in 1..threads {
+        writeln!(source, "pthread_t thread{thread} = start_thread(body{thread}, NULL);").unwrap();
+    }
+    source += "body0(NULL);\n";
+    // The others may also be left to die with the process.
+    for thread in (1..threads).filter(|_| rng.u32(..6) != 0) {
+        writeln!(source, "join_thread(thread{thread});").unwrap();
+    }
+    source + "report(); }\n"
+}
+
+fn record_and_replay(seed: u64, recordings: u64) {
+    let (rng, sandbox) = (&mut Rng::with_seed(seed), Sandbox::new());
+    sandbox.add_file("guest.h");
+    sandbox.add_file("mixture.h");
+    sandbox.write("mixture.c", program(rng));
+    let flags = rng.choice(["-O0", "-O2", "-O2 -static", "-O1 -no-pie"]).unwrap();
+    sandbox.shell(&format!("cc -w -pthread {flags} mixture.c -o mixture"));
+    for _ in 0..recordings {
+        let mut options = vec!["--checksum"];
+        options.extend((rng.u32(..4) == 0).then_some("-n"));
+        options.extend((rng.u32(..4) == 0).then_some("--dirty-pages=hash"));
+        let recorded = sandbox.record(&options, &["./mixture"]).succeeds();
+        assert!(recorded.stderr.is_empty(), "{recorded}");
+        sandbox.replay().succeeds().prints_the_same_as(&recorded);
+    }
+}
+
+/// Tries every seed, and then fails with those that failed.
+fn check(seeds: Range<u64>, recordings_each: u64, jobs: usize) {
+    let next = AtomicU64::new(seeds.start);
+    let job = || -> Vec<u64> {
+        let taken = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
+        let fails =
+            |seed: &u64| panic::catch_unwind(|| record_and_replay(*seed, recordings_each)).is_err();
+        taken.take_while(|seed| seeds.contains(seed)).filter(fails).collect()
+    };
+    let failed: Vec<_> = thread::scope(|scope| {
+        let jobs: Vec<_> = (0..jobs).map(|_| scope.spawn(job)).collect();
+        jobs.into_iter().flat_map(|job| job.join().unwrap()).collect()
+    });
+    assert!(failed.is_empty(), "these seeds failed: {failed:?}");
+}
+
+#[test]
+fn generated_programs_replay() {
+    check(0..16, 2, 1);
+}
+
+/// `SOAK_SEEDS=FIRST..END` chooses other programs.
+#[test]
+#[ignore = "the soak takes several minutes"]
+fn soak() {
+    const RECORDINGS_EACH: u64 = 5;
+    let seeds = env::var("SOAK_SEEDS").unwrap_or("1000..1400".into());
+    let (first, end) = seeds.split_once("..").unwrap();
+    let seeds = first.parse().unwrap()..end.parse().unwrap();
+    let done = AtomicBool::new(false);
+    let outcome = thread::scope(|scope| {
+        scope.spawn(|| while !black_box(&done).load(Relaxed) {});
+        let jobs = thread::available_parallelism().map_or(1, usize::from) + 1;
+        let outcome = panic::catch_unwind(|| check(seeds.clone(), RECORDINGS_EACH, jobs));
+        done.store(true, Relaxed);
+        outcome
+    });
+    assert!(outcome.is_ok());
+    println!("{} recordings replayed", (seeds.end - seeds.start) * RECORDINGS_EACH);
+}
