@@ -72,7 +72,8 @@ impl Thread {
 
     pub fn undo_forced(&self, signal: Signal) -> io::Result<()> {
         let action = self.trap_action(signal);
-        let held_back = self.deferred.hides_mask() && signal.bit() & Signal::FAULTS == 0;
+        let held_back =
+            self.deferred.program_mask().is_some() && signal.bit() & Signal::FAULTS == 0;
         let blocked = self.blocks(signal) || held_back;
         if blocked {
             self.task.set_signal_mask(self.task.signal_mask()? | signal.bit())?;

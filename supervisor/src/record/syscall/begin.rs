@@ -53,7 +53,6 @@ impl Recorder {
         }
         // Only the `syscall` instruction leaves the return address in `rcx`.
         if registers.rcx != registers.rip {
-            thread.left_handler = false;
             return self.on_legacy_call(thread, registers);
         }
         let mut call = Call::new(registers.rax as u32, &registers);

@@ -57,7 +57,9 @@ impl Recorder {
         translated.set_syscall_args(i386_args(&registers));
         let mut call = Call::new(equivalent.id() as u32, &translated);
         (call.registers, call.i386_number) = (program, Some(number));
-        if thread.deferred.go_before(&call) {
+        let signals_go_first = thread.signals_go_before(&call)?;
+        thread.left_handler = false;
+        if signals_go_first {
             return self.rewind(thread, registers);
         }
         thread.task.ring_doorbell()?;
