@@ -21,6 +21,7 @@ enum Found {
     At(Moment, StopReason),
     /// Somewhere in the stretch that ends in this event.
     InStretch(u64),
+    /// By this event, or by another process from this event on.
     Effect(u64, StopReason),
 }
 
@@ -134,8 +135,9 @@ impl Run<'_> {
         let (mut found, mut hits) = (None, 0);
         while self.now().index < end {
             let (before, is_stop) = (self.now().index, self.next_event()?.event().is_stop());
+            let is_ours = self.is_ours();
             let Some(reason) = self.advance(traps, end)? else { continue };
-            if is_stop {
+            if is_stop && is_ours {
                 found = Some(Found::InStretch(self.now().index));
                 self.run_to_event(self.now().index + 1)?;
             } else {

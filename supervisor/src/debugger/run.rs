@@ -84,16 +84,38 @@ impl Run<'_> {
     /// Makes some progress towards the event at `horizon`, as fast as the traps allow.
     ///
     /// A hit by an effect comes back after that effect; it is then the only event that was played.
+    /// A change that another process or a write to a file makes is seen only by its result.
     pub fn advance(&mut self, traps: &Traps, horizon: u64) -> Result<Option<StopReason>> {
         self.prepare()?;
         let entry = self.next_event()?;
         let event = entry.event();
-        let traps = if self.is_ours() { traps } else { Traps::NONE };
+        if self.is_ours()
+            && !matches!(event, Event::ObjectWrite { .. } | Event::ObjectResize { .. })
+        {
+            return self.advance_from(&event, traps, horizon);
+        }
+        let before = self.watched_values(traps);
+        self.advance_from(&event, Traps::NONE, horizon)?;
+        Ok(traps.changed_between(&before, &self.watched_values(traps)).map(StopReason::Watchpoint))
+    }
+
+    fn watched_values(&self, traps: &Traps) -> Vec<Vec<u8>> {
+        let state = &self.replayer.state;
+        let thread = state.threads_of(self.process).next();
+        thread.map_or(Vec::new(), |(_, it)| traps.values(state.spaces[&it.space].view().task()))
+    }
+
+    fn advance_from(
+        &mut self,
+        event: &Event,
+        traps: &Traps,
+        horizon: u64,
+    ) -> Result<Option<StopReason>> {
         if !event.is_stop() {
             // It may change the very code that would hold an `int3`, so no thread runs after it.
             let horizon = if traps.is_empty() { horizon } else { 0 };
             self.play(traps, horizon, None, &Planted::default())?;
-            return Ok(traps.changed_by(&event).map(StopReason::Watchpoint));
+            return Ok(traps.changed_by(event).map(StopReason::Watchpoint));
         }
         let (_, space) = self.replayer.current()?;
         let task = space.host()?.task();

@@ -20,6 +20,9 @@ const MIN_INTERVAL: Duration = Duration::from_millis(40);
 /// the `fork`; the page faults that follow it come to several times as much.
 const INTERVAL_PER_COST: u32 = 40;
 
+/// Checkpoints are given up to keep one part in this many of the machine's memory available.
+const SPARE_MEMORY_SHARE: u64 = 8;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Moment {
     /// The index of the next event.
@@ -143,6 +146,10 @@ impl Timeline {
                 self.checkpoints.remove(middle);
             }
         }
+        // Each may hold a copy of all that the program writes, and the oldest share the least.
+        while self.checkpoints.len() > 2 && is_memory_short() == Some(true) {
+            self.checkpoints.remove(1);
+        }
     }
 
     /// Goes back to the latest checkpoint that is not after `moment`.
@@ -156,4 +163,10 @@ impl Timeline {
     fn latest(&self) -> &Checkpoint {
         self.checkpoints.last().expect("the first is never dropped")
     }
+}
+
+fn is_memory_short() -> Option<bool> {
+    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let field = |name| text.split_once(name)?.1.split_whitespace().next()?.parse::<u64>().ok();
+    Some(field("MemAvailable:")? < field("MemTotal:")? / SPARE_MEMORY_SHARE)
 }

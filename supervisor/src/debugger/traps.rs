@@ -68,6 +68,19 @@ impl Traps {
             })
     }
 
+    /// What each watchpoint's memory holds.
+    pub fn values(&self, task: Task) -> Vec<Vec<u8>> {
+        self.watchpoints.iter().map(|watchpoint| value(task, watchpoint)).collect()
+    }
+
+    /// The watchpoint that a change of [`Self::values`] sets off.
+    pub fn changed_between(&self, before: &[Vec<u8>], after: &[Vec<u8>]) -> Option<Watchpoint> {
+        let mut all = self.watchpoints.iter().zip(before.iter().zip(after));
+        let changed =
+            all.find(|(it, (before, after))| it.access != Access::Read && before != after);
+        changed.map(|(watchpoint, _)| *watchpoint)
+    }
+
     /// The watchpoint that an effect sets off, by changing its memory.
     pub fn changed_by(&self, event: &Event) -> Option<Watchpoint> {
         let changed = match *event {
@@ -127,7 +140,7 @@ pub struct Armed<'a> {
 
 impl<'a> Armed<'a> {
     pub fn new(traps: &'a Traps, task: Task) -> io::Result<Self> {
-        let values = traps.watchpoints.iter().map(|watchpoint| value(task, watchpoint)).collect();
+        let values = traps.values(task);
         let mut control = 0;
         for (register, (piece, owner)) in traps.registers().enumerate() {
             let access = if traps.watchpoints[owner].access == Access::Write { 0b01 } else { 0b11 };

@@ -159,6 +159,8 @@ impl Journal {
 
     /// Returns the size of the trace.
     pub fn finish(mut self) -> u64 {
+        // With this, replay can tell how long any stretch may take.
+        self.append(&Event::Clock(self.began.elapsed().as_nanos() as u64));
         self.append(&Event::End { early: None });
         self.writer.finish().unwrap_or_else(|failure| {
             if !self.ended {

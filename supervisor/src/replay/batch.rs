@@ -49,8 +49,8 @@ struct Plan {
     /// By slot, each with the index of its last stop.
     threads: Vec<(ThreadId, Option<u64>)>,
     current: usize,
-    /// In the order in which they are mapped, and whether shared.
-    objects: Vec<(ObjectId, bool)>,
+    /// In the order in which they are mapped.
+    objects: Vec<ObjectId>,
     remapped: Vec<Span>,
     outputs: Vec<(Stream, usize)>,
     output_length: u64,
@@ -105,8 +105,9 @@ impl Plan {
                 {
                     let is_ready = self.events == 0 || state.objects.contains(object);
                     (is_ready && self.objects.len() < Channel::CAPACITY).then_some(())?;
-                    self.objects.push((object, matches!(backing, Backing::Shared { .. })));
+                    self.objects.push(object);
                 }
+                state.objects.expect(event);
                 self.remapped.extend(effects::ranges(event).into_iter().flatten());
             }
             _ => return None,
@@ -174,8 +175,8 @@ impl Replayer {
     }
 
     fn lay_out(&self, task: Task, plan: &Plan, events: &[u8]) -> Result<()> {
-        for &(id, shared) in &plan.objects {
-            self.channel.send(self.state.objects.file(id, shared)?)?;
+        for &id in &plan.objects {
+            self.channel.send(self.state.objects.file(id, false)?)?;
         }
         let control = Control {
             entry: image::REPLAY_ARRIVE.0,

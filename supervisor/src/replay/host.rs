@@ -112,6 +112,10 @@ impl Host {
         )?;
         let child = Child(Task(pid as i32));
         child.0.wait()?;
+        // For the watchdog.
+        child.0.set_signal_mask(!(Signal::FAULTS | Signal::SIGXCPU.bit()))?;
+        let limit = Rlimit { current: Some(1), ..own::getrlimit(Resource::Cpu) };
+        let _ = own::prlimit(own::Pid::from_raw(child.0.0), Resource::Cpu, limit);
         Ok(Self { memory: Memory::open(child.0)?, child })
     }
 

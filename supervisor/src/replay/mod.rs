@@ -18,6 +18,7 @@ mod stops;
 #[cfg(test)]
 mod tests;
 mod threads;
+mod watchdog;
 
 use anyhow::Result;
 
@@ -28,6 +29,7 @@ pub use self::patches::Patches;
 pub use self::replayer::{Replayer, Snapshot};
 pub use self::space::Space;
 pub use self::threads::Thread;
+use self::watchdog::Watchdog;
 use crate::trace::Trace;
 
 /// Replays a whole trace with no debugger.
@@ -35,8 +37,11 @@ pub fn run(trace: &Trace) -> Result<()> {
     let mut replayer = Replayer::new(trace)?;
     let _pinned = replayer.pin();
     replayer.echo = true;
+    let mut watchdog = Watchdog::default();
     while replayer.peek()?.is_some() {
-        replayer.play(&mut Unobserved)?;
+        if replayer.play(&mut watchdog)? == Played::Claimed {
+            watchdog.check(&mut replayer)?;
+        }
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Objects, as the `memfd`s that tasks map.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
@@ -9,13 +9,17 @@ use std::path::Path;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
+use linux_raw_sys::general::PROT_WRITE;
 use rustix::fs::{FallocateFlags, MemfdFlags, SeekFrom, fallocate, memfd_create, seek};
-use trace_format::ObjectId;
+use trace_format::{Backing, Event, ObjectId, Span};
 
 use super::error::senseless;
 use crate::trace::Trace;
 
 const NAME_PREFIX: &str = "backspin-object-";
+
+/// An object with more read-only views than this is simply taken to change.
+const MAX_VIEWS: usize = 256;
 
 /// Clones share the files, whose contents [`Objects::save`] and [`Objects::restore`] look after.
 #[derive(Clone, Default)]
@@ -26,8 +30,10 @@ struct Object {
     path: Rc<[u8]>,
     size: u64,
     stored: bool,
-    /// Whether it may differ from its first contents. A shared mapping makes that so for good.
+    /// Whether it may differ from its first contents. A writable shared mapping makes that so for good.
     changed: Cell<bool>,
+    /// Where any address space has ever had a shared mapping of it that was not writable.
+    views: RefCell<Vec<Span>>,
 }
 
 /// Copies of the objects that may have changed.
@@ -44,7 +50,14 @@ impl Objects {
     ) -> Result<()> {
         ensure!(!self.0.contains_key(&id), senseless(format_args!("object {} comes twice", id.0)));
         let file = memory_file(&format!("{NAME_PREFIX}{}", id.0))?;
-        let object = Object { file, path: path.into(), size, stored, changed: false.into() };
+        let object = Object {
+            file,
+            path: path.into(),
+            size,
+            stored,
+            changed: false.into(),
+            views: RefCell::default(),
+        };
         object.fill(trace, id)?;
         self.0.insert(id, object.into());
         Ok(())
@@ -64,6 +77,33 @@ impl Objects {
         let object = self.0.get(&id).ok_or_else(missing)?;
         object.changed.set(object.changed.get() || to_change);
         Ok(&object.file)
+    }
+
+    /// Notes the objects that the program can write to after an event that changes mappings.
+    pub fn expect(&self, event: &Event) {
+        match *event {
+            Event::Map { range, protection, backing: Backing::Shared { object, .. } } => {
+                let Some(object) = self.0.get(&object) else { return };
+                let mut views = object.views.borrow_mut();
+                if protection & PROT_WRITE != 0 || views.len() == MAX_VIEWS {
+                    object.changed.set(true);
+                } else if !views.contains(&range) {
+                    views.push(range);
+                }
+            }
+            Event::Protect { protection, .. } if protection & PROT_WRITE == 0 => {}
+            Event::Protect { range, .. }
+            | Event::Advise { range, .. }
+            | Event::Remap { from: range, .. } => {
+                // A length of zero asks `mremap` for a second view.
+                let range = Span { length: range.length.max(1), ..range };
+                for object in self.0.values() {
+                    let is_viewed = object.views.borrow().iter().any(|view| view.overlaps(range));
+                    object.changed.set(object.changed.get() || is_viewed);
+                }
+            }
+            _ => {}
+        }
     }
 
     pub fn path(&self, id: ObjectId) -> Option<Rc<[u8]>> {

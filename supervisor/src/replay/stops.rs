@@ -125,7 +125,7 @@ pub fn leave_vsyscall(task: Task, registers: &Registers) -> Result<()> {
     Ok(())
 }
 
-fn describe(stop: &Event) -> String {
+pub fn describe(stop: &Event) -> String {
     match stop {
         Event::Enter(call) => describe_call(call),
         Event::Instruction { kind, address, .. } => format!("{kind:?} at {address}").to_lowercase(),

@@ -162,6 +162,14 @@ fn an_unrecorded_fault_is_a_divergence() {
 }
 
 #[test]
+fn a_thread_that_never_reaches_its_stop_is_a_divergence() {
+    let code = program(true);
+    let jump_to_itself = write(CODE, &[0xeb, 0xfe]);
+    let error = replay(&code, &[jump_to_itself, enter(&code, 0, 0), Event::Clock(1)]).unwrap_err();
+    assert!(error.downcast::<Divergence>().unwrap().found.contains("still running"));
+}
+
+#[test]
 fn senseless_events_are_damage() {
     let code = program(true);
     let bad_registers = Registers { cs: 1, ..Registers::default() };
@@ -184,11 +192,13 @@ fn senseless_events_are_damage() {
 #[test]
 fn a_snapshot_restores_shared_memory() {
     let code = program(true);
+    let backing = Backing::Shared { object: SHARED, offset: 1 << 39 };
     let events = [
         Event::Object { id: SHARED, size: 1 << 40, stored: false, path: Bytes(&[]) },
-        map(DATA, Backing::Shared { object: SHARED, offset: 1 << 39 }),
+        Event::Map { range: DATA, protection: PROT_READ, backing },
         Event::Return(0),
         enter(&code, 0, 0),
+        Event::Protect { range: DATA, protection: PROT_READ | PROT_WRITE },
         write(DATA.start, &[1]),
         Event::ThreadName(Bytes(b"ends a batch")),
         Event::Return(0),
