@@ -3,7 +3,7 @@
 use crate::harness::{PATHS, Run, Sandbox, Scenario};
 
 #[test]
-fn calls_that_an_outer_filter_refuses_replay_without_it() {
+fn calls_that_an_outer_filter_refuses_replay_with_or_without_it() {
     let sandbox = Sandbox::new();
     sandbox.add_guest("refusing", &[]);
     sandbox.add_guest("refused", &[]);
@@ -13,6 +13,7 @@ fn calls_that_an_outer_filter_refuses_replay_without_it() {
         record.args(["backspin", "record"]).args(options).args(["sh", "-c", "./refused"]);
         record.run().succeeds().prints_the_same_as(&native);
         sandbox.replay().succeeds().prints_the_same_as(&native);
+        sandbox.shell("./refusing backspin replay -a").prints_the_same_as(&native);
     }
 }
 

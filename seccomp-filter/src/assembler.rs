@@ -16,6 +16,8 @@ pub enum Field {
     /// Half of the address just after the syscall instruction.
     AddressLow,
     AddressHigh,
+    /// The low half of the first argument.
+    FirstArgument,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -55,6 +57,7 @@ impl Assembler {
         let offset = match field {
             Field::Number => offset_of!(seccomp_data, nr),
             Field::Architecture => offset_of!(seccomp_data, arch),
+            Field::FirstArgument => offset_of!(seccomp_data, args),
             Field::AddressLow => offset_of!(seccomp_data, instruction_pointer),
             Field::AddressHigh => offset_of!(seccomp_data, instruction_pointer) + 4,
         };

@@ -7,6 +7,7 @@ mod assembler;
 
 use linux_raw_sys::errno::EPERM;
 use linux_raw_sys::general as kernel;
+use linux_raw_sys::prctl::PR_SET_SYSCALL_USER_DISPATCH;
 use linux_raw_sys::ptrace::{
     AUDIT_ARCH_X86_64, SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO, SECCOMP_RET_TRACE,
 };
@@ -49,11 +50,15 @@ pub fn record(rr_page: u64) -> Program {
 /// Like [`record`], but even from that page, calls that replay does not need fail with `EPERM`.
 pub fn replay(rr_page: u64) -> Program {
     let mut code = trace_unless_from(rr_page);
-    let allow = code.label();
+    let [allow, refuse] = [code.label(), code.label()];
     code.load(Field::Number);
     for number in REPLAY_CALLS {
         code.jump_if_equal(number, allow);
     }
+    code.jump_unless_equal(kernel::__NR_prctl, refuse);
+    code.load(Field::FirstArgument);
+    code.jump_if_equal(PR_SET_SYSCALL_USER_DISPATCH, allow);
+    code.bind(refuse);
     code.give(SECCOMP_RET_ERRNO | EPERM);
     code.bind(allow);
     code.give(SECCOMP_RET_ALLOW);

@@ -263,3 +263,21 @@ fn ctrl_c_interrupts_a_long_run() {
     let expected = ["SIGINT", "$1 = 1", "done", "Breakpoint 1, "];
     assert!(expected.iter().all(|text| session.stdout.contains(text)), "{session}");
 }
+
+#[test]
+fn a_watchpoint_sees_another_process_change_shared_memory() {
+    debug(
+        &recorded("sharing"),
+        &[
+            &["break wait_for_child"],
+            &["continue"],
+            &["delete"],
+            &["watch -l *shared"],
+            &["continue", "Old value = 0", "New value = 1"],
+            &["continue", "Old value = 1", "New value = 2"],
+            &["continue", "End of the recording"],
+            &["reverse-continue", "Old value = 2", "New value = 1", "main ("],
+            &["reverse-continue", "Old value = 1", "New value = 0"],
+        ],
+    );
+}

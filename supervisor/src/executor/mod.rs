@@ -89,7 +89,8 @@ pub enum Reason {
     Breakpoint,
     /// The probe stopped the thread. From `points::Search::run`: the thread is at the point.
     Probe,
-    /// `rip` is at a `syscall`, `sysenter` or `int 0x80`, which has not run, or is `layout::ENTRY`.
+    /// `rip` is at a `syscall`, `sysenter` or `int 0x80`, which has not run, or is `layout::ENTRY`
+    /// or in the vsyscall page.
     Syscall,
     /// An instruction raised this signal, and the registers are as they would be natively: before
     /// an instruction that faults, which is not counted, and after an `int3`, which is.

@@ -129,10 +129,13 @@ impl Path {
     }
 }
 
+/// Calling into it is a syscall.
+const VSYSCALL_PAGE: Addr = Addr(0xffff_ffff_ff60_0000);
+
 impl Step {
     /// The instruction at `address`, or why no block can hold it.
     pub fn at(source: &mut Source, address: Addr) -> Result<Self, End> {
-        if address == ENTRY {
+        if address == ENTRY || address.page_down() == VSYSCALL_PAGE {
             return Err(End::Syscall(address));
         }
         let fetched = source.fetch(address).ok_or(End::InPlace(address))?;

@@ -52,6 +52,7 @@ struct Plan {
     /// In the order in which they are mapped.
     objects: Vec<ObjectId>,
     remapped: Vec<Span>,
+    vacated: Vec<Span>,
     outputs: Vec<(Stream, usize)>,
     output_length: u64,
     output_time: Option<u64>,
@@ -106,6 +107,9 @@ impl Plan {
                     let is_ready = self.events == 0 || state.objects.contains(object);
                     (is_ready && self.objects.len() < Channel::CAPACITY).then_some(())?;
                     self.objects.push(object);
+                }
+                if let Event::Map { range, .. } | Event::Unmap(range) = *event {
+                    self.vacated.push(range);
                 }
                 state.objects.expect(event);
                 self.remapped.extend(effects::ranges(event).into_iter().flatten());
@@ -236,6 +240,7 @@ impl Replayer {
     fn commit(&mut self, task: Task, plan: &Plan) -> Result<()> {
         let (_, space) = self.current()?;
         plan.remapped.iter().for_each(|span| space.invalidate(*span));
+        plan.vacated.iter().for_each(|span| space.vacate(*span));
         let state = &mut self.state;
         state.cursor.skip(plan.bytes);
         state.index += plan.events;

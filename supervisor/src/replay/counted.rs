@@ -7,6 +7,7 @@ use rrpage::layout::ENTRY;
 use trace_format::{Event, Registers};
 
 use super::Replayer;
+use super::host::KERNEL_SPACE;
 use super::stops::Arrival;
 use crate::executor::{Outcome, Reason, Request};
 use crate::points::{self, DirtyTracking, Namer, PageHashes, Search, SearchError};
@@ -60,7 +61,11 @@ impl Replayer {
             Reason::Fault(signal) => self.complete(&entry.event(), Arrival::Fault(signal))?,
             Reason::Syscall => {
                 let Registers { rip, rcx, .. } = &mut self.current()?.0.registers;
-                *rip = if *rip == ENTRY.0 { *rcx } else { *rip + SYSCALL_LENGTH };
+                if *rip == ENTRY.0 {
+                    *rip = *rcx;
+                } else if *rip < KERNEL_SPACE.0 {
+                    *rip += SYSCALL_LENGTH;
+                }
                 self.complete(&entry.event(), Arrival::Syscall)?;
             }
             _ => bail!("the executor stopped short of an event: {reason:?}"),

@@ -4,10 +4,12 @@ use std::io;
 
 use anyhow::{Context, Result, bail};
 use linux_raw_sys::general::{CLONE_PARENT, SIGCHLD};
+use linux_raw_sys::prctl::{PR_SET_SYSCALL_USER_DISPATCH, PR_SYS_DISPATCH_ON};
 use rrpage::layout::{IMAGE, PRIVATE, RESERVED, RR_PAGE};
 use rrpage::replay::{MEMORY, SOCKET};
 use rustix::process::{self as own, Resource, Rlimit};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::thread::{SecureComputingMode, secure_computing_mode};
 use syscalls::Sysno;
 use trace_format::Addr;
 
@@ -37,6 +39,15 @@ impl Drop for Child {
         }
         let _ = self.0.send(Signal::SIGKILL);
         while !matches!(self.0.wait(), Ok(Stop::Dead(_)) | Err(_)) {}
+    }
+}
+
+/// A container's filter outranks replay's own, so a call that it refuses would make no stop. Syscall
+/// user dispatch, which Linux has from 5.11 on, turns the program's calls into `SIGSYS` before that.
+fn catch_refused_calls(task: Task) {
+    if !matches!(secure_computing_mode(), Ok(SecureComputingMode::Disabled)) {
+        let (option, on) = (PR_SET_SYSCALL_USER_DISPATCH.into(), PR_SYS_DISPATCH_ON.into());
+        let _ = task.inject(Sysno::prctl, &[option, on, IMAGE.start.0, IMAGE.length]);
     }
 }
 
@@ -112,6 +123,7 @@ impl Host {
         )?;
         let child = Child(Task(pid as i32));
         child.0.wait()?;
+        catch_refused_calls(child.0);
         // For the watchdog.
         child.0.set_signal_mask(!(Signal::FAULTS | Signal::SIGXCPU.bit()))?;
         let limit = Rlimit { current: Some(1), ..own::getrlimit(Resource::Cpu) };

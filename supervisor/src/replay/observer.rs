@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use rrpage::layout::IMAGE;
 use trace_format::{Event, Registers};
 
-use crate::tracee::{Resume, SignalInfo, Stop, Task};
+use crate::tracee::{Resume, Signal, SignalInfo, Stop, Task};
 
 pub trait Observer {
     /// Whether the event at `index` may be played along with the one before it.
@@ -40,7 +40,7 @@ pub enum Played {
 
 /// Why a task stopped running.
 pub(super) enum Halt {
-    /// At a syscall that was not made from the RR page.
+    /// Just after a syscall instruction outside the RR page. The call is in `orig_rax`, and not made.
     Syscall,
     Fault(SignalInfo),
     /// Interrupted while in `rrpage`.
@@ -68,6 +68,7 @@ pub(super) fn run(task: Task, observer: &mut dyn Observer) -> Result<(Halt, Regi
             _ if !in_rrpage && observer.claims(task, stop, &mut registers)? => Halt::Claimed,
             Stop::Signal(_) => match task.signal_info()? {
                 info if info.is_fault() => Halt::Fault(info),
+                info if info.signal() == Signal::SIGSYS && info.code() > 0 => Halt::Syscall,
                 _ => continue,
             },
             _ => continue,

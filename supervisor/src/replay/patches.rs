@@ -63,6 +63,16 @@ impl Patches {
         self.sites.insert(address, patch.into());
     }
 
+    pub fn has_stub_in(&self, span: Span) -> bool {
+        self.stubs.range(span.start..span.end()).next().is_some()
+    }
+
+    /// Other code may come to lie there.
+    pub fn forget_stubs_in(&mut self, span: Span) {
+        self.stubs.retain(|stub, _| !span.contains(*stub));
+        self.sites.retain(|_, patch| patch.stub.is_none_or(|stub| !span.contains(stub.start)));
+    }
+
     /// The program's own instruction that the one at `address` is, or stands for.
     pub fn origin(&self, address: Addr) -> Addr {
         self.try_origin(address).unwrap_or(address)

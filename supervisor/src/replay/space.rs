@@ -44,6 +44,13 @@ impl Space {
         self.executor.invalidate(span);
     }
 
+    /// Notes that what was mapped at `span` is gone.
+    pub(super) fn vacate(&mut self, span: Span) {
+        if self.patches.has_stub_in(span) {
+            Rc::make_mut(&mut self.patches).forget_stubs_in(span);
+        }
+    }
+
     /// What a counted run needs.
     pub(super) fn parts(&mut self) -> Result<(&Host, &mut Executor, &Patches)> {
         self.host()?;
