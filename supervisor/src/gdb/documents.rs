@@ -16,6 +16,8 @@ pub fn read(inferior: &mut Inferior, object: &[u8], annex: &[u8]) -> Option<Vec<
         b"features" => inferior.register_table.description(str::from_utf8(annex).ok()?)?.into(),
         b"auxv" => inferior.debugger.auxv(),
         b"exec-file" => inferior.files.announce_executable(&inferior.debugger),
+        // Where the loader was run as the program, gdb finds its list by a symbol.
+        b"libraries-svr4" if Loader(&mut inferior.debugger).interpreter().is_none() => return None,
         b"libraries-svr4" => libraries(inferior).into(),
         b"threads" => threads(inferior).into(),
         b"siginfo" => match inferior.stop.reason {
