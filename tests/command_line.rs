@@ -105,3 +105,29 @@ fn a_path_that_is_no_trace_is_explained() {
         }
     }
 }
+
+#[test]
+fn closed_streams_and_ignored_signals_are_inherited() {
+    let script = r#"probe='grep SigIgn /proc/self/status >>$0; for n in 0 1 2; do
+            if test -e /proc/$$/fd/$n; then echo open $n >>$0; fi; done'
+        sh -c "$probe" native <&- 2>&-; backspin record sh -c "$probe" recorded <&- 2>&-
+        trap '' PIPE
+        sh -c "$probe" native >&-; backspin record sh -c "$probe" recorded >&-
+        diff native recorded; backspin replay -a"#;
+    Sandbox::new().shell(script);
+}
+
+#[test]
+fn arguments_need_not_be_text() {
+    let script = r#"name=$(printf 'e\377'); cp /bin/echo "$name"
+        backspin record "./$name" "$name"; backspin replay -a "$name-0""#;
+    assert_eq!(Sandbox::new().shell(script).stdout, "e\\xff\ne\\xff\n");
+}
+
+#[test]
+fn concurrent_recordings_each_get_a_trace() {
+    let script = "for n in 1 2 3 4 5 6; do backspin record echo $n >/dev/null & done; wait
+        backspin replay -a >/dev/null; cd .local/share/backspin; ls | wc -l
+        for n in 0 1 2 3 4 5; do backspin replay -a echo-$n; done | sort";
+    assert_eq!(Sandbox::new().shell(script).stdout, "7\n1\n2\n3\n4\n5\n6\n");
+}

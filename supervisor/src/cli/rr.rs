@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 
 use clap::{Arg, ArgAction, Command};
 
-/// Tools choose their arguments and their dialect of the protocol by this first line.
-const VERSION: &str = concat!("version 5.9.0\nBackspin ", env!("CARGO_PKG_VERSION"));
+/// Tools choose their arguments and their dialect of the protocol by this. Delve fails to parse it
+/// if anything follows.
+const VERSION: &str = "version 5.9.0";
 
 fn is_linked() -> bool {
     env::args_os().next().is_some_and(|name| Path::new(&name).ends_with("rr"))

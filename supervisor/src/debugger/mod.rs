@@ -90,13 +90,16 @@ pub struct ThreadInfo {
     pub name: Vec<u8>,
 }
 
-/// A view of a stored object, whose first contents [`Trace::copy_object`] gives.
+/// A piece of the program's address space.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct MappedFile {
+pub struct Mapping {
     pub range: Span,
+    /// `PROT_*` bits.
+    pub protection: u32,
     pub offset: u64,
-    pub object: ObjectId,
-    /// As recorded.
+    /// For a view of a stored object, whose first contents the trace holds.
+    pub object: Option<ObjectId>,
+    /// That object's recorded path, or nothing.
     pub path: Vec<u8>,
 }
 
@@ -225,13 +228,16 @@ impl Debugger {
         (process.executable, process.path.to_vec())
     }
 
-    pub fn mapped_files(&self) -> Vec<MappedFile> {
+    /// In order of address.
+    pub fn mappings(&self) -> Vec<Mapping> {
         let objects = &self.replayer.state.objects;
-        let describe = |maps::Mapping { range, offset, name, .. }| {
-            let object = objects.stored_as(&name)?;
-            Some(MappedFile { range, offset, object, path: objects.path(object)?.to_vec() })
+        let describe = |maps::Mapping { range, protection, offset, name, .. }| {
+            let object = objects.stored_as(&name);
+            let path = object.and_then(|object| objects.path(object)).unwrap_or_default().to_vec();
+            Mapping { range, protection, offset, object, path }
         };
-        maps::read(self.space().view().task()).into_iter().flatten().filter_map(describe).collect()
+        let all = maps::read(self.space().view().task()).into_iter().flatten();
+        all.filter(|mapping| !mapping.range.overlaps(RESERVED)).map(describe).collect()
     }
 
     /// The address need not be mapped now, nor at every moment that a run passes. Inserting and

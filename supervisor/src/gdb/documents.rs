@@ -1,11 +1,13 @@
 //! What a debugger reads as text or bytes: the objects of `qXfer`, and files in `/proc`.
 
-use trace_format::Span;
+use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
+use trace_format::{Addr, Span};
 
 use super::files::with_objects;
+use super::link::hex;
 use super::loader::Loader;
 use super::target::Inferior;
-use crate::debugger::{Debugger, StopReason};
+use crate::debugger::{Debugger, Mapping, StopReason};
 
 /// The objects that [`read`] knows.
 pub const OBJECTS: [&str; 6] =
@@ -30,10 +32,13 @@ pub fn read(inferior: &mut Inferior, object: &[u8], annex: &[u8]) -> Option<Vec<
 
 fn libraries(inferior: &mut Inferior) -> String {
     let link_maps = Loader(&mut inferior.debugger).link_maps();
-    let Some((executable, libraries)) = link_maps.split_first() else {
-        return r#"<library-list-svr4 version="1.0"/>"#.into();
-    };
-    let mut xml = format!(r#"<library-list-svr4 version="1.0" main-lm="{}">"#, executable.link_map);
+    let mut xml = String::from(r#"<library-list-svr4 version="1.0""#);
+    // lldb would take this for the address of a pointer to `r_debug`.
+    if let Some(executable) = link_maps.first().filter(|_| inferior.files.client_is_gdb) {
+        xml += &format!(r#" main-lm="{}""#, executable.link_map);
+    }
+    xml += ">";
+    let libraries = link_maps.get(1..).unwrap_or_default();
     for (library, object) in with_objects(libraries, &mut inferior.debugger) {
         let name = attribute(&inferior.files.announce(&library.name, object));
         xml += &format!(
@@ -73,13 +78,42 @@ pub fn proc_file(path: &[u8], debugger: &mut Debugger) -> Option<Vec<u8>> {
 
 /// gdb finds the vDSO's extent here.
 fn maps(debugger: &mut Debugger) -> String {
-    let line = |range: Span, offset: u64, name: &[u8]| {
-        let (start, end, name) = (range.start.0, range.end().0, name.escape_ascii());
-        (start, format!("{start:x}-{end:x} ---p {offset:08x} 00:00 0 {name}\n"))
+    let line = |mapping: Mapping| {
+        let (start, end) = (mapping.range.start.0, mapping.range.end().0);
+        let (offset, name) = (mapping.offset, mapping.path.escape_ascii());
+        let flags = String::from_iter(permissions(&mapping).map(|letter| letter.unwrap_or('-')));
+        format!("{start:x}-{end:x} {flags}p {offset:08x} 00:00 0 {name}\n")
     };
-    let files = debugger.mapped_files();
-    let mut lines: Vec<_> = files.iter().map(|it| line(it.range, it.offset, &it.path)).collect();
-    lines.extend(Loader(debugger).vdso().map(|range| line(range, 0, b"[vdso]")));
-    lines.sort();
-    lines.into_iter().map(|(_, line)| line).collect()
+    named_mappings(debugger).into_iter().map(line).collect()
+}
+
+/// lldb's form of one line of [`maps`], or of a gap between two. It finds the loader's name here.
+pub fn memory_region(debugger: &mut Debugger, address: Addr) -> String {
+    match named_mappings(debugger).into_iter().find(|mapping| address < mapping.range.end()) {
+        Some(mapping) if mapping.range.contains(address) => {
+            let Span { start: Addr(start), length } = mapping.range;
+            let flags = String::from_iter(permissions(&mapping).into_iter().flatten());
+            format!("start:{start:x};size:{length:x};permissions:{flags};name:{};", hex(&mapping.path))
+        }
+        next => {
+            let end = next.map_or(Addr(u64::MAX), |next| next.range.start);
+            format!("start:{:x};size:{:x};", address.0, end - address)
+        }
+    }
+}
+
+/// In a replay, the vDSO is ordinary memory.
+fn named_mappings(debugger: &mut Debugger) -> Vec<Mapping> {
+    let mut mappings = debugger.mappings();
+    if let Some(vdso) = Loader(debugger).vdso()
+        && let Some(mapping) = mappings.iter_mut().find(|it| it.range.start == vdso)
+    {
+        mapping.path = b"[vdso]".into();
+    }
+    mappings
+}
+
+fn permissions(mapping: &Mapping) -> [Option<char>; 3] {
+    [(PROT_READ, 'r'), (PROT_WRITE, 'w'), (PROT_EXEC, 'x')]
+        .map(|(bit, letter)| (mapping.protection & bit != 0).then_some(letter))
 }

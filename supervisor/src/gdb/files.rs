@@ -17,7 +17,7 @@ use trace_format::{Addr, ObjectId};
 
 use super::documents;
 use super::loader::{Library, Loader};
-use crate::debugger::{Debugger, MappedFile};
+use crate::debugger::{Debugger, Mapping};
 use crate::trace::Trace;
 
 /// Makes gdb read a file through host I/O, whatever its `sysroot`.
@@ -110,19 +110,19 @@ pub fn with_objects<'a>(
     libraries: &'a [Library],
     debugger: &mut Debugger,
 ) -> impl Iterator<Item = (&'a Library, ObjectId)> + use<'a> {
-    let (mapped, vdso) = (debugger.mapped_files(), Loader(debugger).vdso());
-    let is_file = move |it: &&Library| !vdso.is_some_and(|vdso| vdso.contains(it.dynamic));
-    let libraries = libraries.iter().filter(|library| !library.name.is_empty()).filter(is_file);
-    libraries.filter_map(move |library| Some((library, object_at(library.dynamic, &mapped)?)))
+    let (mut mapped, vdso) = (debugger.mappings(), Loader(debugger).vdso());
+    mapped.retain(|mapping| Some(mapping.range.start) != vdso);
+    let named = libraries.iter().filter(|library| !library.name.is_empty());
+    named.filter_map(move |library| Some((library, object_at(library.dynamic, &mapped)?)))
 }
 
-fn object_at(address: Addr, mapped: &[MappedFile]) -> Option<ObjectId> {
-    mapped.iter().find(|file| file.range.contains(address)).map(|file| file.object)
+fn object_at(address: Addr, mapped: &[Mapping]) -> Option<ObjectId> {
+    mapped.iter().find(|mapping| mapping.range.contains(address))?.object
 }
 
 fn interpreter(debugger: &mut Debugger) -> Option<(Vec<u8>, ObjectId)> {
     let (name, base) = Loader(debugger).interpreter()?;
-    Some((name, object_at(base, &debugger.mapped_files())?))
+    Some((name, object_at(base, &debugger.mappings())?))
 }
 
 /// Finds a file by the loader's name for it, which may be a link or relative, or by its real path.
@@ -133,7 +133,7 @@ fn find_mapped(name: &[u8], debugger: &mut Debugger) -> Option<ObjectId> {
         .map(|(library, object)| (library.name.clone(), object))
         .chain(interpreter(debugger))
         .chain([(path, executable)])
-        .chain(debugger.mapped_files().into_iter().map(|file| (file.path, file.object)))
+        .chain(debugger.mappings().into_iter().filter_map(|it| Some((it.path, it.object?))))
         .find_map(|(known, object)| (known == name).then_some(object))
 }
 

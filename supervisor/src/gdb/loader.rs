@@ -6,7 +6,7 @@ use std::collections::HashSet;
 
 use linux_raw_sys::auxvec::{AT_BASE, AT_PHDR, AT_PHNUM, AT_SYSINFO_EHDR};
 use object::elf::{DT_DEBUG, DT_NULL, PT_DYNAMIC, PT_INTERP, PT_PHDR, PT_TLS};
-use trace_format::{Addr, Span};
+use trace_format::Addr;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::debugger::Debugger;
@@ -81,11 +81,8 @@ impl Loader<'_> {
         Some((self.string(name), Addr(self.auxiliary(AT_BASE)?)))
     }
 
-    pub fn vdso(&mut self) -> Option<Span> {
-        let start = Addr(self.auxiliary(AT_SYSINFO_EHDR)?);
-        // Its section headers, of 64 bytes each, come last.
-        let (headers, count) = (self.read::<u64>(start + 0x28)?, self.read::<u16>(start + 0x3c)?);
-        Some(Span::pages(start, headers.checked_add(64 * u64::from(count))?))
+    pub fn vdso(&self) -> Option<Addr> {
+        self.auxiliary(AT_SYSINFO_EHDR).map(Addr)
     }
 
     /// Where a thread keeps the executable's thread-local variables. The ABI puts them last before
