@@ -198,20 +198,20 @@ fn a_step_moves_the_selected_thread() {
 
 #[test]
 fn stepping_over_a_breakpoint_loses_no_other_threads_stop() {
-    debug(
-        &recorded("turns"),
-        &[
-            &["handle SIGUSR1 nostop noprint"],
-            &["break take_turn if counter == 3"],
-            &["continue", "pong"],
-            // The first thread waits in a syscall until the other two are nearly done.
-            &["thread 1"],
-            &["break *$pc thread 1"],
-            &["watch counter"],
-            &["continue", "New value = 4"],
-            &["continue", "New value = 5"],
-        ],
-    );
+    debug(&recorded("blocked"), &[
+        &["break *at_call"],
+        &["continue", "Breakpoint 1"],
+        &["watch counter"],
+        &["continue", "New value = 1", "!SIG"],
+        &["continue", "New value = 2"],
+        &["delete 1"],
+        // gdb steps over a breakpoint backwards only if it did not stop there.
+        &["break *after_call if 0"],
+        &["continue", "New value = 3"],
+        &["continue", "SIGKILL"],
+        &["reverse-continue", "New value = 2", "!SIG"],
+        &["reverse-continue", "New value = 1"],
+    ]);
 }
 
 #[test]

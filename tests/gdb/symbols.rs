@@ -21,8 +21,8 @@ const THROUGH_THE_LIBRARY: &[&[&str]] = &[
     &["backtrace", "triple", "main"],
     &["continue", "triple (number=5)"],
     &["print calls", "= 101"],
-    &["continue", "SIGKILL"],
-    &["reverse-continue", "triple (number=5)"],
+    &["reverse-continue", "triple (number=14)"],
+    &["continue 2", "SIGKILL"],
 ];
 
 #[test]

@@ -7,12 +7,13 @@
 use std::collections::VecDeque;
 
 use anyhow::Result;
-use trace_format::ThreadId;
+use trace_format::{Addr, ThreadId};
 
 use super::breakpoints::Inserted;
 use super::signals;
 use super::target::Inferior;
 use crate::debugger::{Direction, Motion, Stop, StopReason};
+use crate::tracee::Signal;
 
 #[derive(Clone)]
 pub struct Request {
@@ -42,8 +43,8 @@ pub struct Plan {
     pub request: Request,
     /// The thread of the latest `Hc`, if that named one.
     pub sole_thread: Option<ThreadId>,
-    /// What the next requests get, in place of any motion.
-    owed: VecDeque<Report>,
+    /// What the next requests get in place of any motion, if they go this way.
+    owed: VecDeque<(Direction, Report)>,
 }
 
 impl Default for Plan {
@@ -58,8 +59,8 @@ pub enum Report {
     Stop(Stop),
     /// The thread stands still for no reason of its own.
     Halt(ThreadId),
-    /// The thread's step is not over, but there is news of another. The debugger hears of a signal
-    /// that it ignores, which makes it put its breakpoints back and let every thread run.
+    /// The thread is still at the breakpoint that it is to step over, so a finished step would count
+    /// as another hit. gdb hears instead of a signal that it ignores.
     Distraction(ThreadId),
 }
 
@@ -78,44 +79,55 @@ impl Inferior {
     pub fn run_to_stop(&mut self, interrupted: &mut dyn FnMut() -> bool) -> Result<Report> {
         let request = self.plan.request.clone();
         match self.plan.owed.pop_front() {
-            Some(report) if !request.holds(report.thread()) => return Ok(report),
+            Some((direction, report))
+                if direction == request.direction && !request.holds(report.thread()) =>
+            {
+                return Ok(report);
+            }
             _ => self.plan.owed.clear(),
         }
         let motion = request.step.map_or(Motion::Continue, Motion::Step);
-        let stepping_over = request.step.filter(|thread| {
-            let position = self.debugger.registers(*thread);
-            position.is_ok_and(|it| self.inserted.is_lifted(it.ip())) && self.files.client_is_gdb
-        });
-        loop {
-            let mut stop = self.debugger.resume(request.direction, motion, interrupted)?;
-            if stop.reason == StopReason::Exec {
-                self.inserted = Inserted::default();
-            }
-            let is_held = request.holds(stop.thread);
-            let is_skipped = match stop.reason {
-                StopReason::Signal(info) if self.is_passed(info.signal(), stop.thread) => true,
-                StopReason::Breakpoint | StopReason::Watchpoint(_) | StopReason::Signal(_) => {
-                    match stepping_over.filter(|thread| self.tid_of(*thread).is_some()) {
-                        Some(thread) if is_held => {
-                            self.plan.owed.push_back(Report::Stop(stop));
-                            return Ok(Report::Distraction(thread));
-                        }
-                        _ => is_held,
+        let step_over = self.step_over(&request);
+        let mut stop = loop {
+            let stop = self.debugger.resume(request.direction, motion, interrupted)?;
+            match stop.reason {
+                StopReason::Signal(info) if self.is_passed(info.signal(), stop.thread) => {}
+                StopReason::Breakpoint | StopReason::Watchpoint(_) | StopReason::Signal(_)
+                    if request.holds(stop.thread) =>
+                {
+                    if let Some(report) = step_over.and_then(|it| self.cut_short(it)) {
+                        self.plan.owed.push_back((request.direction, Report::Stop(stop)));
+                        return Ok(report);
                     }
                 }
-                _ => false,
-            };
-            if is_skipped && !interrupted() {
-                continue;
+                _ => break stop,
             }
-            if is_skipped {
-                stop.reason = StopReason::Interrupted;
+            if interrupted() {
+                break Stop { reason: StopReason::Interrupted, ..stop };
             }
-            if is_held {
-                stop.thread = self.expected_thread().unwrap_or(stop.thread);
-            }
-            return Ok(Report::Stop(stop));
+        };
+        if stop.reason == StopReason::Exec {
+            self.inserted = Inserted::default();
         }
+        if request.holds(stop.thread) {
+            stop.thread = self.expected_thread().unwrap_or(stop.thread);
+        }
+        Ok(Report::Stop(stop))
+    }
+
+    /// The thread and the breakpoint, if the request is to step the one over the other.
+    fn step_over(&mut self, request: &Request) -> Option<(ThreadId, Addr)> {
+        let thread = request.step.filter(|_| self.files.client_is_gdb)?;
+        let position = self.debugger.registers(thread).ok()?.ip();
+        self.inserted.is_lifted(position).then_some((thread, position))
+    }
+
+    /// What makes gdb end a step over a breakpoint, and let every thread run.
+    fn cut_short(&mut self, (thread, breakpoint): (ThreadId, Addr)) -> Option<Report> {
+        Some(match self.debugger.registers(thread).ok()?.ip() == breakpoint {
+            true => Report::Distraction(thread),
+            false => Report::Stop(Stop { thread, reason: StopReason::Step }),
+        })
     }
 
     /// A live thread that the latest request lets stop.
@@ -125,7 +137,7 @@ impl Inferior {
     }
 
     /// gdb must hear of a signal that interrupts a forward step, so as to step over its handler.
-    fn is_passed(&self, signal: crate::tracee::Signal, thread: ThreadId) -> bool {
+    fn is_passed(&self, signal: Signal, thread: ThreadId) -> bool {
         let Request { direction, step, .. } = self.plan.request;
         self.passed_signals.contains(&signals::to_gdb(signal))
             && (direction, step) != (Direction::Forward, Some(thread))
@@ -140,9 +152,10 @@ impl Inferior {
         (self.inserted, self.plan, self.is_alive) = (Inserted::default(), Plan::default(), true);
         (self.stop, self.selected) = (Stop { thread, reason: StopReason::Step }, thread);
         if self.debugger.executable() != program {
-            self.plan.owed.push_back(Report::Stop(Stop { thread, reason: StopReason::Exec }));
+            let exec = Report::Stop(Stop { thread, reason: StopReason::Exec });
+self.plan.owed.push_back((Direction::Forward, exec));
         }
-        self.plan.owed.push_back(Report::Halt(thread));
+        self.plan.owed.push_back((Direction::Forward, Report::Halt(thread)));
         Ok(())
     }
 }
