@@ -62,7 +62,7 @@ fn memory_is_read_and_nothing_can_be_changed() {
             &["print *(int *)&errno", "= 9"],
             &["print *(char *)8", "Cannot access memory"],
             &["info proc mappings", "r-xp", "/stepping", "libc.so"],
-&["info auxv", "AT_EXECFN", "./stepping"],
+            &["info auxv", "AT_EXECFN", "./stepping"],
             &["set variable total = 1", "Cannot access memory"],
             &["set variable $rbx = 1", "a replay cannot be changed"],
             &["print square(2)", "!= 4"],

@@ -198,20 +198,23 @@ fn a_step_moves_the_selected_thread() {
 
 #[test]
 fn stepping_over_a_breakpoint_loses_no_other_threads_stop() {
-    debug(&recorded("blocked"), &[
-        &["break *at_call"],
-        &["continue", "Breakpoint 1"],
-        &["watch counter"],
-        &["continue", "New value = 1", "!SIG"],
-        &["continue", "New value = 2"],
-        &["delete 1"],
-        // gdb steps over a breakpoint backwards only if it did not stop there.
-        &["break *after_call if 0"],
-        &["continue", "New value = 3"],
-        &["continue", "SIGKILL"],
-        &["reverse-continue", "New value = 2", "!SIG"],
-        &["reverse-continue", "New value = 1"],
-    ]);
+    debug(
+        &recorded("blocked"),
+        &[
+            &["break *at_call"],
+            &["continue", "Breakpoint 1"],
+            &["watch counter"],
+            &["continue", "New value = 1", "!SIG"],
+            &["continue", "New value = 2"],
+            &["delete 1"],
+            // gdb steps over a breakpoint backwards only if it did not stop there.
+            &["break *after_call if 0"],
+            &["continue", "New value = 3"],
+            &["continue", "SIGKILL"],
+            &["reverse-continue", "New value = 2", "!SIG"],
+            &["reverse-continue", "New value = 1"],
+        ],
+    );
 }
 
 #[test]

@@ -93,7 +93,10 @@ pub fn memory_region(debugger: &mut Debugger, address: Addr) -> String {
         Some(mapping) if mapping.range.contains(address) => {
             let Span { start: Addr(start), length } = mapping.range;
             let flags = String::from_iter(permissions(&mapping).into_iter().flatten());
-            format!("start:{start:x};size:{length:x};permissions:{flags};name:{};", hex(&mapping.path))
+            format!(
+                "start:{start:x};size:{length:x};permissions:{flags};name:{};",
+                hex(&mapping.path)
+            )
         }
         next => {
             let end = next.map_or(Addr(u64::MAX), |next| next.range.start);

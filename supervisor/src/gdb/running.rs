@@ -153,7 +153,7 @@ impl Inferior {
         (self.stop, self.selected) = (Stop { thread, reason: StopReason::Step }, thread);
         if self.debugger.executable() != program {
             let exec = Report::Stop(Stop { thread, reason: StopReason::Exec });
-self.plan.owed.push_back((Direction::Forward, exec));
+            self.plan.owed.push_back((Direction::Forward, exec));
         }
         self.plan.owed.push_back((Direction::Forward, Report::Halt(thread)));
         Ok(())

@@ -69,11 +69,15 @@ impl Session<'_> {
             // Without this, lldb looks for no libraries.
             (b"qProcessInfo", _) => {
                 let (pid, triple) = (self.inferior.debugger.pid(), hex(b"x86_64-pc-linux-gnu"));
-                Some(format!("pid:{pid:x};triple:{triple};ostype:linux;endian:little;ptrsize:8;").into())
+                Some(
+                    format!("pid:{pid:x};triple:{triple};ostype:linux;endian:little;ptrsize:8;")
+                        .into(),
+                )
             }
-            (b"qMemoryRegionInfo", address) => {
-                Some(documents::memory_region(&mut self.inferior.debugger, Addr(number(address)?)).into())
-            }
+            (b"qMemoryRegionInfo", address) => Some(
+                documents::memory_region(&mut self.inferior.debugger, Addr(number(address)?))
+                    .into(),
+            ),
             (b"qSymbol", answer) => Some(self.look_up_symbols(answer)),
             (b"qGetTLSAddr", request) => self.thread_local_address(request),
             (b"qRRCmd", request) => self.rr_command(request),
