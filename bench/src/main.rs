@@ -1,21 +1,17 @@
 //! The benchmark: `cargo run --release -p backspin-bench -- --help`.
 
 mod measure;
-mod process;
 mod report;
 mod rows;
 
+use std::fs;
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::{env, fs};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
 use crate::rows::{ROWS, Row};
-
-const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
 /// Times recording and replay against native runs, as medians of interleaved runs.
 #[derive(Parser)]
@@ -39,9 +35,8 @@ struct Arguments {
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
-    let backspin = arguments.backspin.map_or_else(build_backspin, Ok)?;
     let plan = measure::Plan {
-        backspin: backspin.canonicalize().with_context(|| format!("cannot find {backspin:?}"))?,
+        backspin: backspin_bench::find_or_build(arguments.backspin)?,
         runs: arguments.runs.get(),
         slow_path: !arguments.fast_only,
     };
@@ -69,13 +64,4 @@ fn main() -> Result<()> {
     }
     ensure!(failures.is_empty(), "these rows failed: {}", failures.join(", "));
     Ok(())
-}
-
-fn build_backspin() -> Result<PathBuf> {
-    let target =
-        Path::new(REPOSITORY).join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()));
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.current_dir(REPOSITORY).args(["build", "--release", "-p", "backspin", "--target-dir"]);
-    ensure!(cargo.arg(&target).status()?.success(), "cannot build backspin");
-    Ok(target.join("release/backspin"))
 }

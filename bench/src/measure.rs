@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use backspin_bench::process::{Run, command_in, run, run_on_one_core};
+use backspin_bench::{REPOSITORY, median};
 use serde::Serialize;
 
-use crate::REPOSITORY;
-use crate::process::{Run, run, run_on_one_core};
 use crate::rows::Row;
 
 pub struct Plan {
@@ -116,12 +116,8 @@ impl Site<'_> {
         run(shell.args(["-ec", script])).map(drop)
     }
 
-    /// The path leaves out version managers, whose wrappers would be timed too.
     fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = Command::new(program);
-        command.current_dir(self.directory).env_clear();
-        command.env("PATH", "/usr/bin:/bin:/usr/local/bin").env("HOME", self.directory);
-        command
+        command_in(self.directory, program)
     }
 }
 
@@ -159,10 +155,4 @@ fn statistic(runs: &[Run], name: &str) -> Result<u64> {
     let value = |line: &str| line.split_once(": ").filter(|pair| pair.0 == name)?.1.parse().ok();
     let values: Option<_> = runs.iter().map(|run| run.stderr.lines().find_map(value)).collect();
     values.map(median).with_context(|| format!("--stats printed no {name:?}"))
-}
-
-/// Of an even number of values, the upper middle one.
-fn median<T: PartialOrd>(mut values: Vec<T>) -> T {
-    values.sort_by(|a, b| a.partial_cmp(b).expect("measurements are never NaN"));
-    values.swap_remove(values.len() / 2)
 }

@@ -1,10 +1,12 @@
 //! Runs one command, and says what it cost.
 #![allow(unsafe_code, reason = "neither std nor rustix has wait4")]
 
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{Read, Seek};
 use std::mem::MaybeUninit;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
 use std::process::{Command, ExitStatus, Stdio};
 use std::time::Instant;
 
@@ -15,9 +17,13 @@ use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use syscalls::{Sysno, syscall};
 
-const TIME_LIMIT: Timespec = Timespec { tv_sec: 300, tv_nsec: 0 };
+const TIME_LIMIT: Timespec = Timespec { tv_sec: 600, tv_nsec: 0 };
+/// How much of stderr a failure shows.
+const LINES_QUOTED: usize = 12;
 
 pub struct Run {
+    /// `None` if it ran out of time.
+    status: Option<ExitStatus>,
     pub seconds: f64,
     /// The resident size of the largest process.
     pub peak_bytes: u64,
@@ -25,12 +31,34 @@ pub struct Run {
     pub stderr: String,
 }
 
-/// Runs a command that must succeed, and ends whatever it leaves behind.
+impl Run {
+    pub fn succeeded(self) -> Result<Self> {
+        let lines: Vec<_> = self.stderr.lines().collect();
+        let last_words = lines[lines.len().saturating_sub(LINES_QUOTED)..].join("\n");
+        let status = self.status.with_context(|| format!("it ran out of time\n{last_words}"))?;
+        ensure!(status.success(), "it failed ({status})\n{last_words}");
+        Ok(self)
+    }
+}
+
+/// The path leaves out version managers, whose wrappers would be timed too.
+pub fn command_in(home: &Path, program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.current_dir(home).env_clear();
+    command.env("PATH", "/usr/bin:/bin:/usr/local/bin:/usr/sbin:/sbin").env("HOME", home);
+    command
+}
+
+/// Runs a command that must succeed.
 pub fn run(command: &mut Command) -> Result<Run> {
+    attempt(command)?.succeeded().with_context(|| format!("{:?}", name(command)))
+}
+
+/// Runs a command, and ends whatever it leaves behind.
+pub fn attempt(command: &mut Command) -> Result<Run> {
     let (stdout, stderr) = (tempfile::tempfile()?, tempfile::tempfile()?);
     command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
-    let words: Vec<_> = [command.get_program()].into_iter().chain(command.get_args()).collect();
-    let name = words.join(" ".as_ref());
+    let name = name(command);
 
     let start = Instant::now();
     let child = command.process_group(0).spawn().with_context(|| format!("cannot run {name:?}"))?;
@@ -42,9 +70,8 @@ pub fn run(command: &mut Command) -> Result<Run> {
     let (status, usage) = reap(pid)?;
 
     let stderr = String::from_utf8_lossy(&contents(stderr)?).into_owned();
-    ensure!(in_time, "{name:?} ran out of time");
-    ensure!(status.success(), "{name:?} failed ({status}): {}", stderr.trim_end());
     Ok(Run {
+        status: in_time.then_some(status),
         seconds,
         peak_bytes: usage.ru_maxrss as u64 * 1024,
         stdout: contents(stdout)?,
@@ -59,6 +86,11 @@ pub fn run_on_one_core(command: &mut Command) -> Result<Run> {
     let result = run(command);
     sched_setaffinity(None, &all)?;
     result
+}
+
+fn name(command: &Command) -> OsString {
+    let words: Vec<_> = [command.get_program()].into_iter().chain(command.get_args()).collect();
+    words.join(" ".as_ref())
 }
 
 fn reap(pid: Pid) -> Result<(ExitStatus, rusage)> {

@@ -3,6 +3,7 @@
 use std::{fs, thread};
 
 use anyhow::Result;
+use backspin_bench::table::{Table, size};
 
 use crate::measure::{Cost, Figures};
 
@@ -22,22 +23,16 @@ const COLUMNS: &[(&str, Cell)] = &[
     ("record peak", |figures| Some(size(figures.record.cost.peak_bytes))),
 ];
 
-const WIDTH: usize = 11;
+const TABLE: Table = Table { first_width: 11, width: 11 };
 
 pub fn print_heading() {
     println!("Ratios are to the native time, on one core where that is given.");
     println!("A peak is the resident size of the largest process.\n");
-    print_line(COLUMNS.iter().map(|&(title, _)| title.into()));
-    print_line(COLUMNS.iter().map(|_| format!("{:->WIDTH$}", ":")));
+    TABLE.print_heading(COLUMNS.iter().map(|&(title, _)| title));
 }
 
 pub fn print_row(figures: &Figures) {
-    print_line(COLUMNS.iter().map(|(_, cell)| cell(figures).unwrap_or_default()));
-}
-
-fn print_line(cells: impl Iterator<Item = String>) {
-    let cells: Vec<_> = cells.map(|cell| format!("{cell:>WIDTH$}")).collect();
-    println!("| {} |", cells.join(" | "));
+    TABLE.print_line(COLUMNS.iter().map(|(_, cell)| cell(figures).unwrap_or_default()));
 }
 
 fn time(cost: &Cost) -> String {
@@ -46,10 +41,6 @@ fn time(cost: &Cost) -> String {
 
 fn ratio(cost: &Cost) -> String {
     format!("{:.2}×", cost.ratio)
-}
-
-fn size(bytes: u64) -> String {
-    format!("{:.1} MB", bytes as f64 / 1e6)
 }
 
 pub fn json(runs: usize, rows: &[Figures], failed: &[&str]) -> Result<String> {
