@@ -8,13 +8,6 @@ use trace_format::Addr;
 
 use super::checked;
 
-pub fn soft_limit(tid: i32, resource: u32) -> io::Result<u64> {
-    let mut limits = [0u64; 2];
-    // SAFETY: the kernel writes one `rlimit64`, which is two words.
-    checked(unsafe { syscall!(Sysno::prlimit64, tid, resource, 0, &raw mut limits) })?;
-    Ok(limits[0])
-}
-
 /// The head of a thread's list of robust futexes.
 pub fn robust_list(tid: i32) -> io::Result<Addr> {
     let (mut head, mut size) = (0u64, 0u64);

@@ -36,6 +36,14 @@ impl Task {
             .unwrap_or(self.0 as u32))
     }
 
+    /// Its soft limit on the stack. `prlimit` would be refused once it has become another user.
+    pub fn stack_limit(self) -> io::Result<u64> {
+        let limits = self.proc_text("limits")?;
+        let line = limits.lines().find_map(|line| line.strip_prefix("Max stack size"));
+        let soft = line.and_then(|line| line.split_whitespace().next());
+        Ok(soft.ok_or(io::ErrorKind::InvalidData)?.parse().unwrap_or(u64::MAX))
+    }
+
     fn stat_text(self, number: usize) -> io::Result<String> {
         let stat = self.proc_text(&format!("task/{}/stat", self.0))?;
         // The second field is the name, in brackets, which may hold anything.

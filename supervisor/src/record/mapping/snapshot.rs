@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use linux_raw_sys::general::{PROT_WRITE, RLIMIT_STACK};
+use linux_raw_sys::general::PROT_WRITE;
 use trace_format::{Addr, Backing, Bytes, Event, ObjectId, PAGE_SIZE, Span};
 
 use super::calls::Placement;
@@ -121,7 +121,7 @@ impl Recorder {
             return Ok(());
         };
         let below = index.checked_sub(1).map_or(Addr::NULL, |below| mappings[below].range.end());
-        let limit = sys::query::soft_limit(thread.task.0, RLIMIT_STACK)?.min(LARGEST_STACK);
+        let limit = thread.task.stack_limit()?.min(LARGEST_STACK);
         let start = (old.end() - limit).page_up().max(below).min(mappings[index].range.start);
         if start < old.start {
             let (range, protection) = (Span::between(start, old.start), mappings[index].protection);
