@@ -17,6 +17,8 @@ pub struct Group {
     pub core: Cell<Option<usize>>,
     /// The turn that has kept another thread waiting, and since when.
     pub contested: Cell<Option<(u32, Instant)>>,
+    /// How old that turn is to be when the clock next looks whether its thread spins.
+    pub next_look: Cell<Duration>,
     /// The log's head at the last look, and when that was.
     seen: Cell<(Head, Instant)>,
     /// Its last stop was no earlier than this.
@@ -34,6 +36,7 @@ impl Group {
             drained: Cell::default(),
             core: Cell::default(),
             contested: Cell::default(),
+            next_look: Cell::default(),
             seen: Cell::new((Head::default(), now)),
             progressed: Cell::new(now),
         }

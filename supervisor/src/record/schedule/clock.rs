@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use rrpage::record::Holder;
 
-use crate::record::model::{Group, State};
+use crate::record::model::{Group, State, Thread};
 use crate::record::recorder::{Fate, Recorder};
 use crate::tracee::Signal;
 
@@ -41,6 +41,16 @@ impl Clock {
 
     pub fn until_next_tick(&self) -> Duration {
         self.next_tick.saturating_duration_since(Instant::now())
+    }
+}
+
+impl Thread {
+    /// For the holder of the baton, while it makes no syscall.
+    pub fn has_had_its_slice(&self) -> bool {
+        self.group.contested.get().is_some_and(|(turn, since)| {
+            turn == self.group.baton.turn()
+                && since.elapsed() >= self.patience(SLICE_WITHOUT_SYSCALLS)
+        })
     }
 }
 
@@ -80,6 +90,7 @@ impl Recorder {
         let Some((_, since)) = group.contested.get().filter(|(turn, _)| *turn == baton.turn())
         else {
             group.contested.set(Some((baton.turn(), now)));
+            group.next_look.set(TICK);
             return true;
         };
         if now - since >= SLICE {
@@ -87,14 +98,18 @@ impl Recorder {
         }
         match baton.holder() {
             Holder::Revocable(slot) if !progressed => self.wake(baton.revoke(slot)),
-            Holder::Firm(slot) if now - since >= SLICE_WITHOUT_SYSCALLS => {
+            Holder::Firm(slot) if !progressed || now - since >= SLICE_WITHOUT_SYSCALLS => {
                 let is_holder = |index, its_group| index == slot && Rc::ptr_eq(its_group, group);
                 let holder = self.threads.values().find(|it| is_holder(it.slot.index, &it.group));
                 match holder.map(|holder| holder.task).and_then(|task| self.threads.get_mut(&task))
                 {
                     Some(holder) => {
-                        let overdue = now - since >= holder.patience(SLICE_WITHOUT_SYSCALLS);
-                        if overdue && matches!(holder.state, State::Running) {
+                        let age = now - since;
+                        let may_spin =
+                            age >= group.next_look.get().max(holder.space.point_cost.get());
+                        let is_due = may_spin || holder.has_had_its_slice();
+                        if is_due && matches!(holder.state, State::Running) {
+                            group.next_look.set(2 * age);
                             holder.interrupt();
                         }
                     }

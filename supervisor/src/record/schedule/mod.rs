@@ -4,6 +4,7 @@ mod affinity;
 mod clock;
 mod groups;
 mod preempt;
+mod spinning;
 mod turns;
 
 pub use clock::Clock;
