@@ -83,3 +83,8 @@ fn signals_at_syscalls() {
 fn syscalls_clobber_nothing() {
     Scenario::guest("registers").matches_native();
 }
+
+#[test]
+fn cpuid_in_generated_code() {
+    Scenario::guest("generated_cpuid").replays();
+}

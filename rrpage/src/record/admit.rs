@@ -1,7 +1,9 @@
 //! Which calls the fast path takes. Deciding has no effect that needs undoing, but for the output
 //! lock, which the supervisor releases whenever it takes a call over.
 
-use linux_raw_sys::general::{AT_FDCWD, MADV_DONTNEED, PROT_GROWSDOWN, SIGSEGV, SIGSYS};
+use core::sync::atomic::Ordering::Relaxed;
+
+use linux_raw_sys::general::{AT_FDCWD, MADV_DONTNEED, PROT_EXEC, PROT_GROWSDOWN, SIGSEGV, SIGSYS};
 use trace_format::syscalls::{Args, FileChange, Handler};
 use trace_format::{Addr, Stream};
 
@@ -85,6 +87,9 @@ pub(super) fn admit(
         Handler::ResizePath { directory, path } => {
             let directory = directory.map_or(AT_FDCWD as u64, argument);
             !is_watched(kernel::identify_path(directory, Addr(argument(path))))
+        }
+        Handler::Mmap | Handler::Mprotect if args[2] as u32 & PROT_EXEC != 0 => {
+            arena.space_of(thread).generates_code.load(Relaxed)
         }
         Handler::Close | Handler::Duplicate => !is_output(0),
         Handler::DuplicateOnto => !is_output(0) && !is_output(1),

@@ -77,6 +77,8 @@ pub struct Space {
     /// The address of the [`Thread`] that runs the program's code, which is how `rrpage` knows it.
     running: AtomicU64,
     pub program_break: AtomicU64,
+    /// The supervisor knows that it may hold generated code.
+    pub generates_code: AtomicBool,
 }
 
 impl Space {

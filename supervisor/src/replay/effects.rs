@@ -118,6 +118,7 @@ impl Replayer {
             Event::Exec(ref exec) => self.exec(exec)?,
             Event::Exit { .. } => self.exit()?,
             Event::ThreadName(name) => self.current()?.0.rename(name.0),
+            Event::BindToCore { core, identity } => self.bind_to_core(core as usize, identity)?,
             Event::End { early: Some(why) } if self.echo => {
                 eprintln!("backspin: the recording ends here, before the program did: {why}");
             }

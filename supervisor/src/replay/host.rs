@@ -8,7 +8,6 @@ use linux_raw_sys::prctl::{PR_SET_SYSCALL_USER_DISPATCH, PR_SYS_DISPATCH_ON};
 use rrpage::layout::{IMAGE, PRIVATE, RESERVED, RR_PAGE};
 use rrpage::replay::{MEMORY, SOCKET};
 use rustix::process::{self as own, Resource, Rlimit};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use rustix::thread::{SecureComputingMode, secure_computing_mode};
 use syscalls::Sysno;
 use trace_format::Addr;
@@ -143,29 +142,5 @@ impl Host {
         thread.registers = self.task().registers()?.normalized();
         thread.extended = self.task().extended_state()?.into();
         Ok(())
-    }
-}
-
-/// Keeps this thread, and the processes that it starts meanwhile, on one core. Supervisor and task
-/// take turns, and waking one on another core costs several times as much.
-pub struct Pinned(Option<CpuSet>);
-
-impl Pinned {
-    pub fn to(core: usize) -> Self {
-        let before = sched_getaffinity(None).ok();
-        let mut only = CpuSet::new();
-        if core < CpuSet::MAX_CPU {
-            only.set(core);
-            let _ = sched_setaffinity(None, &only);
-        }
-        Self(before)
-    }
-}
-
-impl Drop for Pinned {
-    fn drop(&mut self) {
-        if let Some(before) = &self.0 {
-            let _ = sched_setaffinity(None, before);
-        }
     }
 }

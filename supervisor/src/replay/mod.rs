@@ -3,6 +3,7 @@
 //! A thread runs only when the next event is one of its stops, so the trace is the schedule.
 
 mod batch;
+mod binding;
 mod channel;
 mod counted;
 mod effects;

@@ -7,7 +7,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use trace_format::{Event, ProcessId, Registers, ThreadId};
 
 use super::channel::Channel;
-use super::host::{Host, Pinned};
+use super::host::Host;
 use super::objects::{Contents, Objects};
 use super::observer::{Observer, Played};
 use super::space::{Space, SpaceId};
@@ -15,6 +15,7 @@ use super::threads::Thread;
 use super::{batch, effects};
 use crate::executor::Request;
 use crate::points::{PageHashes, Search};
+use crate::sys::affinity::Pinned;
 use crate::trace::{Cursor, Entry, Trace};
 
 pub struct Replayer {
@@ -22,7 +23,9 @@ pub struct Replayer {
     pub(super) channel: Channel,
     /// What every `Exec` starts from.
     pub(super) blank: Space,
-    core: usize,
+    pub(super) core: usize,
+    /// Whether the user has been told that this machine lacks a core that the trace is bound to.
+    pub(super) warned_of_core: bool,
     /// How many bytes of events the next batch may hold.
     pub(super) batch_size: usize,
     /// Whether the program's output is repeated.
@@ -96,10 +99,20 @@ impl Replayer {
             search: None,
         };
         let (trace, batch_size) = (trace.clone(), batch::SMALLEST);
-        Ok(Self { trace, channel, blank, core, batch_size, echo: false, state })
+        Ok(Self {
+            trace,
+            channel,
+            blank,
+            core,
+            warned_of_core: false,
+            batch_size,
+            echo: false,
+            state,
+        })
     }
 
-    /// Moves this thread to the core that the tasks run on.
+    /// Moves this thread to the core that the tasks run on. Supervisor and task take turns, and
+    /// waking one on another core costs several times as much.
     pub fn pin(&self) -> Pinned {
         Pinned::to(self.core)
     }

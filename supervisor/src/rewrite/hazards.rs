@@ -10,6 +10,8 @@ use super::{Code, cpuid, resolver};
 pub struct Hazards {
     /// Offsets in the file, and the bytes to put there.
     edits: Vec<(u64, Vec<u8>)>,
+    /// The code of any other file has not been looked at.
+    pub is_elf: bool,
 }
 
 /// Finds the hazards of a file. One that is not x86-64 ELF has none.
@@ -26,7 +28,7 @@ pub fn scan(file: &[u8]) -> Hazards {
         let trap = |site| (offset + (site - segment.start), vec![Instruction::CPUID_TRAP]);
         edits.extend(sites.into_iter().map(trap));
     }
-    Hazards { edits }
+    Hazards { edits, is_elf: true }
 }
 
 impl Hazards {

@@ -1,6 +1,7 @@
 //! Kernel interfaces that `rustix` lacks or leaves unsafe. The supervisor's `unsafe` lives here.
 #![allow(unsafe_code)]
 
+pub mod affinity;
 pub mod arena;
 pub mod blank;
 pub mod cpu;

@@ -2,9 +2,11 @@
 
 use std::arch::x86_64::__cpuid_count;
 
-use trace_format::{Cpu, CpuidLeaf, XsaveComponent};
+use trace_format::{Cpu, CpuidLeaf, XsaveComponent, digest_bytes};
+use zerocopy::IntoBytes;
 
 use crate::sys;
+use crate::sys::affinity::Pinned;
 
 const EXTENDED: u32 = 0x8000_0000;
 const XSAVE: u32 = 0xd;
@@ -16,6 +18,13 @@ const LEGACY_AREA: u32 = 512;
 fn cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
     let result = __cpuid_count(leaf, subleaf);
     [result.eax, result.ebx, result.ecx, result.edx]
+}
+
+/// A digest of what `cpuid` says on `core`, its id included; `None` if that core is out of reach.
+pub fn core_identity(core: usize) -> Option<u32> {
+    let pinned = Pinned::to(core);
+    let answers = || FEATURE_LEAVES.map(|(leaf, subleaf)| cpuid(leaf, subleaf));
+    pinned.succeeded().then(|| digest_bytes(answers().as_bytes()))
 }
 
 pub fn this_cpu() -> Cpu {

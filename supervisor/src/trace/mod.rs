@@ -12,6 +12,7 @@ mod reader;
 mod tests;
 mod writer;
 
+pub use cpu::core_identity;
 pub use cpu::this_cpu;
 pub use cursor::{Cursor, Entry};
 pub use damage::Damaged;

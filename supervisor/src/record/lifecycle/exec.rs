@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, bail};
+use linux_raw_sys::general::{PROT_EXEC, PROT_WRITE};
 use trace_format::{Addr, Bytes, Event, Exec, MAX_PAYLOAD, Registers};
 
 use super::attach::attach;
@@ -123,6 +124,9 @@ impl Recorder {
         };
         self.journal.log(thread, &Event::Exec(exec));
         self.log_address_space(thread, &mappings, Addr(registers.rsp))?;
+        if mappings.iter().any(|it| !it.protection & (PROT_WRITE | PROT_EXEC) == 0) {
+            self.bind_to_core(thread);
+        }
         Ok(self.journal.log_all_registers(thread, &registers)?)
     }
 }

@@ -176,6 +176,9 @@ impl Recorder {
             }
             if !request.has(CLONE_VM) {
                 child.space.inherit(&parent.space)?;
+                if parent.space.bound_core.get().is_some() {
+                    recorder.bind_to_core(child);
+                }
                 let wiped = child.space.layout.borrow().wiped_on_fork.clone();
                 for range in wiped {
                     recorder.journal.log_memory(child, writable_start(task, range)?)?;

@@ -55,6 +55,9 @@ impl Recorder {
                 );
             }
             None => {
+                if protection & PROT_EXEC != 0 {
+                    self.bind_to_core(thread);
+                }
                 thread.space.remove_views(range);
                 self.journal
                     .log(thread, &Event::Map { range, protection, backing: Backing::Zeros });
@@ -93,8 +96,11 @@ impl Recorder {
         })?;
         self.log_view(thread, &object, placement);
         if private && placement.protection & PROT_EXEC != 0 {
-            for (address, bytes) in object.hazards(link)?.patches(placement.range, placement.offset)
-            {
+            let hazards = object.hazards(link)?;
+            if !hazards.is_elf || placement.protection & PROT_WRITE != 0 {
+                self.bind_to_core(thread);
+            }
+            for (address, bytes) in hazards.patches(placement.range, placement.offset) {
                 self.journal.poke(thread, address, &bytes)?;
             }
             if let Some(view) = thread.space.layout.borrow_mut().views.last_mut() {
@@ -176,6 +182,9 @@ impl Recorder {
             maps::read(thread.task)?.into_iter().find(|mapping| mapping.range.start == start);
         let maps::Mapping { range, protection, .. } =
             mapping.context("an attached segment is not mapped")?;
+        if protection & PROT_EXEC != 0 {
+            self.bind_to_core(thread);
+        }
         let known = self.objects.segments.get(&segment).cloned();
         let object = match known.filter(|object| self.is_in_use(thread, object)) {
             Some(object) => object,

@@ -47,6 +47,8 @@ pub struct Space {
     pub namer: RefCell<Namer>,
     /// What naming a point has lately cost here.
     pub point_cost: Cell<Duration>,
+    /// The one core that it may run on, once it may hold generated code.
+    pub bound_core: Cell<Option<usize>>,
 }
 
 impl Space {
@@ -55,12 +57,14 @@ impl Space {
         task: Task,
         tracking: Option<DirtyTracking>,
     ) -> io::Result<Self> {
+        slot.generates_code.store(false, Relaxed);
         Ok(Self {
             slot,
             memory: Memory::open(task)?,
             layout: RefCell::default(),
             namer: RefCell::new(Namer::new(tracking)),
             point_cost: Cell::default(),
+            bound_core: Cell::default(),
         })
     }
 

@@ -1,7 +1,7 @@
 //! Keeps each group of several threads on one core, where a handoff is a plain context switch, and
 //! shows the program the affinity that it would have had.
 //!
-//! Pinning is only for speed, so a request that fails is no error.
+//! A request that fails is no error: it costs speed, or at worst a replay that reports a divergence.
 
 use std::rc::Rc;
 
@@ -22,7 +22,7 @@ impl Recorder {
     pub fn pin_group(&mut self, thread: &mut Thread) {
         self.clock.hurry();
         if thread.group.core.get().is_none() {
-            thread.group.core.set(self.least_used_core(thread));
+            thread.group.core.set(thread.space.bound_core.get().or(self.least_used_core(thread)));
         }
         thread.follow_group_affinity();
         let members =
@@ -77,9 +77,9 @@ impl Recorder {
 }
 
 impl Thread {
-    /// Pins it to its group's core, or gives it its own affinity back if the group has none.
+    /// Pins it to its address space's or its group's core, or else gives it its own affinity back.
     pub fn follow_group_affinity(&mut self) {
-        let real = match self.group.core.get() {
+        let real = match self.space.bound_core.get().or(self.group.core.get()) {
             Some(core) => {
                 self.affinity = self.affinity.or_else(|| sched_getaffinity(pid(self.task)).ok());
                 let mut pinned = CpuSet::new();

@@ -2,6 +2,7 @@
 
 mod affinity;
 mod clock;
+mod generated_code;
 mod groups;
 mod preempt;
 mod spinning;

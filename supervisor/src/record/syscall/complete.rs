@@ -77,6 +77,9 @@ impl Recorder {
     /// Does what the call's handler needs done afterwards.
     fn log_effects(&mut self, thread: &mut Thread, call: &Call, result: i64) -> Result<()> {
         let (handler, [first, second, third, ..]) = (call.row.handler(), call.args);
+        if matches!(handler, Handler::Mprotect | Handler::Mmap) && result >= 0 {
+            self.note_protection(thread, handler, &call.args);
+        }
         let break_before = Addr(thread.slot.break_before_call.load(Relaxed));
         if let Some(change) = memory_change(handler, &call.args, result, break_before) {
             self.journal.log(thread, &change);
