@@ -2,10 +2,12 @@
 #![cfg_attr(not(test), no_main)]
 
 mod cli;
+mod cpu;
 mod debugger;
 mod executor;
 mod gdb;
 mod points;
+mod progress;
 mod record;
 mod replay;
 mod rewrite;

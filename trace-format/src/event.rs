@@ -232,10 +232,12 @@ pub enum Instruction {
     Rdtsc,
     Rdtscp,
     Cpuid,
+    /// Only under `record --cpu`.
+    Xgetbv,
 }
 
 impl Instruction {
-    /// What the recorder writes over the first byte of a `cpuid` to make it fault: `hlt`.
+    /// What the recorder writes over the first byte of a `cpuid` or `xgetbv` to make it fault: `hlt`.
     pub const CPUID_TRAP: u8 = 0xf4;
 
     /// The instruction that `code` starts with, if it is one of these.
@@ -244,6 +246,7 @@ impl Instruction {
             [0x0f, 0x31, ..] => Some(Self::Rdtsc),
             [0x0f, 0x01, 0xf9, ..] => Some(Self::Rdtscp),
             [0x0f | Self::CPUID_TRAP, 0xa2, ..] => Some(Self::Cpuid),
+            [0x0f | Self::CPUID_TRAP, 0x01, 0xd0, ..] => Some(Self::Xgetbv),
             _ => None,
         }
     }
@@ -251,7 +254,7 @@ impl Instruction {
     pub fn length(self) -> u64 {
         match self {
             Self::Rdtsc | Self::Cpuid => 2,
-            Self::Rdtscp => 3,
+            Self::Rdtscp | Self::Xgetbv => 3,
         }
     }
 }

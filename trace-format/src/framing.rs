@@ -5,7 +5,6 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{ObjectId, digest_bytes, digest_words};
 
-pub const MAGIC: [u8; 8] = *b"BACKSPIN";
 pub const VERSION: u32 = 1;
 
 /// The most that a chunk holds once it is decompressed.
@@ -13,7 +12,10 @@ pub const MAX_CHUNK: usize = 4 << 20;
 /// Compression makes random data grow, by less than one part in a hundred.
 const MAX_COMPRESSED_CHUNK: usize = MAX_CHUNK + MAX_CHUNK / 64;
 
-/// The start of the events file. It is the same in every version of the format.
+/// No address space could map a larger object.
+pub const MAX_OBJECT: u64 = 1 << 56;
+
+/// The start of the events file, or of a packed trace. It is the same in every version of the format.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Preamble {
@@ -22,7 +24,8 @@ pub struct Preamble {
 }
 
 impl Preamble {
-    pub const CURRENT: Self = Self { magic: MAGIC, version: U32::new(VERSION) };
+    pub const CURRENT: Self = Self { magic: *b"BACKSPIN", version: U32::new(VERSION) };
+    pub const PACKED: Self = Self { magic: *b"BACKPACK", ..Self::CURRENT };
 }
 
 /// What precedes a chunk's compressed bytes.
@@ -82,7 +85,58 @@ impl IndexEntry {
         entry
     }
 
+    pub fn id(&self) -> ObjectId {
+        ObjectId(self.id.get())
+    }
+
     pub fn is_intact_for(&self, id: ObjectId) -> bool {
         self.as_bytes() == Self::new(id, self.size.get(), self.address).as_bytes()
+    }
+}
+
+/// What follows the preamble of a packed trace.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct PackedTable {
+    /// How many [`PackedEntry`]s follow, in order of id.
+    pub objects: U32,
+    /// Where the header's chunk starts. The chunks of events follow it.
+    pub header: U64,
+    check: U32,
+}
+
+impl PackedTable {
+    pub fn new(objects: u32, header: u64) -> Self {
+        let check = digest_words(&[objects.into(), header]);
+        Self { objects: objects.into(), header: header.into(), check: check.into() }
+    }
+
+    pub fn is_intact(&self) -> bool {
+        self.check == Self::new(self.objects.get(), self.header.get()).check
+    }
+}
+
+/// Says where in a packed trace an object's first contents are.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct PackedEntry {
+    pub object: IndexEntry,
+    /// Where its first chunk starts. Each holds an offset in the object, then the data there.
+    pub offset: U64,
+    /// How much data its chunks hold in all.
+    pub data_length: U64,
+    check: U32,
+}
+
+impl PackedEntry {
+    pub fn new(object: IndexEntry, offset: u64, data_length: u64) -> Self {
+        let (offset, data_length) = (offset.into(), data_length.into());
+        let mut entry = Self { object, offset, data_length, check: U32::ZERO };
+        entry.check = digest_bytes(entry.as_bytes()).into();
+        entry
+    }
+
+    pub fn is_intact(&self) -> bool {
+        self.check == Self::new(self.object, self.offset.get(), self.data_length.get()).check
     }
 }

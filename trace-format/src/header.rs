@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Bytes;
+use crate::{Addr, Bytes, Span};
 
 /// Readers ignore whatever follows the fields that they know, so add new ones at the end.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -14,6 +14,20 @@ pub struct Header<'a> {
     /// When recording began, in nanoseconds since 1970.
     pub started: u64,
     pub cpu: Cpu,
+    /// The name of the level that `record --cpu` chose, if any.
+    pub level: Option<&'a str>,
+    pub needs: Needs,
+    /// Where the stubs of [`crate::Detour`]s jump to in place of a syscall.
+    pub entry: Addr,
+    /// Addresses that the program never had, which a replayer may use. `entry` is among them.
+    pub reserved: Span,
+}
+
+/// The CPU as the program was shown it, which is all that it can rely on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Needs {
+    pub features: heapless::Vec<CpuidLeaf, 32>,
+    pub xcr0: u64,
 }
 
 /// The recording machine's CPU as it really is, with nothing hidden.

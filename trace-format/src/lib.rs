@@ -14,6 +14,6 @@ pub mod syscalls;
 
 pub use digest::{digest_bytes, digest_words};
 pub use event::*;
-pub use header::{Cpu, CpuidLeaf, Header, XsaveComponent};
+pub use header::{Cpu, CpuidLeaf, Header, Needs, XsaveComponent};
 pub use ids::{Addr, ObjectId, PAGE_SIZE, ProcessId, ThreadId};
 pub use registers::Registers;

@@ -23,7 +23,7 @@ const MAX_NAME: usize = 200;
 )]
 pub struct NoLatestTrace(PathBuf);
 
-fn home() -> Result<PathBuf> {
+pub fn home() -> Result<PathBuf> {
     if let Some(home) = super::rr::trace_home() {
         return Ok(home);
     }
@@ -53,6 +53,16 @@ pub fn find_trace(name: Option<&Path>) -> Result<PathBuf> {
         return Ok(home.join(name));
     }
     Ok(name.into())
+}
+
+/// Removes the link to the latest trace, if that trace is gone.
+pub fn forget_lost_latest() {
+    if let Ok(latest) = home().map(|home| home.join(LATEST))
+        && latest.is_symlink()
+        && !latest.exists()
+    {
+        let _ = fs::remove_file(latest);
+    }
 }
 
 /// An empty, private directory for one recording.

@@ -1,10 +1,15 @@
 //! The commands, their messages and their exit statuses.
 
+mod doctor;
 mod dump;
 mod home;
+mod info;
+mod manage;
+mod manuals;
 mod record;
 mod replay;
 mod rr;
+mod text;
 
 use std::ffi::OsString;
 use std::fmt::Display;
@@ -16,14 +21,15 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser};
 use rustix::fs::{Mode, OFlags};
 
-use crate::replay::Divergence;
+use crate::replay::{Divergence, UnfitCpu};
 use crate::trace::{Damaged, NotATrace, Trace};
 
 const FAILURE: u8 = 1;
 const USAGE: u8 = 2;
-// These three are from `sysexits.h`.
+// These four are from `sysexits.h`.
 const DAMAGED_TRACE: u8 = 65;
 const NO_TRACE: u8 = 66;
+const UNFIT_CPU: u8 = 69;
 const DIVERGENCE: u8 = 70;
 
 /// Record a program once, then replay it exactly, forwards and backwards, under gdb.
@@ -34,15 +40,32 @@ enum Command {
     Record(record::Arguments),
     /// Replay a trace: under gdb, unless told otherwise
     Replay(replay::Arguments),
+    /// Write a trace as one file, which every command accepts
+    Pack(manage::Pack),
+    /// List the traces in the trace home
+    Ls,
+    /// Delete traces
+    Rm(manage::Remove),
+    /// Describe a trace, in JSON
+    Traceinfo(TraceArgument),
     /// Print a trace's events
     Dump(TraceArgument),
     /// Print the script that gives gdb Backspin's commands
     Gdbinit,
+    /// Say whether this host can record, and what it lacks
+    Doctor,
+    /// Print a shell's completion script
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Print the manual page
+    Man,
 }
 
 #[derive(clap::Args)]
 struct TraceArgument {
-    /// A trace's directory, or its name in the trace home [default: the latest]
+    /// A trace's directory or packed file, or its name in the trace home [default: the latest]
     trace: Option<PathBuf>,
 }
 
@@ -71,6 +94,17 @@ pub fn run(arguments: Vec<OsString>) -> u8 {
         Command::Record(arguments) => conclude(arguments.run(), record::failure_status),
         Command::Replay(arguments) => conclude(arguments.run(), failure_status),
         Command::Gdbinit => conclude(print(crate::gdb::SCRIPT), failure_status),
+        Command::Pack(arguments) => conclude(arguments.run(), failure_status),
+        Command::Ls => conclude(manage::list(), failure_status),
+        Command::Rm(arguments) => arguments.run(),
+        Command::Traceinfo(trace) => {
+            conclude(trace.open().and_then(|it| info::run(&it)), failure_status)
+        }
+        Command::Doctor => conclude(doctor::run(), failure_status),
+        Command::Completions { shell } => {
+            conclude(manuals::completions(shell, Command::command()), failure_status)
+        }
+        Command::Man => conclude(manuals::man_page(Command::command()), failure_status),
         Command::Dump(trace) => {
             conclude(trace.open().and_then(|trace| dump::run(&trace)).map(|()| 0), failure_status)
         }
@@ -94,6 +128,8 @@ fn failure_status(error: &anyhow::Error) -> u8 {
         DAMAGED_TRACE
     } else if error.is::<Divergence>() {
         DIVERGENCE
+    } else if error.is::<UnfitCpu>() {
+        UNFIT_CPU
     } else if error.is::<NotATrace>() || error.is::<home::NoLatestTrace>() {
         NO_TRACE
     } else {

@@ -23,6 +23,9 @@ pub struct Arguments {
     /// When a debugger disconnects, wait for another
     #[arg(short, long, requires = "dbgport")]
     keep_listening: bool,
+    /// Replay even if this CPU lacks a feature that the program was offered
+    #[arg(long)]
+    ignore_cpu: bool,
     #[command(flatten)]
     client: gdb::ClientOptions,
     /// Run gdb's commands in FILE once it is connected
@@ -42,6 +45,10 @@ fn host(name: &str) -> Result<Ipv4Addr, std::net::AddrParseError> {
 impl Arguments {
     pub fn run(self) -> Result<u8> {
         let trace = self.trace.open()?;
+        replay::check_layout(&trace.header())?;
+        if !self.ignore_cpu {
+            replay::check_cpu(&trace.header())?;
+        }
         if self.autopilot {
             replay::run(&trace)?;
         } else if let Some(port) = self.dbgport {

@@ -113,7 +113,7 @@ impl Loader<'_> {
     fn auxiliary(&self, key: u32) -> Option<u64> {
         let auxv = self.0.auxv();
         let mut entries = auxv.as_chunks::<16>().0.iter().map(|it| u128::from_le_bytes(*it));
-        entries.find(|entry| *entry as u64 == key.into()).map(|entry| (entry >> 64) as u64)
+        entries.find(|entry| *entry as u64 == u64::from(key)).map(|entry| (entry >> 64) as u64)
     }
 
     fn segment(&mut self, kind: u32) -> Option<Segment> {

@@ -20,8 +20,9 @@ use super::breakpoints::Inserted;
 use super::files::Files;
 use super::registers::{RIP, RegisterTable};
 use super::running::{Plan, Request};
+use crate::cpu::this_cpu;
 use crate::debugger::{Debugger, Direction, Stop, StopReason};
-use crate::trace::{Trace, this_cpu};
+use crate::trace::Trace;
 
 pub struct Inferior {
     pub debugger: Debugger,

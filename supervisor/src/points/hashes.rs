@@ -39,6 +39,10 @@ pub struct Expected {
 }
 
 impl PageHashes {
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn extend(&mut self, pairs: Pairs) {
         Arc::make_mut(&mut self.0).extend(pairs.iter().map(|(address, hash)| {
             let start = address.page_down();

@@ -1,37 +1,16 @@
-//! Instructions whose results are inputs: `rdtsc`, `rdtscp` and `cpuid`.
+//! Instructions whose results are inputs: `rdtsc`, `rdtscp`, `cpuid` and `xgetbv`.
 
-use std::arch::x86_64::__cpuid_count;
+use std::io;
 
 use anyhow::Result;
-use trace_format::{Event, Instruction, Registers};
+use linux_raw_sys::auxvec::{AT_HWCAP2, AT_NULL};
+use trace_format::{Addr, Event, Instruction, Registers};
 
 use super::model::Thread;
 use super::recorder::Recorder;
+use crate::cpu::Shown;
 use crate::sys;
-
-const EAX: usize = 0;
-const EBX: usize = 1;
-const ECX: usize = 2;
-const EDX: usize = 3;
-
-/// Features that the program is not shown, as leaf, subleaf, register and bit.
-#[rustfmt::skip]
-const HIDDEN: &[(u32, Option<u32>, usize, u32)] = &[
-    // Their results differ from run to run, and they do not trap.
-    (1, None, ECX, 30),           // RDRAND
-    (7, Some(0), EBX, 18),        // RDSEED
-    (7, Some(0), ECX, 22),        // RDPID
-    (7, Some(0), ECX, 5),         // WAITPKG
-    (7, Some(0), EBX, 4),         // HLE
-    (7, Some(0), EBX, 11),        // RTM
-    (0x8000_0008, None, EBX, 4),  // RDPRU
-    // These show which register sets the CPU happens to regard as in use.
-    (0xd, Some(1), EAX, 0),       // XSAVEOPT
-    (0xd, Some(1), EAX, 1),       // XSAVEC
-    (0xd, Some(1), EAX, 2),       // XGETBV with ECX = 1
-    // The permission to use AMX is refused.
-    (7, Some(0), EDX, 22), (7, Some(0), EDX, 24), (7, Some(0), EDX, 25),
-];
+use crate::tracee::Task;
 
 impl Recorder {
     /// Runs, for the thread, the instruction that it trapped at.
@@ -41,10 +20,17 @@ impl Recorder {
         kind: Instruction,
         mut registers: Registers,
     ) -> Result<()> {
-        self.stats.count_stop(if kind == Instruction::Cpuid { "cpuid" } else { "rdtsc" });
+        self.stats.count_stop(match kind {
+            Instruction::Cpuid | Instruction::Xgetbv => "cpuid",
+            Instruction::Rdtsc | Instruction::Rdtscp => "rdtsc",
+        });
         thread.undo_forced_sigsegv()?;
         thread.left_handler = false;
-        let values = emulate(kind, [registers.rax, registers.rbx, registers.rcx, registers.rdx]);
+        let values = emulate(
+            self.options.cpu(),
+            kind,
+            [registers.rax, registers.rbx, registers.rcx, registers.rdx],
+        );
         self.journal.log(thread, &Event::Instruction { kind, address: registers.ip(), values });
         [registers.rax, registers.rbx, registers.rcx, registers.rdx] = values;
         registers.rip += kind.length();
@@ -54,22 +40,34 @@ impl Recorder {
 }
 
 /// Takes and gives `rax`, `rbx`, `rcx` and `rdx`.
-pub fn emulate(kind: Instruction, [rax, rbx, rcx, _]: [u64; 4]) -> [u64; 4] {
-    if kind == Instruction::Cpuid {
-        return cpuid(rax as u32, rcx as u32).map(u64::from);
-    }
-    let (time, core) = sys::query::time_stamp();
-    let rcx = if kind == Instruction::Rdtscp { core.into() } else { rcx };
-    [time & 0xffff_ffff, rbx, rcx, time >> 32]
-}
-
-fn cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
-    let real = __cpuid_count(leaf, subleaf);
-    let mut values = [real.eax, real.ebx, real.ecx, real.edx];
-    for &(hidden_leaf, hidden_subleaf, register, bit) in HIDDEN {
-        if hidden_leaf == leaf && hidden_subleaf.is_none_or(|hidden| hidden == subleaf) {
-            values[register] &= !(1 << bit);
+pub fn emulate(cpu: Shown, kind: Instruction, [rax, rbx, rcx, _]: [u64; 4]) -> [u64; 4] {
+    let in_halves = |value: u64, rcx| [value & 0xffff_ffff, rbx, rcx, value >> 32];
+    match kind {
+        Instruction::Cpuid => cpu.cpuid(rax as u32, rcx as u32).map(u64::from),
+        Instruction::Xgetbv => in_halves(cpu.xcr0(), rcx),
+        Instruction::Rdtsc => in_halves(sys::query::time_stamp().0, rcx),
+        Instruction::Rdtscp => {
+            let (time, core) = sys::query::time_stamp();
+            in_halves(time, core.into())
         }
     }
-    values
+}
+
+/// Takes `AT_HWCAP2`'s features out of the auxiliary vector on a new program's stack. No level
+/// has any of them.
+pub fn hide_kernel_features(task: Task, rsp: Addr) -> io::Result<()> {
+    let word = |address: Addr| task.read_value::<u64>(address);
+    // The count of arguments, the arguments and a null, then the environment and a null.
+    let mut at = rsp + 8 * (word(rsp)? + 2);
+    while word(at)? != 0 {
+        at = at + 8;
+    }
+    at = at + 8;
+    loop {
+        match word(at)? as u32 {
+            AT_NULL => return Ok(()),
+            AT_HWCAP2 => return task.write(at + 8, &[0; 8]),
+            _ => at = at + 16,
+        }
+    }
 }

@@ -166,7 +166,7 @@ impl Journal {
             if !self.ended {
                 let _ = writeln!(
                     io::stderr(),
-                    "backspin: warning: the trace is cut short: {failure:#}"
+                    "backspin: warning: recording stopped early: {failure:#}. What was written replays"
                 );
             }
             0

@@ -12,6 +12,7 @@ mod journal;
 mod lifecycle;
 mod mapping;
 mod model;
+mod options;
 mod recorder;
 mod schedule;
 mod seccomp;
@@ -25,7 +26,9 @@ use std::path::Path;
 
 use anyhow::Result;
 
+use crate::cpu::{Level, Shown};
 use crate::points::DirtyTracking;
+use crate::trace::Settings;
 pub use lifecycle::launch::CannotStart;
 use recorder::Recorder;
 pub use stats::Stats;
@@ -41,6 +44,22 @@ pub struct Options {
     /// How to find the pages that a thread has written [default: the fastest that works]
     #[arg(long, value_name = "METHOD")]
     dirty_pages: Option<DirtyTracking>,
+    /// Show the program only this level's features, so that any CPU with them can replay it
+    #[arg(long, value_name = "LEVEL", value_parser = options::level())]
+    cpu: Option<Level>,
+    /// Stop recording, and let the program run on, before the trace exceeds SIZE (such as 500M)
+    #[arg(long, value_name = "SIZE", value_parser = options::size)]
+    max_size: Option<u64>,
+}
+
+impl Options {
+    fn cpu(&self) -> Shown {
+        Shown(self.cpu)
+    }
+
+    fn trace_settings(&self) -> Settings {
+        Settings { cpu: self.cpu(), max_size: self.max_size }
+    }
 }
 
 pub struct Recorded {

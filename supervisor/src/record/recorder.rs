@@ -42,6 +42,8 @@ pub struct Recorder {
     /// Tasks that run unrecorded.
     pub untracked: HashSet<Task>,
     pub root: Task,
+    /// The recorder is the first process of a pid namespace, in the place of the program.
+    is_init: bool,
     root_status: Option<i32>,
     last_thread: u32,
     last_process: u32,
@@ -56,15 +58,20 @@ pub enum Fate {
 impl Recorder {
     pub fn start(command: &[OsString], directory: &Path, options: &Options) -> Result<Self> {
         let streams = Streams::inherited()?;
+        // First, so that a limit on file size is an error and not a fatal signal.
+        let (relay, inherited) = Relay::install()?;
         let slots = Slots::new()?;
         streams.watch(slots.arena);
-        let (relay, inherited) = Relay::install()?;
         let root = launch::launch(command, inherited)?;
         let mut recorder = Self {
             options: options.clone(),
             objects: Objects::new(slots.arena),
             slots,
-            journal: Journal::new(TraceWriter::create(directory, command)?),
+            journal: Journal::new(TraceWriter::create(
+                directory,
+                command,
+                options.trace_settings(),
+            )?),
             streams,
             relay,
             clock: Clock::new(),
@@ -76,6 +83,7 @@ impl Recorder {
             newborn: HashMap::new(),
             untracked: HashSet::new(),
             root,
+            is_init: std::process::id() == 1,
             root_status: None,
             last_thread: 0,
             last_process: 0,
@@ -105,10 +113,21 @@ impl Recorder {
             while let Some((task, stop)) = self.backlog.pop_front() {
                 self.dispatch(task, stop)?;
             }
+            if self.is_init && self.root_status.is_some() && !self.end_the_rest() {
+                break;
+            }
             self.keep_time(Instant::now())?;
             self.release_held_threads()?;
         }
         Ok(())
+    }
+
+    /// A container ends with its first process. Returns whether any thread has yet to die.
+    fn end_the_rest(&self) -> bool {
+        let mut rest = self.threads.keys().chain(&self.untracked).peekable();
+        let any = rest.peek().is_some();
+        rest.for_each(|task| drop(task.send(Signal::SIGKILL)));
+        any
     }
 
     /// Takes every stop there is, so that no task starves. Returns false once no task is left.

@@ -8,6 +8,7 @@ use trace_format::{Addr, Instruction, Registers};
 
 use super::instruction::emulate;
 use super::recorder::Recorder;
+use crate::cpu::Shown;
 use crate::tracee::{Resume, Signal, Stop, Task};
 
 impl Recorder {
@@ -17,7 +18,9 @@ impl Recorder {
         let _ = match stop {
             Stop::Dead(_) => Ok(drop(self.untracked.remove(&task))),
             Stop::GroupStop(_) => task.resume(Resume::Listen),
-            Stop::Signal(Signal::SIGSEGV) if emulate_trapped(task).unwrap_or(false) => {
+            Stop::Signal(Signal::SIGSEGV)
+                if emulate_trapped(self.options.cpu(), task).unwrap_or(false) =>
+            {
                 task.resume(Resume::Continue)
             }
             Stop::Signal(signal) => task.resume_with(Resume::Continue, signal),
@@ -37,7 +40,7 @@ impl Recorder {
 }
 
 /// Works word by word, as that is the same for 32-bit tasks.
-fn emulate_trapped(task: Task) -> io::Result<bool> {
+fn emulate_trapped(cpu: Shown, task: Task) -> io::Result<bool> {
     let ip = Addr(task.user_word(offset_of!(Registers, rip))?);
     let mut code = [0; 3];
     task.read_some(ip, &mut code)?;
@@ -52,7 +55,7 @@ fn emulate_trapped(task: Task) -> io::Result<bool> {
     for (value, offset) in values.iter_mut().zip(offsets) {
         *value = task.user_word(offset)?;
     }
-    for (value, offset) in emulate(kind, values).into_iter().zip(offsets) {
+    for (value, offset) in emulate(cpu, kind, values).into_iter().zip(offsets) {
         task.set_user_word(offset, value)?;
     }
     task.set_user_word(offset_of!(Registers, rip), (ip + kind.length()).0)?;

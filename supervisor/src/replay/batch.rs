@@ -25,8 +25,6 @@ pub const SMALLEST: usize = 2 << 10;
 /// Output appears when its batch ends, so a batch ends this long after some, in recorded time.
 const OUTPUT_DELAY_NANOSECONDS: u64 = 50_000_000;
 
-const HWCAP2_FSGSBASE: usize = 1 << 1;
-
 /// Whether playing an event takes a run of the task, and `rrpage` can do it.
 pub fn starts_with(event: &Event) -> bool {
     match event {
@@ -186,7 +184,7 @@ impl Replayer {
             entry: image::REPLAY_ARRIVE.0,
             length: events.len() as u64,
             threads: plan.threads.len() as u64,
-            has_base_instructions: (rustix::param::linux_hwcap().1 & HWCAP2_FSGSBASE) as u64,
+            has_base_instructions: crate::sys::cpu::has_base_instructions().into(),
             ..Control::default()
         };
         let mut bytes = control.as_bytes().to_vec();

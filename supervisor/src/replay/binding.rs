@@ -5,8 +5,8 @@ use rustix::process::Pid;
 use rustix::thread::CpuSet;
 
 use super::Replayer;
+use crate::cpu::core_identity;
 use crate::sys::affinity::pin;
-use crate::trace::core_identity;
 
 impl Replayer {
     pub(super) fn bind_to_core(&mut self, recorded: usize, identity: u32) -> Result<()> {

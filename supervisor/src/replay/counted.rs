@@ -4,7 +4,7 @@
 
 use anyhow::{Result, bail};
 use rrpage::layout::ENTRY;
-use trace_format::{Event, Registers};
+use trace_format::{Bytes, Event, Point, Registers};
 
 use super::Replayer;
 use super::host::KERNEL_SPACE;
@@ -24,6 +24,8 @@ impl Replayer {
         {
             point.registers.rip = self.current()?.1.patches.origin(point.registers.ip()).0;
             let hashes = std::mem::take(&mut self.state.page_hashes);
+            let area = self.relayout.apply(point.extended.0);
+            let point = Point { extended: Bytes(&area), ..point };
             self.state.search = Some(Search::new(&point, hashes));
         }
         let mut own_search = self.state.search.take();

@@ -8,7 +8,7 @@ use linux_raw_sys::general::{
     MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_GUARD_INSTALL, MADV_GUARD_REMOVE, MADV_REMOVE,
 };
 use rrpage::layout::RESERVED;
-use trace_format::{Addr, Bytes, Detour, Event, Instruction, Span};
+use trace_format::{Addr, Bytes, Detour, Event, Instruction, Span, Stream};
 
 use super::error::senseless;
 use super::host::KERNEL_SPACE;
@@ -18,6 +18,9 @@ use super::{Replayer, objects};
 use crate::tracee::ExtendedState;
 
 const EVERYWHERE: Span = Span::between(Addr::NULL, KERNEL_SPACE);
+
+/// Enough for 64 GiB of pages with no two neighbours.
+const MAX_PAGE_HASHES: usize = 1 << 24;
 
 /// Advice that acts at once and alike every time. `MADV_FREE` does not, and advice about `fork`
 /// would spoil checkpoints.
@@ -85,8 +88,11 @@ impl Replayer {
             Event::OutputCopy { stream, bytes } => self.repeat(stream, bytes.0),
             Event::Poke { address, bytes } => {
                 self.poke(address, bytes)?;
-                if let [Instruction::CPUID_TRAP] | [Instruction::CPUID_TRAP, 0xa2] = bytes.0 {
-                    Rc::make_mut(&mut self.current()?.1.patches).add_cpuid_trap(address);
+                if let [Instruction::CPUID_TRAP, rest @ ..] = bytes.0
+                    && let [] | [0xa2] | [0x01, 0xd0] = rest
+                {
+                    let rest = if rest.is_empty() { &[0xa2] } else { rest };
+                    Rc::make_mut(&mut self.current()?.1.patches).add_trap(address, rest);
                 }
             }
             Event::Detour(ref detour) => self.detour(detour)?,
@@ -106,10 +112,11 @@ impl Replayer {
             Event::ObjectRetire(id) => self.state.objects.retire(id),
 
             Event::SetRegisters { registers, extended } => {
+                let area = (!extended.0.is_empty()).then(|| self.relayout.apply(extended.0));
                 let (thread, space) = self.current()?;
                 let mut new = Thread { registers: registers.normalized(), ..thread.clone() };
-                if !extended.0.is_empty() {
-                    new.extended = ExtendedState::from_trimmed(extended.0).into();
+                if let Some(area) = area {
+                    new.extended = ExtendedState::from_area(area).into();
                 }
                 check_state(space, &new)?;
                 *thread = new;
@@ -119,11 +126,18 @@ impl Replayer {
             Event::Exit { .. } => self.exit()?,
             Event::ThreadName(name) => self.current()?.0.rename(name.0),
             Event::BindToCore { core, identity } => self.bind_to_core(core as usize, identity)?,
-            Event::End { early: Some(why) } if self.echo => {
-                eprintln!("backspin: the recording ends here, before the program did: {why}");
+            Event::End { early: Some(why) } => {
+                let why = why.replace(char::is_control, "?");
+                let note =
+                    format!("backspin: the recording ends here, before the program did: {why}\n");
+                self.repeat(Stream::Stderr, note.as_bytes());
             }
             Event::Signal { .. } | Event::Clock(_) | Event::End { .. } => {}
-            Event::PageHashes(pairs) => self.state.page_hashes.extend(pairs),
+            Event::PageHashes(pairs) => {
+                let count = self.state.page_hashes.count() + pairs.iter().len();
+                ensure!(count <= MAX_PAGE_HASHES, senseless("a point has too many hashes"));
+                self.state.page_hashes.extend(pairs);
+            }
             Event::Checksum => self.verify_checksum()?,
 
             Event::Map { .. }

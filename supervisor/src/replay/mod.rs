@@ -8,6 +8,7 @@ mod channel;
 mod counted;
 mod effects;
 mod error;
+mod fitness;
 mod host;
 mod objects;
 mod observer;
@@ -25,12 +26,14 @@ use anyhow::Result;
 
 pub use self::effects::ranges;
 pub use self::error::Divergence;
+pub use self::fitness::{UnfitCpu, check_cpu, check_layout};
 pub use self::observer::{Observer, Played, Unobserved};
 pub use self::patches::Patches;
 pub use self::replayer::{Replayer, Snapshot};
 pub use self::space::Space;
-pub use self::threads::Thread;
+pub use self::threads::{MAX_THREADS, Thread};
 use self::watchdog::Watchdog;
+use crate::progress::Progress;
 use crate::trace::Trace;
 
 /// Replays a whole trace with no debugger.
@@ -38,11 +41,13 @@ pub fn run(trace: &Trace) -> Result<()> {
     let mut replayer = Replayer::new(trace)?;
     let _pinned = replayer.pin();
     replayer.echo = true;
+    replayer.progress = Some(Progress::new("replaying"));
     let mut watchdog = Watchdog::default();
     while replayer.peek()?.is_some() {
         if replayer.play(&mut watchdog)? == Played::Claimed {
             watchdog.check(&mut replayer)?;
         }
+        replayer.progress.iter().for_each(|progress| replayer.state.cursor.report_to(progress));
     }
     Ok(())
 }

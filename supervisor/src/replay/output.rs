@@ -1,6 +1,7 @@
 //! Repeats what the program wrote to stdout and stderr.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
+use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
 use trace_format::{Span, Stream, digest_bytes};
@@ -10,6 +11,8 @@ use super::error::senseless;
 
 /// The most that the kernel transfers in one call.
 const MAX_TRANSFER: u64 = 0x7fff_f000;
+
+static STDOUT_IS_TERMINAL: LazyLock<bool> = LazyLock::new(|| io::stdout().is_terminal());
 
 impl Replayer {
     /// Checks that the program's memory holds what it sent while recording, and repeats that.
@@ -32,6 +35,11 @@ impl Replayer {
 
     pub(super) fn repeat(&self, stream: Stream, bytes: &[u8]) {
         if self.echo {
+            if let Some(progress) = &self.progress
+                && (stream == Stream::Stderr || *STDOUT_IS_TERMINAL)
+            {
+                progress.make_way_for(bytes);
+            }
             // Whether anyone reads the output has no bearing on the replay.
             let _ = match stream {
                 Stream::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),

@@ -57,8 +57,10 @@ impl Patches {
         self.stubs.insert(detour.stub, patch);
     }
 
-    pub fn add_cpuid_trap(&mut self, address: Addr) {
-        let (original, replacement) = (vec![0x0f, 0xa2], vec![Instruction::CPUID_TRAP, 0xa2]);
+    /// `rest` is the instruction but for its first byte.
+    pub fn add_trap(&mut self, address: Addr, rest: &[u8]) {
+        let [original, replacement] =
+            [0x0f, Instruction::CPUID_TRAP].map(|first| [&[first], rest].concat());
         let patch = Patch { address, original, replacement, stub: None, origins: Vec::new() };
         self.sites.insert(address, patch.into());
     }

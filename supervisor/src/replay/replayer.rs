@@ -13,8 +13,10 @@ use super::observer::{Observer, Played};
 use super::space::{Space, SpaceId};
 use super::threads::Thread;
 use super::{batch, effects};
+use crate::cpu::{Relayout, this_cpu};
 use crate::executor::Request;
 use crate::points::{PageHashes, Search};
+use crate::progress::Progress;
 use crate::sys::affinity::Pinned;
 use crate::trace::{Cursor, Entry, Trace};
 
@@ -30,6 +32,8 @@ pub struct Replayer {
     pub(super) batch_size: usize,
     /// Whether the program's output is repeated.
     pub echo: bool,
+    pub(super) progress: Option<Progress>,
+    pub(super) relayout: Relayout,
     pub state: State,
 }
 
@@ -98,6 +102,7 @@ impl Replayer {
             page_hashes: PageHashes::default(),
             search: None,
         };
+        let relayout = Relayout::new(&trace.header().cpu, &this_cpu());
         let (trace, batch_size) = (trace.clone(), batch::SMALLEST);
         Ok(Self {
             trace,
@@ -107,6 +112,8 @@ impl Replayer {
             warned_of_core: false,
             batch_size,
             echo: false,
+            progress: None,
+            relayout,
             state,
         })
     }

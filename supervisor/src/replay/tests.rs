@@ -83,7 +83,7 @@ fn spawn(shares_memory: bool, fs_base: Addr) -> Event<'static> {
 /// A trace that starts `code`, with its first call made, and goes on with `events`.
 fn trace(code: &[u8], events: &[Event]) -> (Trace, tempfile::TempDir) {
     let directory = tempfile::tempdir().unwrap();
-    let mut writer = TraceWriter::create(directory.path(), &[]).unwrap();
+    let mut writer = TraceWriter::create(directory.path(), &[], Default::default()).unwrap();
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(code).unwrap();
     let (size, none) = (code.len() as u64, Bytes(&[]));

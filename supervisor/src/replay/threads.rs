@@ -13,6 +13,9 @@ use crate::tracee::ExtendedState;
 /// The kernel keeps no more of a thread's name.
 const NAME_LENGTH: usize = 15;
 
+/// Several times what the recorder allows at once.
+pub const MAX_THREADS: usize = 1 << 16;
+
 /// The segment selectors of 64-bit programs.
 const USER_CODE: u64 = 0x33;
 const USER_DATA: u64 = 0x2b;
@@ -68,6 +71,7 @@ impl Replayer {
     pub(super) fn spawn(&mut self, spawn: &Spawn) -> Result<()> {
         let exists = self.state.threads.contains_key(&spawn.thread);
         ensure!(!exists, senseless(format_args!("thread {} starts twice", spawn.thread.0)));
+        self.check_room()?;
         let (parent, space) = self.current()?;
         let mut child = Thread { tid: spawn.tid, last_stop: None, ..parent.clone() };
         child.registers =
@@ -89,6 +93,7 @@ impl Replayer {
     pub(super) fn exec(&mut self, exec: &Exec) -> Result<()> {
         let changes_process = self.thread().is_ok_and(|thread| thread.process.id != exec.process);
         ensure!(!changes_process, senseless("an exec moves a thread to another process"));
+        self.check_room()?;
         let path = self.state.objects.path(exec.executable).unwrap_or_default();
         let Exec { process: id, pid, executable, auxv, .. } = *exec;
         let process = Process { id, pid, executable, path: path.clone(), auxv: auxv.0.into() };
@@ -111,6 +116,14 @@ impl Replayer {
         self.thread()?;
         let thread = self.state.threads.remove(&self.state.current);
         self.release(thread);
+        Ok(())
+    }
+
+    fn check_room(&self) -> Result<()> {
+        ensure!(
+            self.state.threads.len() < MAX_THREADS,
+            senseless("it has too many threads at once")
+        );
         Ok(())
     }
 

@@ -2,8 +2,12 @@
 
 use trace_format::{Addr, Instruction, Span};
 
+use super::cpuid::{self, CPUID, XGETBV};
 use super::elf::Elf;
-use super::{Code, cpuid, resolver};
+use super::{Code, resolver};
+use crate::cpu::Shown;
+
+const PART: u64 = 4 << 20;
 
 /// What must change in an executable file wherever it is mapped. All of it changes in place.
 #[derive(Debug, Default)]
@@ -14,19 +18,37 @@ pub struct Hazards {
     pub is_elf: bool,
 }
 
-/// Finds the hazards of a file. One that is not x86-64 ELF has none.
-pub fn scan(file: &[u8]) -> Hazards {
+/// Finds the hazards of a file. One that is not x86-64 ELF has none. `pause` is called after each
+/// few megabytes, so that a large file need not be in memory all at once.
+pub fn scan(file: &[u8], cpu: Shown, pause: impl Fn()) -> Hazards {
     let Some(elf) = Elf::parse(file) else { return Hazards::default() };
     let mut edits = Vec::new();
     for (offset, segment) in elf.executable_segments() {
-        let sites = cpuid::find(&elf, segment);
-        // Resolvers are in the loader or a static program, beside the `cpuid` that picks one.
-        if !sites.is_empty() && !elf.has_interpreter() {
-            let resolvers = resolver::find(segment.bytes);
-            edits.extend(resolvers.map(|(at, code)| (offset + at as u64, code)));
+        let place = |address: Addr| offset + (address - segment.start);
+        let parts = (0..segment.bytes.len() as u64).step_by(PART as usize).map(|at| {
+            if at > 0 {
+                pause();
+            }
+            Span { start: segment.start + at, length: PART }
+        });
+        let mut has_cpuid = false;
+        for part in parts.clone() {
+            let sites = cpuid::find(&elf, segment, part, CPUID);
+            has_cpuid |= !sites.is_empty();
+            edits
+                .extend(sites.into_iter().map(|site| (place(site), vec![Instruction::CPUID_TRAP])));
+            if cpu.0.is_some() {
+                let trap = [&[Instruction::CPUID_TRAP], &XGETBV[1..]].concat();
+                let sites = cpuid::find(&elf, segment, part, XGETBV);
+                edits.extend(sites.into_iter().map(|site| (place(site), trap.clone())));
+            }
         }
-        let trap = |site| (offset + (site - segment.start), vec![Instruction::CPUID_TRAP]);
-        edits.extend(sites.into_iter().map(trap));
+        // Resolvers are in the loader or a static program, beside the `cpuid` that picks one.
+        for part in parts.take_while(|_| has_cpuid && !elf.has_interpreter()) {
+            let code = segment.between(part.start, part.end() + (resolver::SEQUENCE as u64 - 1));
+            let resolvers = resolver::find(code.bytes, cpu.xcr0());
+            edits.extend(resolvers.map(|(at, bytes)| (place(code.start) + at as u64, bytes)));
+        }
     }
     Hazards { edits, is_elf: true }
 }

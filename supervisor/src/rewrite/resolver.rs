@@ -15,7 +15,7 @@ use memchr::memmem;
 /// `xsave [rsp + disp8]`, less the displacement.
 const XSAVE: [u8; 4] = [0x0f, 0xae, 0x64, 0x24];
 /// The length of `mov eax, parts; xor edx, edx`, the eight moves and the `xsave`.
-const SEQUENCE: usize = 5 + 2 + 8 * 8 + 5;
+pub const SEQUENCE: usize = 5 + 2 + 8 * 8 + 5;
 
 const HEADER_OFFSET: u32 = 512;
 const YMM_UPPER_OFFSET: u32 = 576;
@@ -26,14 +26,15 @@ const YMM_UPPER: u8 = 0x04;
 const ZMM_UPPER: u8 = 0x40;
 const MASKS_AND_HIGH_ZMM: u8 = 0xa0;
 
-/// The offset and replacement of each of glibc's save sequences in `code`.
-pub fn find(code: &[u8]) -> impl Iterator<Item = (usize, Vec<u8>)> {
-    memmem::find_iter(code, &XSAVE).filter_map(|xsave| {
+/// The offset and replacement of each of glibc's save sequences in `code`. The replacements save only
+/// the parts in `xcr0`, so that they write the same on a CPU that has more.
+pub fn find(code: &[u8], xcr0: u64) -> impl Iterator<Item = (usize, Vec<u8>)> {
+    memmem::find_iter(code, &XSAVE).filter_map(move |xsave| {
         let start = (xsave + XSAVE.len() + 1).checked_sub(SEQUENCE)?;
         let found = code.get(start..start + SEQUENCE)?;
         let parts = u32::from_le_bytes(*found[1..].first_chunk()?);
         let area = found[SEQUENCE - 1];
-        (found == original(parts, area)).then(|| (start, replacement(parts, area)))
+        (found == original(parts, area)).then(|| (start, replacement(parts & xcr0 as u32, area)))
     })
 }
 
@@ -55,7 +56,7 @@ fn replacement(parts: u32, area: u8) -> Vec<u8> {
     const STORE_RDX: u8 = 0x89;
     const OR_INTO_RDX: u8 = 0x0b;
     let at = |offset| u32::from(area) + offset;
-    let saved = parts as u8 & enabled_parts();
+    let saved = parts as u8 & (X87_AND_SSE | YMM_UPPER | ZMM_UPPER | MASKS_AND_HIGH_ZMM);
 
     let mut code = with_word(&[0xb8], parts); // mov eax, parts
     code.extend([0x31, 0xd2, 0x31, 0xc9]); // xor edx, edx; xor ecx, ecx
@@ -84,14 +85,6 @@ fn for_each_word(opcode: u8, offset: u32, count: u8) -> Vec<u8> {
     code.extend(with_word(&[0x48, opcode, 0x94, 0xcc], offset - 8)); // [rsp + rcx * 8 + offset - 8]
     code.extend([0xff, 0xc9, 0x75, 0xf4]); // dec ecx; jnz back
     code
-}
-
-/// The parts that this machine has. `xrstor` faults on a header that names any other.
-fn enabled_parts() -> u8 {
-    let avx = if is_x86_feature_detected!("avx") { YMM_UPPER } else { 0 };
-    let avx512 =
-        if is_x86_feature_detected!("avx512f") { ZMM_UPPER | MASKS_AND_HIGH_ZMM } else { 0 };
-    X87_AND_SSE | avx | avx512
 }
 
 fn with_word(opcode: &[u8], word: u32) -> Vec<u8> {

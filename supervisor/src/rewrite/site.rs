@@ -75,7 +75,11 @@ fn straight_path(proven: &[Instruction], site: Addr) -> &[Instruction] {
     let fits = |instruction: &&Instruction| {
         site.0 - instruction.ip() <= MAX_MOVED && is_movable(instruction)
     };
-    &proven[proven.len() - proven.iter().rev().take_while(fits).count()..]
+    let (before, path) =
+        proven.split_at(proven.len() - proven.iter().rev().take_while(fits).count());
+    // What follows a `hlt` may be the rest of the instruction that it was written over.
+    let follows_trap = before.last().is_some_and(|last| last.mnemonic() == Mnemonic::Hlt);
+    path.get(usize::from(follows_trap)..).unwrap_or_default()
 }
 
 fn is_movable(instruction: &Instruction) -> bool {

@@ -36,6 +36,12 @@ impl MappedFile {
             unsafe { mmap(ptr::null_mut(), size, ProtFlags::READ, MapFlags::PRIVATE, file, 0)? };
         Ok(Self(start.cast(), size))
     }
+
+    /// Takes the pages touched so far out of this process's resident set.
+    pub fn forget_pages(&self) {
+        // SAFETY: the mapping was never written, so the same bytes come back from the file.
+        let _ = unsafe { madvise(self.0.cast(), self.1, Advice::LinuxDontNeed) };
+    }
 }
 
 impl Deref for MappedFile {

@@ -33,14 +33,18 @@ pub fn map_code(span: Span, code: &[u8]) -> io::Result<()> {
 
 /// Closes every descriptor but 0. Only for a child of `process::fork`, which uses none again.
 pub fn close_all_but_stdin(limit: u32) {
-    // SAFETY: the child never returns to the owners of these descriptors.
-    unsafe {
-        if syscall!(Sysno::close_range, 1, u32::MAX, 0).is_err() {
-            for descriptor in 1..limit {
-                let _ = syscall!(Sysno::close, descriptor);
-            }
+    if close_from(1).is_err() {
+        for descriptor in 1..limit {
+            // SAFETY: the child never returns to the owners of these descriptors.
+            let _ = unsafe { syscall!(Sysno::close, descriptor) };
         }
     }
+}
+
+/// The same from `first` on. It fails before Linux 5.9.
+pub fn close_from(first: u32) -> io::Result<()> {
+    // SAFETY: the child never returns to the owners of these descriptors.
+    checked(unsafe { syscall!(Sysno::close_range, first, u32::MAX, 0) }).map(drop)
 }
 
 pub fn make_rdtsc_fault() -> io::Result<()> {

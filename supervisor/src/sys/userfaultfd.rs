@@ -1,9 +1,11 @@
 //! A `userfaultfd` that only notes which pages are written, and never makes anybody wait.
 
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
-use linux_raw_sys::general::{UFFD_FEATURE_WP_ASYNC, UFFD_FEATURE_WP_UNPOPULATED};
+use linux_raw_sys::general::{
+    O_CLOEXEC, UFFD_FEATURE_WP_ASYNC, UFFD_FEATURE_WP_UNPOPULATED, UFFD_USER_MODE_ONLY,
+};
 use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER};
 use syscalls::{Sysno, syscall};
 use trace_format::Span;
@@ -23,6 +25,13 @@ impl WriteWatch {
         let watch = Self(userfaultfd);
         watch.request(UFFDIO_API, [UFFD_API, features.into(), 0, 0])?;
         Ok(watch)
+    }
+
+    pub fn of_this_process() -> io::Result<Self> {
+        // SAFETY: it takes no pointer.
+        let fd = checked(unsafe { syscall!(Sysno::userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY) })?;
+        // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
+        Self::new(unsafe { OwnedFd::from_raw_fd(fd as i32) })
     }
 
     pub fn register(&self, range: Span) -> io::Result<()> {

@@ -1,36 +1,47 @@
 //! The events file: a preamble, then checksummed and compressed chunks.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
+use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
-use trace_format::framing::{ChunkFrame, MAGIC, MAX_CHUNK, Preamble, VERSION};
+use trace_format::framing::{ChunkFrame, MAX_CHUNK, Preamble, VERSION};
 use twox_hash::XxHash3_64;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::Damaged;
 use super::files::read_up_to;
 
-/// The fastest level that still models its input: the recorder must keep up with the program.
-const COMPRESSION_LEVEL: i32 = 1;
 const FRAME_SIZE: u64 = size_of::<ChunkFrame>() as u64;
 
 pub struct ChunkWriter {
-    file: File,
+    pub file: File,
     length: u64,
     compressor: zstd::bulk::Compressor<'static>,
     compressed: Vec<u8>,
 }
 
 impl ChunkWriter {
-    pub fn new(mut file: File) -> io::Result<Self> {
-        file.write_all(Preamble::CURRENT.as_bytes())?;
-        let compressor = zstd::bulk::Compressor::new(COMPRESSION_LEVEL)?;
-        Ok(Self { file, length: size_of::<Preamble>() as u64, compressor, compressed: Vec::new() })
+    /// The first chunk will start at `offset`.
+    pub fn new(file: File, offset: u64, compression_level: i32) -> io::Result<Self> {
+        let compressor = zstd::bulk::Compressor::new(compression_level)?;
+        Ok(Self { file, length: offset, compressor, compressed: Vec::new() })
     }
 
-    pub fn append(&mut self, contents: &[u8]) -> Result<()> {
-        ensure!(contents.len() <= MAX_CHUNK, "an event is too large for a chunk");
+    pub fn append(&mut self, contents: &[u8]) -> io::Result<()> {
+        self.append_if(contents, |_, _| Ok(()))
+    }
+
+    /// `admit` learns first how long the file would become. After a failure, the next chunk
+    /// takes the place of this one.
+    pub fn append_if(
+        &mut self,
+        contents: &[u8],
+        admit: impl FnOnce(&File, u64) -> io::Result<()>,
+    ) -> io::Result<()> {
+        if contents.len() > MAX_CHUNK {
+            return Err(io::Error::other("an event is too large for a chunk"));
+        }
         self.compressed.clear();
         self.compressed.reserve(zstd::zstd_safe::compress_bound(contents.len()));
         let compressed_length =
@@ -38,9 +49,11 @@ impl ChunkWriter {
         let checksum = XxHash3_64::oneshot(&self.compressed);
         let frame =
             ChunkFrame::new(self.length, compressed_length as u32, contents.len() as u32, checksum);
-        self.file.write_all(frame.as_bytes())?;
-        self.file.write_all(&self.compressed)?;
-        self.length += FRAME_SIZE + compressed_length as u64;
+        let end = self.length + FRAME_SIZE + compressed_length as u64;
+        admit(&self.file, end)?;
+        self.file.write_all_at(frame.as_bytes(), self.length)?;
+        self.file.write_all_at(&self.compressed, self.length + FRAME_SIZE)?;
+        self.length = end;
         Ok(())
     }
 
@@ -58,13 +71,7 @@ pub struct Chunk {
 
 impl Chunk {
     pub fn read_first(file: &File) -> Result<Self> {
-        let mut preamble = Preamble::new_zeroed();
-        read_whole(file, preamble.as_mut_bytes(), 0)?;
-        ensure!(
-            preamble.magic == MAGIC,
-            Damaged::BadContents("its events file does not start with Backspin's magic".into())
-        );
-        ensure!(preamble.version == VERSION, Damaged::UnsupportedVersion(preamble.version.get()));
+        check_preamble(file, Preamble::CURRENT)?;
         Self::read(file, size_of::<Preamble>() as u64)
     }
 
@@ -91,8 +98,20 @@ impl Chunk {
     }
 }
 
-fn read_whole(file: &File, buffer: &mut [u8], offset: u64) -> Result<()> {
-    let count = read_up_to(file, buffer, offset).context("cannot read the trace's events")?;
+pub fn check_preamble(file: &File, expected: Preamble) -> Result<()> {
+    let mut preamble = Preamble::new_zeroed();
+    read_whole(file, preamble.as_mut_bytes(), 0)?;
+    ensure!(
+        preamble.magic == expected.magic,
+        Damaged::BadContents("it does not start with Backspin's magic".into())
+    );
+    ensure!(preamble.version == VERSION, Damaged::UnsupportedVersion(preamble.version.get()));
+    Ok(())
+}
+
+pub fn read_whole(file: &File, buffer: &mut [u8], offset: u64) -> Result<()> {
+    ensure!(offset < 1 << 62, Damaged::BadContents("it names an impossible offset".into()));
+    let count = read_up_to(file, buffer, offset).context("cannot read the trace")?;
     ensure!(count == buffer.len(), Damaged::CutShort { offset: offset + count as u64 });
     Ok(())
 }

@@ -5,7 +5,6 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
@@ -23,9 +22,13 @@ pub struct Contents {
     pub data_length: u64,
 }
 
-/// Reads the first `size` bytes of `file`, with zeros for any that it lacks, and writes those that
-/// matter to `copy`. This moves the file's offset.
-pub fn scan(file: &File, size: u64, copy: Option<&File>) -> io::Result<Contents> {
+/// Reads the first `size` bytes of `file`, with zeros for any that it lacks, and gives those that
+/// matter to `take`, with their offset. This moves the file's own.
+pub fn scan(
+    file: &File,
+    size: u64,
+    mut take: impl FnMut(u64, &[u8]) -> io::Result<()>,
+) -> io::Result<Contents> {
     let mut hasher = SparseHasher::default();
     let mut block = vec![0; size.min(BLOCK as u64) as usize];
     let mut offset = 0;
@@ -38,13 +41,15 @@ pub fn scan(file: &File, size: u64, copy: Option<&File>) -> io::Result<Contents>
         block[count..].fill(0);
         for (within, run) in nonzero_runs(block) {
             hasher.update(start + within as u64, run);
-            if let Some(copy) = copy {
-                copy.write_all_at(run, start + within as u64)?;
-            }
+            take(start + within as u64, run)?;
         }
         offset = start + BLOCK as u64;
     }
     Ok(hasher.finish(size))
+}
+
+pub fn address_of(file: &File, size: u64) -> io::Result<blake3::Hash> {
+    Ok(scan(file, size, |_, _| Ok(()))?.address)
 }
 
 /// The first page from `offset` on that may hold data.
@@ -70,14 +75,14 @@ fn nonzero_runs(block: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
 
 /// Hashes data apart from its layout, because BLAKE3 is fast only on long, aligned inputs.
 #[derive(Default)]
-struct SparseHasher {
+pub struct SparseHasher {
     data: blake3::Hasher,
     layout: blake3::Hasher,
     end: u64,
 }
 
 impl SparseHasher {
-    fn update(&mut self, offset: u64, run: &[u8]) {
+    pub fn update(&mut self, offset: u64, run: &[u8]) {
         if offset != self.end {
             self.layout.update(&self.end.to_le_bytes()).update(&offset.to_le_bytes());
         }
@@ -85,7 +90,7 @@ impl SparseHasher {
         self.end = offset + run.len() as u64;
     }
 
-    fn finish(mut self, size: u64) -> Contents {
+    pub fn finish(mut self, size: u64) -> Contents {
         self.layout.update(&size.to_le_bytes()).update(self.data.finalize().as_bytes());
         Contents { address: self.layout.finalize(), data_length: self.data.count() }
     }

@@ -8,6 +8,7 @@ use trace_format::Event;
 
 use super::Damaged;
 use super::chunks::Chunk;
+use crate::progress::Progress;
 
 /// A place between two events. Clones are cheap and move independently.
 ///
@@ -19,6 +20,8 @@ pub struct Cursor {
     /// How much of the chunk lies behind the cursor.
     consumed: usize,
     ended: bool,
+    /// Where the events started and ended in the file when it was opened.
+    extent: (u64, u64),
 }
 
 /// One event. It keeps its chunk alive, so it borrows nothing from the cursor.
@@ -42,7 +45,18 @@ impl Entry {
 
 impl Cursor {
     pub(super) fn after(file: Rc<File>, chunk: Rc<Chunk>) -> Self {
-        Self { file, consumed: chunk.contents.len(), chunk, ended: false }
+        let extent = (chunk.end, file.metadata().map_or(0, |status| status.len()));
+        Self { file, consumed: chunk.contents.len(), chunk, ended: false, extent }
+    }
+
+    pub fn report_to(&self, progress: &Progress) {
+        let (Chunk { offset, end, contents }, (first, last)) = (&*self.chunk, self.extent);
+        let here = offset + (end - offset) * self.consumed as u64 / contents.len() as u64;
+        progress.show(here.saturating_sub(first), last.saturating_sub(first));
+    }
+
+    pub(super) fn end_of_chunk(&self) -> u64 {
+        self.chunk.end
     }
 
     /// The next event, without passing it. `None` comes only after [`Event::End`].

@@ -8,11 +8,11 @@ const COPY_AGAIN: &str = "copy the trace again from its source, or record again"
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Damaged {
     #[error(
-        "the trace is cut short at byte {offset} of its events file: the recorder was killed, ran \
-         out of space or is still running, or a copy is incomplete; only what precedes that replays"
+        "the trace is cut short at byte {offset}: the recorder was killed or is still \
+         running, or a copy is incomplete; only what precedes that replays"
     )]
     CutShort { offset: u64 },
-    #[error("the trace is damaged: bad checksum at byte {offset} of its events file; {COPY_AGAIN}")]
+    #[error("the trace is damaged: bad checksum at byte {offset}; {COPY_AGAIN}")]
     BadChecksum { offset: u64 },
     /// The bytes are as they were written, but make no sense.
     #[error("the trace is damaged: {0}; {COPY_AGAIN}")]
@@ -24,4 +24,9 @@ pub enum Damaged {
          {VERSION}; use the release that recorded it"
     )]
     UnsupportedVersion(u32),
+    #[error(
+        "the trace leaves no room for this Backspin's code in the program's memory; use the \
+         release that recorded it"
+    )]
+    UnsupportedLayout,
 }

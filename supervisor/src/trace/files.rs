@@ -2,11 +2,12 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
+use trace_format::framing::Preamble;
 
 pub const EVENTS: &str = "events";
 pub const INDEX: &str = "index";
@@ -20,14 +21,8 @@ impl Directory {
         Ok(Self(rustix::fs::open(path, flags, Mode::empty())?))
     }
 
-    /// A stranger's trace may hold a FIFO or a device under any name: neither may block a reader.
     pub fn read(&self, name: &str) -> io::Result<File> {
-        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let file = File::from(rustix::fs::openat(&self.0, name, flags, Mode::empty())?);
-        if !file.metadata()?.is_file() {
-            return Err(io::Error::other("it is not a regular file"));
-        }
-        Ok(file)
+        open_regular(&self.0, Path::new(name))
     }
 
     pub fn create(&self, name: &str) -> io::Result<File> {
@@ -39,9 +34,31 @@ impl Directory {
         rustix::fs::statat(&self.0, name, rustix::fs::AtFlags::empty()).is_ok()
     }
 
+    pub fn remove(&self, name: &str) -> io::Result<()> {
+        Ok(rustix::fs::unlinkat(&self.0, name, rustix::fs::AtFlags::empty())?)
+    }
+
     pub fn rename(&self, from: &str, to: &str) -> io::Result<()> {
         Ok(rustix::fs::renameat(&self.0, from, &self.0, to)?)
     }
+}
+
+/// A stranger's trace may hold a FIFO or a device under any name: neither may block a reader.
+pub fn open_regular(directory: impl AsFd, path: &Path) -> io::Result<File> {
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::openat(directory, path, flags, Mode::empty())?);
+    if !file.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    Ok(file)
+}
+
+/// Whether a file has the magic of `preamble`, or what damage would leave of it: a start of it,
+/// or all but one bit.
+pub fn starts_like(file: &File, preamble: Preamble) -> bool {
+    let mut magic = preamble.magic;
+    let count = read_up_to(file, &mut magic, 0).unwrap_or(0);
+    count > 0 && (u64::from_ne_bytes(magic) ^ u64::from_ne_bytes(preamble.magic)).count_ones() <= 1
 }
 
 /// Fills as much of `buffer` as the file has at `offset`, and says how much that was.

@@ -1,21 +1,22 @@
-//! Writes and reads trace directories. `docs/trace-format.md` describes their bytes.
+//! Writes and reads traces. `docs/trace-format.md` describes their bytes.
 
 mod chunks;
 mod contents;
-mod cpu;
 mod cursor;
 mod damage;
 mod files;
 mod objects;
+mod packed;
 mod reader;
+mod removal;
 #[cfg(test)]
 mod tests;
 mod writer;
 
-pub use cpu::core_identity;
-pub use cpu::this_cpu;
 pub use cursor::{Cursor, Entry};
 pub use damage::Damaged;
 pub use objects::StoredObject;
+pub use packed::pack;
 pub use reader::{NotATrace, Trace};
-pub use writer::TraceWriter;
+pub use removal::remove;
+pub use writer::{Settings, TraceWriter};

@@ -12,6 +12,7 @@ use trace_format::framing::IndexEntry;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::files::{Directory, INDEX};
+use super::writer::spend;
 use super::{Damaged, contents};
 
 /// A copy has this name until it is whole.
@@ -19,6 +20,12 @@ const PARTIAL: &str = "partial-object";
 
 fn name_of(address: blake3::Hash) -> String {
     format!("object-{}", address.to_hex())
+}
+
+/// Whether a file of this name in a trace is a copy, whole or not.
+pub fn is_copy(name: &str) -> bool {
+    name == PARTIAL
+        || name.strip_prefix("object-").is_some_and(|it| blake3::Hash::from_hex(it).is_ok())
 }
 
 pub struct ObjectWriter {
@@ -34,10 +41,14 @@ impl ObjectWriter {
         Ok(Self { index: directory.create(INDEX)?, directory, sizes: HashSet::new(), length: 0 })
     }
 
-    pub fn store(&mut self, id: ObjectId, file: &File, size: u64) -> io::Result<()> {
+    /// It adds no more than `room` bytes of data, and leaves no part of a copy that fails.
+    pub fn store(&mut self, id: ObjectId, file: &File, size: u64, room: u64) -> io::Result<()> {
+        let room = spend(room, size_of::<IndexEntry>())?;
         let address = match self.find(file, size)? {
             Some(address) => address,
-            None => self.copy(file, size)?,
+            None => {
+                self.copy(file, size, room).inspect_err(|_| drop(self.directory.remove(PARTIAL)))?
+            }
         };
         let entry = IndexEntry::new(id, size, address.into());
         self.length += size_of::<IndexEntry>() as u64;
@@ -48,14 +59,17 @@ impl ObjectWriter {
         if !self.sizes.contains(&size) {
             return Ok(None);
         }
-        let address = contents::scan(file, size, None)?.address;
+        let address = contents::address_of(file, size)?;
         Ok(self.directory.contains(&name_of(address)).then_some(address))
     }
 
-    fn copy(&mut self, file: &File, size: u64) -> io::Result<blake3::Hash> {
+    fn copy(&mut self, file: &File, size: u64, mut room: u64) -> io::Result<blake3::Hash> {
         let copy = self.directory.create(PARTIAL)?;
         copy.set_len(size)?;
-        let contents = contents::scan(file, size, Some(&copy))?;
+        let contents = contents::scan(file, size, |offset, data| {
+            room = spend(room, data.len())?;
+            copy.write_all_at(data, offset)
+        })?;
         self.directory.rename(PARTIAL, &name_of(contents.address))?;
         self.sizes.insert(size);
         self.length += contents.data_length;
@@ -68,7 +82,23 @@ impl ObjectWriter {
     }
 }
 
-/// An object's first contents, as they lie in the trace.
+pub fn read_entry(directory: &Directory, id: ObjectId) -> Result<IndexEntry> {
+    let bad = |problem| Damaged::BadObject { id, problem };
+    let mut entry = IndexEntry::new_zeroed();
+    directory
+        .read(INDEX)
+        .and_then(|index| index.read_exact_at(entry.as_mut_bytes(), IndexEntry::offset(id)))
+        .map_err(|error| bad(format!("is missing from the index ({error})")))?;
+    ensure!(entry.is_intact_for(id), bad("has a bad checksum in the index".into()));
+    Ok(entry)
+}
+
+/// Takes pieces of an object, and puts each in its place in `file`.
+pub fn write_to(file: &File) -> impl FnMut(u64, &[u8]) -> io::Result<()> {
+    |offset, data| file.write_all_at(data, offset)
+}
+
+/// An object's first contents, as a file.
 pub struct StoredObject {
     id: ObjectId,
     address: blake3::Hash,
@@ -78,32 +108,22 @@ pub struct StoredObject {
 }
 
 impl StoredObject {
-    pub(super) fn open(directory: &Directory, trace: &Path, id: ObjectId) -> Result<Self> {
-        let bad = |problem| Damaged::BadObject { id, problem };
-        let mut entry = IndexEntry::new_zeroed();
-        directory
-            .read(INDEX)
-            .and_then(|index| index.read_exact_at(entry.as_mut_bytes(), IndexEntry::offset(id)))
-            .map_err(|error| bad(format!("is missing from the index ({error})")))?;
-        ensure!(entry.is_intact_for(id), bad("has a bad checksum in the index".into()));
-
-        let (address, size) = (blake3::Hash::from(entry.address), entry.size.get());
-        let name = name_of(address);
-        let file =
-            directory.read(&name).map_err(|error| bad(format!("({name}) is lost: {error}")))?;
-        ensure!(file.metadata()?.len() == size, bad(format!("({name}) has the wrong size")));
-        Ok(Self { id, address, size, path: trace.join(name), file })
+    pub(super) fn new(entry: IndexEntry, path: PathBuf, file: File) -> Self {
+        Self { id: entry.id(), address: entry.address.into(), size: entry.size.get(), path, file }
     }
 
-    pub(super) fn copy_to(&self, into: &File) -> Result<()> {
+    pub(super) fn open(directory: &Directory, trace: &Path, entry: IndexEntry) -> Result<Self> {
+        let name = name_of(entry.address.into());
+        let bad = |what| Damaged::BadObject { id: entry.id(), problem: format!("({name}) {what}") };
+        let file = directory.read(&name).map_err(|error| bad(format!("is lost: {error}")))?;
+        ensure!(entry.size == file.metadata()?.len(), bad("has the wrong size".into()));
+        Ok(Self::new(entry, trace.join(name), file))
+    }
+
+    pub(super) fn read(&self, take: impl FnMut(u64, &[u8]) -> io::Result<()>) -> Result<()> {
         let name = name_of(self.address);
-        let copy = || {
-            if into.metadata()?.len() < self.size {
-                into.set_len(self.size)?;
-            }
-            contents::scan(&self.file, self.size, Some(into))
-        };
-        let contents = copy().with_context(|| format!("cannot copy {name} out of the trace"))?;
+        let contents = contents::scan(&self.file, self.size, take)
+            .with_context(|| format!("cannot copy {name} out of the trace"))?;
         ensure!(
             contents.address == self.address,
             Damaged::BadObject { id: self.id, problem: format!("({name}) has a bad checksum") }
@@ -114,6 +134,6 @@ impl StoredObject {
     /// Whether `file` holds exactly what was recorded.
     pub fn matches(&self, file: &File) -> bool {
         file.metadata().is_ok_and(|metadata| metadata.len() == self.size)
-            && contents::scan(file, self.size, None).is_ok_and(|it| it.address == self.address)
+            && contents::address_of(file, self.size).is_ok_and(|address| address == self.address)
     }
 }

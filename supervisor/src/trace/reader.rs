@@ -1,59 +1,96 @@
-//! An open trace.
+//! An open trace: a directory, or a packed file.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use rustix::fs::CWD;
+use trace_format::framing::{IndexEntry, MAX_OBJECT, Preamble};
 use trace_format::{Header, ObjectId};
 
 use super::chunks::Chunk;
-use super::files::{Directory, EVENTS};
+use super::files::{self, Directory, EVENTS};
+use super::objects::{read_entry, write_to};
+use super::packed::Packed;
 use super::{Cursor, Damaged, StoredObject};
 
 #[derive(Debug, thiserror::Error)]
 #[error(
     "{path:?} is not a trace that can be read ({cause}); name a directory that `backspin record` \
-     wrote and that you may read"
+     wrote, or a file that `backspin pack` wrote, and that you may read"
 )]
 pub struct NotATrace {
     path: PathBuf,
     cause: String,
 }
 
+impl NotATrace {
+    pub(super) fn new(path: &Path, cause: impl ToString) -> Self {
+        Self { path: path.into(), cause: cause.to_string() }
+    }
+}
+
 /// Clones are cheap, and share the open files.
 #[derive(Clone)]
 pub struct Trace {
     path: Rc<Path>,
-    directory: Rc<Directory>,
-    events: Rc<File>,
-    header: Rc<Chunk>,
+    store: Rc<Store>,
+    pub(super) events: Rc<File>,
+    pub(super) header: Rc<Chunk>,
+}
+
+/// Where the copies of mapped files are.
+enum Store {
+    Directory(Directory),
+    Packed(Packed),
 }
 
 impl Trace {
     /// Reads the header only: later damage is found on reaching it.
     pub fn open(path: &Path) -> Result<Self> {
-        let not_a_trace = |cause| NotATrace { path: path.into(), cause };
-        let (directory, path) = path
-            .canonicalize()
-            .and_then(|path| Ok((Directory::open(&path)?, path)))
-            .map_err(|error| not_a_trace(error.to_string()))?;
-        let events = directory.read(EVENTS).map_err(|error| match error.kind() {
-            io::ErrorKind::NotFound => not_a_trace("it holds no events file".into()),
-            _ => not_a_trace(format!("its events file: {error}")),
-        })?;
-        let header = Chunk::read_first(&events)?;
+        let path = path.canonicalize().map_err(|error| NotATrace::new(path, error))?;
+        let not_a_trace = |error: io::Error| NotATrace::new(&path, error);
+        let (header, events, store) = if path.is_dir() {
+            let directory = Directory::open(&path).map_err(not_a_trace)?;
+            let events = directory.read(EVENTS).map_err(|error| match error.kind() {
+                io::ErrorKind::NotFound => NotATrace::new(&path, "it holds no events file"),
+                _ => NotATrace::new(&path, format_args!("its events file: {error}")),
+            })?;
+            (Chunk::read_first(&events)?, events, Store::Directory(directory))
+        } else {
+            let file = files::open_regular(CWD, &path).map_err(not_a_trace)?;
+            let is_packed = files::starts_like(&file, Preamble::PACKED);
+            ensure!(is_packed, NotATrace::new(&path, "it is some other kind of file"));
+            let packed = Packed::open(file.try_clone()?)?;
+            (packed.header()?, file, Store::Packed(packed))
+        };
         ensure!(
             postcard::from_bytes::<Header>(&header.contents).is_ok(),
             Damaged::BadContents("its header cannot be decoded".into())
         );
-        Ok(Self {
-            path: path.into(),
-            directory: directory.into(),
-            events: events.into(),
-            header: header.into(),
-        })
+        let (store, events, header) = (store.into(), events.into(), header.into());
+        Ok(Self { path: path.into(), store, events, header })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn is_packed(&self) -> bool {
+        matches!(*self.store, Store::Packed(_))
+    }
+
+    /// The bytes that it takes, holes aside.
+    pub fn size(&self) -> io::Result<u64> {
+        let size = |status: fs::Metadata| status.len().min(status.blocks().saturating_mul(512));
+        if self.is_packed() {
+            return self.events.metadata().map(size);
+        }
+        let files = fs::read_dir(&self.path)?.filter_map(|entry| entry.ok()?.metadata().ok());
+        Ok(files.map(size).sum())
     }
 
     pub fn header(&self) -> Header<'_> {
@@ -68,11 +105,41 @@ impl Trace {
     /// Writes a stored object's first contents to `into`, which is empty or all zeros, and grows it
     /// to their size. Holes stay holes. On an error, what was written must not be used.
     pub fn copy_object(&self, id: ObjectId, into: &File) -> Result<()> {
-        self.stored_object(id)?.copy_to(into)
+        let size = self.entry(id)?.size.get();
+        if into.metadata()?.len() < size {
+            into.set_len(size).context("cannot make room for a mapped file")?;
+        }
+        self.read_object(id, write_to(into))
     }
 
-    /// Opens a stored object in place. Unlike [`Self::copy_object`], this verifies no contents.
+    /// A stored object as a file. Unlike [`Self::copy_object`], this may verify no contents.
     pub fn stored_object(&self, id: ObjectId) -> Result<StoredObject> {
-        StoredObject::open(&self.directory, &self.path, id)
+        let entry = self.entry(id)?;
+        match &*self.store {
+            Store::Directory(directory) => StoredObject::open(directory, &self.path, entry),
+            Store::Packed(packed) => packed.stored_object(id),
+        }
+    }
+
+    pub(super) fn entry(&self, id: ObjectId) -> Result<IndexEntry> {
+        let entry = match &*self.store {
+            Store::Directory(directory) => read_entry(directory, id)?,
+            Store::Packed(packed) => packed.entry(id)?,
+        };
+        let problem = "claims an impossible size".into();
+        ensure!(entry.size.get() <= MAX_OBJECT, Damaged::BadObject { id, problem });
+        Ok(entry)
+    }
+
+    /// Gives `take` each offset and the data there, zeros aside, and then verifies the whole.
+    pub(super) fn read_object(
+        &self,
+        id: ObjectId,
+        take: impl FnMut(u64, &[u8]) -> io::Result<()>,
+    ) -> Result<()> {
+        match &*self.store {
+            Store::Directory(_) => self.stored_object(id)?.read(take),
+            Store::Packed(packed) => packed.read_object(id, take),
+        }
     }
 }

@@ -14,6 +14,7 @@ use zerocopy::IntoBytes;
 use super::chunks::{Chunk, ChunkWriter};
 use super::files::{EVENTS, INDEX};
 use super::*;
+use crate::cpu::this_cpu;
 
 type Encoded = Vec<u8>;
 
@@ -25,7 +26,9 @@ fn random_bytes(rng: &mut Rng, length: usize) -> Vec<u8> {
 
 fn write_trace(fill: impl FnOnce(&mut TraceWriter)) -> TempDir {
     let directory = tempdir().unwrap();
-    let mut writer = TraceWriter::create(directory.path(), &["a b".into(), "c".into()]).unwrap();
+    let mut writer =
+        TraceWriter::create(directory.path(), &["a b".into(), "c".into()], Settings::default())
+            .unwrap();
     fill(&mut writer);
     writer.append(&Event::End { early: None });
     writer.finish().unwrap();
@@ -195,7 +198,8 @@ fn a_longer_header_is_accepted_and_nonsense_after_it_is_not() {
     header.extend(b"a field from a later release");
     let mut rng = Rng::with_seed(8);
     for _ in 0..500 {
-        let mut chunks = ChunkWriter::new(File::create(&path).unwrap()).unwrap();
+        fs::write(&path, Preamble::CURRENT.as_bytes()).unwrap();
+        let mut chunks = ChunkWriter::new(edit(&path), size_of::<Preamble>() as u64, 1).unwrap();
         chunks.append(&header).unwrap();
         let mut nonsense = random_bytes(&mut rng, 200);
         nonsense[0] = rng.u8(..24);
@@ -270,7 +274,7 @@ fn every_flipped_bit_of_an_object_or_its_index_entry_is_noticed() {
 #[test]
 fn a_failure_keeps_what_came_before_it_and_drops_the_rest() {
     let directory = tempdir().unwrap();
-    let mut writer = TraceWriter::create(directory.path(), &[]).unwrap();
+    let mut writer = TraceWriter::create(directory.path(), &[], Settings::default()).unwrap();
     writer.append(&Event::Clock(1));
     writer.flush();
     let unreadable = File::create(directory.path().join("write-only")).unwrap();
@@ -282,10 +286,10 @@ fn a_failure_keeps_what_came_before_it_and_drops_the_rest() {
         writer.append(&Event::Clock(2));
         writer.flush();
     }
-    assert!(writer.finish().is_err());
-    let (read, outcome) = read_trace(directory.path());
-    assert_eq!(read, [postcard::to_stdvec(&Event::Clock(1)).unwrap()]);
-    assert!(matches!(outcome, Err(Damaged::CutShort { .. })));
+    let why = writer.finish().unwrap_err().to_string();
+    let expected = [Event::Clock(1), Event::End { early: Some(&why) }];
+    let expected = expected.iter().map(|event| postcard::to_stdvec(event).unwrap()).collect();
+    assert_eq!(read_trace(directory.path()), (expected, Ok(())));
 }
 
 #[test]

@@ -1,11 +1,12 @@
 //! Writes a trace. The recorder only fills buffers; one other thread compresses, hashes and copies.
 //!
 //! That thread works strictly in order, so a chunk reaches the disk only after every copy that it
-//! names. After its first failure it writes nothing more, so the trace is always a valid prefix.
+//! names. After its first failure it writes only `End`, so the trace is always a valid prefix.
 
 use std::ffi::OsString;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, OnceLock};
@@ -14,12 +15,17 @@ use std::time::UNIX_EPOCH;
 use std::{io, mem};
 
 use anyhow::{Context, Result, anyhow, bail};
-use trace_format::{Bytes, Event, Header, MAX_PAYLOAD, ObjectId};
+use rrpage::layout::{ENTRY, RESERVED};
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
+use trace_format::framing::Preamble;
+use trace_format::{Bytes, Event, Header, MAX_PAYLOAD, ObjectId, PAGE_SIZE};
+use zerocopy::IntoBytes;
 
 use super::chunks::ChunkWriter;
-use super::cpu;
 use super::files::{Directory, EVENTS};
 use super::objects::ObjectWriter;
+use crate::cpu::{Level, Shown, this_cpu};
 use crate::sys::process::{block_signals, set_signal_mask};
 
 /// A buffer is handed over once it holds this much. Larger chunks compress little better, and every
@@ -29,6 +35,19 @@ const CHUNK_TARGET: usize = 256 << 10;
 const SPARE_BUFFERS: usize = 5;
 /// A queued copy holds a descriptor.
 const MAX_QUEUED_JOBS: usize = 64;
+/// The fastest level that still models its input: the recorder must keep up with the program.
+const COMPRESSION_LEVEL: i32 = 1;
+/// Kept in hand, both on the disk and under the limit, for a chunk that says why the trace ends.
+const ROOM_FOR_END: u64 = 1024;
+/// A copy this large may well be what fills the disk, so the events before it are saved first.
+const LARGE_COPY: u64 = 16 << 20;
+
+#[derive(Clone, Copy, Default)]
+pub struct Settings {
+    pub cpu: Shown,
+    /// In bytes, holes aside.
+    pub max_size: Option<u64>,
+}
 
 enum Job {
     Chunk(Vec<u8>),
@@ -52,8 +71,8 @@ pub struct TraceWriter {
 
 impl TraceWriter {
     /// `directory` exists and is empty.
-    pub fn create(directory: &Path, command: &[OsString]) -> Result<Self> {
-        let files = Files::create(directory).with_context(|| {
+    pub fn create(directory: &Path, command: &[OsString], settings: Settings) -> Result<Self> {
+        let files = Files::create(directory, settings.max_size).with_context(|| {
             format!("cannot write a trace in {directory:?}; choose another place with -o")
         })?;
         let (jobs, queue) = mpsc::sync_channel(MAX_QUEUED_JOBS);
@@ -64,7 +83,7 @@ impl TraceWriter {
         let failure = Arc::new(OnceLock::new());
         let worker = Worker { files, recycler, failure: failure.clone() };
         let command = command.to_vec();
-        let thread = spawn_without_signals(move || worker.run(&command, queue))
+        let thread = spawn_without_signals(move || worker.run(&command, settings.cpu, queue))
             .context("cannot start the thread that writes the trace")?;
         Ok(Self { buffer: Vec::new(), spare_buffers, jobs, copies_pending: false, failure, thread })
     }
@@ -83,6 +102,9 @@ impl TraceWriter {
     /// Queues a copy of the first `size` bytes of `file`. Call it before appending the object's
     /// event. The copy moves the file's offset, so the program must not share that.
     pub fn store(&mut self, id: ObjectId, file: File, size: u64) {
+        if size >= LARGE_COPY {
+            self.flush();
+        }
         self.copies_pending = true;
         self.send(Job::Store { id, file, size });
     }
@@ -148,16 +170,68 @@ fn spawn_without_signals(
     thread
 }
 
+/// What is left of `room` after `bytes` more.
+pub(super) fn spend(room: u64, bytes: usize) -> io::Result<u64> {
+    room.checked_sub(bytes as u64).ok_or_else(|| io::Error::other("it has reached --max-size"))
+}
+
 struct Files {
     events: ChunkWriter,
     objects: ObjectWriter,
+    /// What the files may hold, apart from a last event.
+    limit: u64,
+    /// How much of the events file has its place on the disk.
+    allocated: u64,
 }
 
 impl Files {
-    fn create(path: &Path) -> io::Result<Self> {
+    fn create(path: &Path, max_size: Option<u64>) -> io::Result<Self> {
         let directory = Directory::open(path)?;
-        let events = ChunkWriter::new(directory.create(EVENTS)?)?;
-        Ok(Self { events, objects: ObjectWriter::create(directory)? })
+        let start = size_of::<Preamble>() as u64;
+        Ok(Self {
+            events: ChunkWriter::new(directory.create(EVENTS)?, start, COMPRESSION_LEVEL)?,
+            objects: ObjectWriter::create(directory)?,
+            limit: max_size.unwrap_or(u64::MAX).saturating_sub(ROOM_FOR_END),
+            allocated: 0,
+        })
+    }
+
+    fn begin(&mut self, header: &[u8]) -> io::Result<()> {
+        self.events.file.write_all_at(Preamble::CURRENT.as_bytes(), 0)?;
+        self.append(header)
+    }
+
+    fn append(&mut self, contents: &[u8]) -> io::Result<()> {
+        self.events.append_if(contents, |file, length| {
+            spend(self.limit, (length + self.objects.length()) as usize)?;
+            let wanted = (length + ROOM_FOR_END).next_multiple_of(PAGE_SIZE);
+            if wanted > self.allocated {
+                let more = wanted - self.allocated;
+                match fallocate(file, FallocateFlags::KEEP_SIZE, self.allocated, more) {
+                    Err(full @ (Errno::NOSPC | Errno::DQUOT)) => return Err(full.into()),
+                    // Not every file system can do this.
+                    _ => self.allocated = wanted,
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn store(&mut self, id: ObjectId, file: &File, size: u64) -> io::Result<()> {
+        self.objects.store(id, file, size, self.limit.saturating_sub(self.length()))
+    }
+
+    /// Makes the trace whole after a failure, in the room that was kept for that.
+    fn end_early(&mut self, why: &str) -> Result<()> {
+        if self.events.length() > size_of::<Preamble>() as u64 {
+            self.events.append(&postcard::to_stdvec(&Event::End { early: Some(why) })?)?;
+            self.events.file.set_len(self.events.length())?;
+        }
+        Ok(())
+    }
+
+    fn length(&self) -> u64 {
+        self.events.length() + self.objects.length()
     }
 }
 
@@ -168,40 +242,46 @@ struct Worker {
 }
 
 impl Worker {
-    fn run(mut self, command: &[OsString], queue: Receiver<Job>) -> u64 {
-        self.attempt(|files| files.events.append(&encode_header(command)?));
+    fn run(mut self, command: &[OsString], shown: Shown, queue: Receiver<Job>) -> u64 {
+        self.attempt(|files| files.begin(&encode_header(command, shown)));
         for job in queue {
             match job {
                 Job::Chunk(mut buffer) => {
-                    self.attempt(|files| files.events.append(&buffer));
+                    self.attempt(|files| files.append(&buffer));
                     buffer.clear();
                     let _ = self.recycler.send(buffer);
                 }
-                Job::Store { id, file, size } => self.attempt(|files| {
-                    files.objects.store(id, &file, size).context("copying a mapped file")
-                }),
+                Job::Store { id, file, size } => self.attempt(|files| files.store(id, &file, size)),
                 Job::Report(sender) => drop(sender),
             }
         }
-        self.files.events.length() + self.files.objects.length()
+        self.files.length()
     }
 
-    fn attempt(&mut self, write: impl FnOnce(&mut Files) -> Result<()>) {
+    fn attempt(&mut self, write: impl FnOnce(&mut Files) -> io::Result<()>) {
         if self.failure.get().is_none()
             && let Err(error) = write(&mut self.files)
         {
-            self.failure.get_or_init(|| format!("cannot write the trace: {error:#}"));
+            let why = self.failure.get_or_init(|| format!("the trace cannot grow: {error}"));
+            // Failing this too, the trace is merely cut short.
+            let _ = self.files.end_early(why);
         }
     }
 }
 
-fn encode_header(command: &[OsString]) -> Result<Vec<u8>> {
+fn encode_header(command: &[OsString], shown: Shown) -> Vec<u8> {
     let words = command.iter().flat_map(|word| word.as_bytes().iter().copied().chain([0]));
     let command: Vec<u8> = words.take(MAX_PAYLOAD).collect();
-    Ok(postcard::to_stdvec(&Header {
+    let level = shown.0.map(Level::name);
+    let header = Header {
         recorder: env!("CARGO_PKG_VERSION"),
         command: Bytes(&command),
         started: UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64,
-        cpu: cpu::this_cpu(),
-    })?)
+        cpu: this_cpu(),
+        level: level.as_deref(),
+        needs: shown.needs(),
+        entry: ENTRY,
+        reserved: RESERVED,
+    };
+    postcard::to_stdvec(&header).expect("every header has an encoding")
 }

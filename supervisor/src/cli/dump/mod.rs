@@ -4,7 +4,6 @@ mod event;
 mod syscall;
 #[cfg(test)]
 mod tests;
-mod text;
 
 use std::collections::HashMap;
 use std::io::{self, BufWriter, Write};
@@ -13,6 +12,7 @@ use anyhow::{Context, Result};
 use trace_format::syscalls::Syscall;
 use trace_format::{Event, ThreadId};
 
+use super::text;
 use crate::trace::Trace;
 
 /// How many effects may wait for the result of the call that comes before them.

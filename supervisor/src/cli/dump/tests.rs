@@ -6,7 +6,8 @@ use crate::trace::{Trace, TraceWriter};
 
 fn trace_of(events: &[Event]) -> Trace {
     let home = tempfile::tempdir().unwrap();
-    let mut writer = TraceWriter::create(home.path(), &["demo".into()]).unwrap();
+    let mut writer =
+        TraceWriter::create(home.path(), &["demo".into()], Default::default()).unwrap();
     events.iter().for_each(|event| writer.append(event));
     writer.finish().unwrap();
     Trace::open(home.path()).unwrap()

@@ -11,6 +11,7 @@ use linux_raw_sys::general::{PROT_EXEC, PROT_WRITE};
 use trace_format::{Addr, Bytes, Event, Exec, MAX_PAYLOAD, Registers};
 
 use super::attach::attach;
+use crate::record::instruction::hide_kernel_features;
 use crate::record::model::{Next, Process, Space, Thread};
 use crate::record::recorder::{Fate, Recorder};
 use crate::tracee::{Resume, Task, maps};
@@ -111,6 +112,9 @@ impl Recorder {
         thread.space.slot.program_break.store(task.stat_field(START_BRK_FIELD)?, Relaxed);
         thread.note_signal_mask()?;
         self.catch_refused_calls(thread)?;
+        if self.options.cpu.is_some() {
+            hide_kernel_features(task, Addr(registers.rsp))?;
+        }
 
         let (mut arguments, auxv) =
             (fs::read(task.proc_path("cmdline"))?, fs::read(task.proc_path("auxv"))?);

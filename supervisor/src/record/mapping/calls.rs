@@ -96,7 +96,7 @@ impl Recorder {
         })?;
         self.log_view(thread, &object, placement);
         if private && placement.protection & PROT_EXEC != 0 {
-            let hazards = object.hazards(link)?;
+            let hazards = object.hazards(link, self.options.cpu())?;
             if !hazards.is_elf || placement.protection & PROT_WRITE != 0 {
                 self.bind_to_core(thread);
             }

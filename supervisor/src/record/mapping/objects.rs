@@ -13,6 +13,7 @@ use rrpage::record::Arena;
 use trace_format::{Bytes, Event, ObjectId};
 
 use super::files::FileId;
+use crate::cpu::Shown;
 use crate::record::journal::Journal;
 use crate::rewrite::{self, Hazards};
 use crate::sys::arena::MappedFile;
@@ -68,11 +69,12 @@ impl Object {
     }
 
     /// `link` leads to its file.
-    pub fn hazards(&self, link: &Path) -> io::Result<&Hazards> {
+    pub fn hazards(&self, link: &Path, cpu: Shown) -> io::Result<&Hazards> {
         if self.hazards.get().is_none() && self.size() != 0 {
             let file = File::open(link)?;
             let contents = MappedFile::new(&file, file.metadata()?.size() as usize)?;
-            return Ok(self.hazards.get_or_init(|| rewrite::scan(&contents)));
+            let scan = || rewrite::scan(&contents, cpu, || contents.forget_pages());
+            return Ok(self.hazards.get_or_init(scan));
         }
         Ok(self.hazards.get_or_init(Hazards::default))
     }

@@ -8,9 +8,9 @@ use linux_raw_sys::general::{MAP_ANONYMOUS, MAP_PRIVATE, MAP_TYPE, PROT_EXEC};
 use trace_format::Event;
 use trace_format::syscalls::{Args, Handler};
 
+use crate::cpu::core_identity;
 use crate::record::model::Thread;
 use crate::record::recorder::Recorder;
-use crate::trace::core_identity;
 
 impl Recorder {
     /// After an `mmap` or an `mprotect`.

@@ -6,8 +6,14 @@ use trace_format::{Addr, Instruction, Span};
 
 use super::{BUSYBOX, LIBC, LIBCRYPTO, LOADER, MUSL};
 use super::{addresses_of, compile, disassemble, output_of};
+use crate::cpu::Shown;
 use crate::rewrite::elf::Elf;
-use crate::rewrite::{Code, cpuid, resolver, scan};
+use crate::rewrite::{Code, Hazards, cpuid, resolver};
+use crate::sys::cpu::xcr0;
+
+fn scan(file: &[u8]) -> Hazards {
+    crate::rewrite::scan(file, Shown::default(), || {})
+}
 
 const WHOLE_FILE: Span = Span { start: Addr(0), length: u64::MAX };
 
@@ -56,7 +62,11 @@ fn random_data_does_not_look_like_code() {
     for _ in 0..50_000 {
         random.fill(&mut bytes);
         bytes[256..258].copy_from_slice(&[0x0f, 0xa2]);
-        assert!(!cpuid::looks_like_code(Code { start: Addr(0), bytes: &bytes }, Addr(256)));
+        assert!(!cpuid::looks_like_code(
+            Code { start: Addr(0), bytes: &bytes },
+            Addr(256),
+            iced_x86::Register::RAX
+        ));
     }
 }
 
@@ -80,7 +90,7 @@ fn damaged_files_cause_no_panic() {
 #[test]
 fn patches_stay_inside_the_mapping() {
     let file = fs::read(LOADER).unwrap();
-    let (offset, code) = resolver::find(&file).next().unwrap();
+    let (offset, code) = resolver::find(&file, xcr0()).next().unwrap();
     let range = Span { start: Addr(0x1000), length: 8 };
     assert_eq!(
         scan(&file).patches(range, offset as u64 + 4),
@@ -90,7 +100,7 @@ fn patches_stay_inside_the_mapping() {
 
 fn rewrite_resolvers(path: &Path) {
     let mut file = fs::read(path).unwrap();
-    for (offset, code) in resolver::find(&file).collect::<Vec<_>>() {
+    for (offset, code) in resolver::find(&file, xcr0()).collect::<Vec<_>>() {
         file[offset..][..code.len()].copy_from_slice(&code);
     }
     fs::write(path, file).unwrap();

@@ -34,3 +34,11 @@ pub fn words(bytes: &[u8]) -> String {
     let more = if bytes.len() > LONGEST_NAME { "..." } else { "" };
     format!("[{}]{more}", words.map(name).collect::<Vec<_>>().join(", "))
 }
+
+/// A name for a person to read or type: only what is not printable is escaped.
+pub fn plain(bytes: &[u8]) -> String {
+    match str::from_utf8(bytes) {
+        Ok(text) if !text.contains(char::is_control) => text.into(),
+        _ => name(bytes),
+    }
+}

@@ -8,14 +8,14 @@ use zerocopy::IntoBytes;
 use crate::sys;
 use crate::sys::affinity::Pinned;
 
-const EXTENDED: u32 = 0x8000_0000;
-const XSAVE: u32 = 0xd;
+pub const EXTENDED: u32 = 0x8000_0000;
+pub const XSAVE: u32 = 0xd;
 const FEATURE_LEAVES: [(u32, u32); 6] =
     [(1, 0), (7, 0), (7, 1), (XSAVE, 1), (EXTENDED + 1, 0), (EXTENDED + 8, 0)];
 /// The size of an `fxsave` area, which is all there is without `xsave`.
 const LEGACY_AREA: u32 = 512;
 
-fn cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
+pub fn cpuid(leaf: u32, subleaf: u32) -> [u32; 4] {
     let result = __cpuid_count(leaf, subleaf);
     [result.eax, result.ebx, result.ecx, result.edx]
 }

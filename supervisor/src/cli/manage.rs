@@ -1,0 +1,106 @@
+//! `backspin pack`, `ls` and `rm`.
+
+use std::fmt::Write;
+use std::fs::{self, OpenOptions};
+use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::time::{Duration, UNIX_EPOCH};
+
+use anyhow::{Context, Result};
+
+use super::{TraceArgument, complain, home, text};
+use crate::sys::query;
+use crate::trace::{self, Trace};
+use crate::tracee::Signal;
+
+#[derive(clap::Args)]
+pub struct Pack {
+    /// The file to write, which must be new
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+    #[command(flatten)]
+    trace: TraceArgument,
+}
+
+impl Pack {
+    pub fn run(self) -> Result<u8> {
+        let (trace, path) = (self.trace.open()?, &self.output);
+        // A limit on file size is then an error like any other, after which the file is removed.
+        query::set_ignored(Signal::SIGXFSZ.0.into(), true)?;
+        let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path);
+        let file = file.with_context(|| {
+            format!("cannot make {path:?} (Backspin overwrites nothing; choose another with -o)")
+        })?;
+        let packed = trace::pack(&trace, &file).inspect_err(|_| drop(fs::remove_file(path)));
+        if !packed.with_context(|| format!("cannot pack into {path:?}"))? {
+            complain("warning: the trace is cut short; all that can be replayed has been packed");
+        }
+        Ok(0)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Remove {
+    /// A trace's directory or packed file, or its name in the trace home
+    #[arg(required = true, value_name = "TRACE")]
+    traces: Vec<PathBuf>,
+}
+
+impl Remove {
+    /// A failure keeps no other trace from being removed.
+    pub fn run(self) -> u8 {
+        let remove = |name: &PathBuf| {
+            let path = home::find_trace(Some(name))?;
+            trace::remove(&path.canonicalize().unwrap_or(path))?;
+            home::forget_lost_latest();
+            Ok(0)
+        };
+        let statuses =
+            self.traces.iter().map(|it| super::conclude(remove(it), super::failure_status));
+        statuses.max().unwrap_or(0)
+    }
+}
+
+/// Lists the trace home, oldest first.
+pub fn list() -> Result<u8> {
+    let home = home::home()?;
+    let entries = match fs::read_dir(&home) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(0),
+        entries => entries.with_context(|| format!("cannot list {home:?}"))?,
+    };
+    let latest = home::find_trace(None).ok().and_then(|link| link.canonicalize().ok());
+    let now = UNIX_EPOCH.elapsed().unwrap_or_default();
+    let mut rows = Vec::new();
+    for entry in entries.flatten().filter(|entry| !entry.path().is_symlink()) {
+        let name = text::plain(entry.file_name().as_bytes());
+        rows.push(match Trace::open(&entry.path()) {
+            Ok(trace) => {
+                let (header, megabytes) = (trace.header(), trace.size()? as f64 / 1e6);
+                let age = age(now.saturating_sub(Duration::from_nanos(header.started)));
+                let mark = if latest.as_deref() == Some(trace.path()) { "  (latest)" } else { "" };
+                let command = text::words(header.command.0);
+                (
+                    header.started,
+                    name,
+                    format!("{age:>10} ago {megabytes:>9.1} MB  {command}{mark}"),
+                )
+            }
+            Err(error) if error.is::<trace::Damaged>() => (0, name, "damaged".into()),
+            Err(_) => continue,
+        });
+    }
+    rows.sort();
+    let width = rows.iter().map(|(_, name, _)| name.chars().count()).max().unwrap_or(0);
+    let mut listing = String::new();
+    rows.iter().try_for_each(|(_, name, rest)| writeln!(listing, "{name:width$}  {rest}"))?;
+    super::print(&listing)
+}
+
+fn age(age: Duration) -> String {
+    let units = [(86_400, "days"), (3600, "hours"), (60, "min")];
+    let fitting = units.into_iter().find(|(seconds, _)| age.as_secs() >= 2 * seconds);
+    let (seconds, unit) = fitting.unwrap_or((1, "s"));
+    format!("{} {unit}", age.as_secs() / seconds)
+}

@@ -1,0 +1,11 @@
+//! CPUs: what this one has, what a program is shown, and whether a trace from another can run here.
+
+mod features;
+mod host;
+mod shown;
+mod xsave;
+
+pub use features::{Level, lacking_here, names};
+pub use host::{core_identity, this_cpu};
+pub use shown::Shown;
+pub use xsave::Relayout;
