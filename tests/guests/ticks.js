@@ -16,6 +16,6 @@ if (isMainThread) {
   const table = new Map();
   while (Atomics.load(workerData, 1) === 0) {
     const lap = ++workerData[0];
-    table.set(lap % 100, { text: `lap ${lap}`, half: lap / 2 });
+    table.set(lap % 100, (table.get(lap % 37) ?? lap) % 1000 + 1);
   }
 }
