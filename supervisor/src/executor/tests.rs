@@ -112,13 +112,20 @@ fn relative_operands_flags_and_strings() {
             rep movsb
             fild dword ptr [rip + data]
             fsqrt
-            fnstenv [rip + data + 200]
             fstp qword ptr [rip + data + 40]
             dec r12d
             jnz lap
             syscall",
     );
     assert_eq!(reason, Reason::Syscall);
+}
+
+#[test]
+fn the_x87_unit_shows_no_address_in_the_cache() {
+    let mut guest = Guest::assemble("fld1; last: fsqrt; fnstenv [rip + data]; syscall");
+    assert_eq!(guest.run(Request::default()).executed, 3);
+    let stored: u32 = guest.task.read_value(guest.symbol("data") + 12).unwrap();
+    assert!([guest.symbol("last").0 as u32, 0].contains(&stored), "{stored:#x}");
 }
 
 #[test]

@@ -35,6 +35,9 @@ pub fn stores_instruction_pointer(instruction: &Instruction) -> bool {
 }
 
 /// Replaces the remembered address with what `original` makes of it, if anything.
+///
+/// Some AMD CPUs save zero in its place. The live register can still hold an address in the cache,
+/// which writing the state back clears, as any switch of tasks would.
 pub fn fix_instruction_pointer(
     task: Task,
     original: impl FnOnce(Addr) -> Option<Addr>,
@@ -42,7 +45,7 @@ pub fn fix_instruction_pointer(
     let mut area = task.extended_state()?.area().to_vec();
     let field = &mut area[INSTRUCTION_POINTER];
     let remembered = u64::from_le_bytes(std::array::from_fn(|index| field[index]));
-    let Some(address) = original(Addr(remembered)) else { return Ok(()) };
+    let address = original(Addr(remembered)).unwrap_or(Addr(remembered));
     field.copy_from_slice(&address.0.to_le_bytes());
     task.set_extended_state(&ExtendedState::from_area(area))
 }

@@ -51,10 +51,11 @@ impl PageHashes {
     }
 
     /// Puts single pages first, and in no order, so that the first few that differ are a fair
-    /// sample of what the program has yet to write.
+    /// sample of what the program has yet to write. Neighbours stay together, to be read together.
     pub(super) fn shuffle(&mut self) {
         Arc::make_mut(&mut self.0).sort_by_cached_key(|Expected { pages, .. }| {
-            (pages.length > PAGE_SIZE, page_hash([pages.start.0; 2].as_bytes()))
+            let neighbourhood = pages.start.0 / PAGE_SIZE / PAGES_AT_ONCE as u64;
+            (pages.length > PAGE_SIZE, page_hash([neighbourhood; 2].as_bytes()))
         });
     }
 

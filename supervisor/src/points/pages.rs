@@ -1,7 +1,10 @@
 //! Reading many pages of a tracee.
 
+use std::cell::LazyCell;
+
 use trace_format::{Addr, PAGE_SIZE, Span};
 
+use super::resident::Pagemap;
 use crate::sys::scatter;
 use crate::tracee::{Memory, Task};
 
@@ -21,6 +24,7 @@ pub fn read(
     pages: impl IntoIterator<Item = Addr>,
     mut visit: impl FnMut(Addr, &[u8]),
 ) {
+    let pagemap = LazyCell::new(|| Pagemap::open(task));
     let mut pages = pages.into_iter();
     let (mut batch, mut buffer) = (Vec::new(), Vec::new());
     loop {
@@ -29,14 +33,35 @@ pub fn read(
         buffer.resize(batch.len() * PAGE, 0);
         let runs = batch.chunk_by(|page, next| *page + PAGE_SIZE == *next);
         let pieces: Vec<_> = runs.map(|run| [run[0].0, (run.len() * PAGE) as u64]).collect();
-        let mut count = scatter::read(task.0, &pieces, &mut buffer).unwrap_or(0) / PAGE;
-        if count == 0 {
-            // The program may have mapped it for writing only.
-            count = memory.peek(first, &mut buffer[..PAGE]) / PAGE;
+
+        // The fast way pins pages, and for that the kernel copies any that a `fork` left shared:
+        // reading a whole heap would undo what makes checkpoints cheap.
+        let would_copy = batch.len() == PAGES_AT_ONCE
+            && pagemap.as_ref().is_ok_and(|pagemap| pagemap.is_shared_by_fork(first));
+        let mut length = 0;
+        if !would_copy {
+            length = scatter::read(task.0, &pieces, &mut buffer).unwrap_or(0);
         }
+        // The slow way also reads memory that is mapped for writing only.
+        if length == 0 {
+            length = peek(memory, &pieces, &mut buffer);
+        }
+        let count = length / PAGE;
         for (page, bytes) in batch[..count].iter().zip(buffer.chunks(PAGE)) {
             visit(*page, bytes);
         }
         batch.drain(..count.max(1));
     }
+}
+
+fn peek(memory: &Memory, pieces: &[scatter::Piece], into: &mut [u8]) -> usize {
+    let mut done = 0;
+    for &[address, length] in pieces {
+        let end = done + length as usize;
+        done += memory.peek(Addr(address), &mut into[done..end]);
+        if done < end {
+            break;
+        }
+    }
+    done
 }

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 
 use linux_raw_sys::general::{PAGE_IS_FILE, PAGE_IS_PRESENT, PAGE_IS_SWAPPED, PROT_WRITE};
 use rrpage::layout::RESERVED;
-use trace_format::{PAGE_SIZE, Span};
+use trace_format::{Addr, PAGE_SIZE, Span};
 use zerocopy::IntoBytes;
 
 use crate::sys::pagemap::{self, Query};
@@ -17,6 +17,7 @@ use crate::tracee::maps::{self, Mapping};
 /// Bits of an entry in `/proc/PID/pagemap`.
 const PRESENT_OR_SWAPPED: u64 = 3 << 62;
 const FILE_OR_SHARED: u64 = 1 << 61;
+const EXCLUSIVE: u64 = 1 << 56;
 
 /// The program's writable mappings, in order.
 pub fn writable_mappings(task: Task) -> io::Result<Vec<Mapping>> {
@@ -30,6 +31,17 @@ pub struct Pagemap(pub File);
 impl Pagemap {
     pub fn open(task: Task) -> io::Result<Self> {
         File::open(task.proc_path("pagemap")).map(Self)
+    }
+
+    pub fn is_shared_by_fork(&self, page: Addr) -> bool {
+        let mut entry = 0u64;
+        self.read_entries(page, std::slice::from_mut(&mut entry)).is_ok()
+            && entry & PRESENT_OR_SWAPPED != 0
+            && entry & (FILE_OR_SHARED | EXCLUSIVE) == 0
+    }
+
+    fn read_entries(&self, first: Addr, entries: &mut [u64]) -> io::Result<()> {
+        self.0.read_exact_at(entries.as_mut_bytes(), first.0 / PAGE_SIZE * 8)
     }
 
     /// Pages that are in memory or in swap, less those that a private mapping still shares with
@@ -55,7 +67,7 @@ impl Pagemap {
         let mut page = mapping.range.start;
         while page < mapping.range.end() {
             let count = entries.len().min(((mapping.range.end() - page) / PAGE_SIZE) as usize);
-            self.0.read_exact_at(entries[..count].as_mut_bytes(), page.0 / PAGE_SIZE * 8)?;
+            self.read_entries(page, &mut entries[..count])?;
             for entry in &entries[..count] {
                 if entry & PRESENT_OR_SWAPPED != 0 && entry & excluded == 0 {
                     match found.last_mut() {

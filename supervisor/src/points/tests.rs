@@ -251,6 +251,16 @@ fn only_pages_that_were_touched_are_read() {
 }
 
 #[test]
+fn hashing_leaves_a_fork_its_shared_pages() {
+    let guest = Guest::assemble(".bss; heap: .skip 1 << 22; .text; syscall");
+    let heap = guest.symbol("heap");
+    guest.task.write(heap, &vec![1; 1 << 22]).unwrap();
+    let _checkpoint = guest.fork();
+    checksum(guest.task, &guest.memory, &mut |_| {}).unwrap();
+    assert!(Pagemap::open(guest.task).unwrap().is_shared_by_fork(heap + (1 << 21)));
+}
+
+#[test]
 fn the_kernel_reports_just_the_written_pages() {
     use linux_raw_sys::general::{MAP_PRIVATE, MAP_SHARED};
     let guest = Guest::assemble("syscall");
