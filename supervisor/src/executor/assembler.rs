@@ -61,8 +61,9 @@ impl Gpr {
 }
 
 pub const INT3: u8 = 0xcc;
-pub const NOP: u8 = 0x90;
-pub const BSWAP_RCX: &[u8] = &[0x48, 0x0f, 0xc9];
+const BSWAP_RCX: &[u8] = &[0x48, 0x0f, 0xc9];
+/// `lea rcx, [rax + rcx]`.
+pub const ADD_RAX_TO_RCX: &[u8] = &[0x48, 0x8d, 0x0c, 0x08];
 pub const JMP_RCX: &[u8] = &[0xff, 0xe1];
 
 /// Opcodes that a 32-bit distance follows.
@@ -222,6 +223,14 @@ impl Assembler {
             self.add(register, step as i32);
             amount -= step;
         }
+    }
+
+    /// Returns a branch that is taken if the top byte of `rcx` is zero, which is how a count up
+    /// from below zero ends. It changes `rcx`.
+    pub fn branch_if_spent(&mut self) -> Forward {
+        self.raw(BSWAP_RCX);
+        self.raw(&[0x0f, 0xb6, 0xc9]); // movzx ecx, cl
+        self.forward_short(JRCXZ)
     }
 
     /// `lahf; seto al`.

@@ -9,7 +9,7 @@ use trace_format::{Addr, Span};
 use super::Gpr::{self, Rax, Rbp, Rbx, Rcx, Rdi, Rdx, Rsi, Rsp};
 use super::assembler::*;
 use super::block::{Block, Ip, Mark, Role, State, Trap};
-use super::layout::{COUNTER, LATEST_HIT, MAX_BLOCK_BYTES, MISS, TABLE, TARGET};
+use super::layout::{COUNTER, LATEST_HIT, MAX_BLOCK_BYTES, MISS, REPETITIONS, TABLE, TARGET};
 use super::path::{End, Kind, Path, Step};
 use super::probe::Site;
 use super::{OnHit, verify};
@@ -124,6 +124,9 @@ impl Emitter<'_> {
             if !differences.is_empty() {
                 self.cold.push(Cold::Stale(differences, state));
             }
+            if step.repeats() {
+                self.count_repetitions(state);
+            }
             self.run_hooks(step.fetched.address(), state, std::mem::take(&mut skip));
             self.step(step, state);
         }
@@ -212,10 +215,6 @@ impl Emitter<'_> {
         if instruction.is_ip_rel_memory_operand() {
             return self.relocated(step, before);
         }
-        if instruction.is_string_instruction() {
-            // A watchpoint can stop it half done, which must not look like the boundary before it.
-            self.code.raw(&[NOP]);
-        }
         if self.marks.last().is_none_or(|last| last.at != self.code.here()) {
             self.mark(Role::Inside, before);
         }
@@ -282,7 +281,7 @@ impl Emitter<'_> {
         self.code.relative(LEA_RAX, MISS);
         self.code.raw(&[0x8b, 0x8c, 0x88]); // mov ecx, [rax + 4 * rcx + distance]
         self.code.raw(&((TABLE.start - MISS) as u32).to_le_bytes());
-        self.code.raw(&[0x48, 0x8d, 0x0c, 0x08]); // lea rcx, [rax + rcx]
+        self.code.raw(ADD_RAX_TO_RCX);
         self.code.raw(JMP_RCX);
         self.code.bind(spent);
         self.trap(Trap::Leave, arrived(0));
@@ -307,9 +306,23 @@ impl Emitter<'_> {
         self.code.load(Rcx, COUNTER);
         self.code.add(Rcx, done.into());
         self.code.store(COUNTER, Rcx);
-        self.code.raw(BSWAP_RCX);
-        self.code.raw(&[0x0f, 0xb6, 0xc9]); // movzx ecx, cl
-        self.code.forward_short(JRCXZ)
+        self.code.branch_if_spent()
+    }
+
+    /// Leaves if earlier string instructions have repeated enough, and else adds this one's count.
+    /// It also keeps the boundary before it apart from the place where it may stop half done.
+    fn count_repetitions(&mut self, before: State) {
+        self.code.save(&[Rax, Rcx]);
+        self.code.load(Rax, REPETITIONS);
+        self.code.raw(ADD_RAX_TO_RCX);
+        self.code.store(REPETITIONS, Rcx);
+        self.code.difference(Rax, 0);
+        let spent = self.code.branch_if_spent();
+        let not_spent = self.code.forward_short(JMP_SHORT);
+        self.code.bind(spent);
+        self.trap(Trap::Leave, before.borrowing(&[Rax, Rcx]));
+        self.code.bind(not_spent);
+        self.code.restore(&[Rax, Rcx]);
     }
 
     fn cold_code(&mut self, cold: Cold) {

@@ -22,6 +22,8 @@ const fn region(offset: u64, length: u64) -> Span {
 pub struct Variables {
     /// Each block adds its instructions on leaving, and traps unless the sum is still negative.
     pub counter: i64,
+    /// The same for the repetitions of string instructions, which can take far longer than a slice.
+    pub repetitions: i64,
     /// What `counter` would have been at the latest noted breakpoint.
     pub latest_hit: i64,
     /// Where the latest indirect branch leads.
@@ -38,6 +40,7 @@ const fn variable(offset: usize) -> Addr {
 
 pub const VARIABLES: Addr = CODE_CACHE.start;
 pub const COUNTER: Addr = variable(offset_of!(Variables, counter));
+pub const REPETITIONS: Addr = variable(offset_of!(Variables, repetitions));
 pub const LATEST_HIT: Addr = variable(offset_of!(Variables, latest_hit));
 pub const TARGET: Addr = variable(offset_of!(Variables, target));
 pub const PATIENCE: Addr = variable(offset_of!(Variables, patience));

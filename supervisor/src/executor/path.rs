@@ -164,6 +164,12 @@ impl Step {
         };
         Ok(Self { fetched, kind, next })
     }
+
+    pub fn repeats(&self) -> bool {
+        let instruction = &self.fetched.instruction;
+        instruction.is_string_instruction()
+            && (instruction.has_rep_prefix() || instruction.has_repne_prefix())
+    }
 }
 
 fn always_raises(instruction: &Instruction) -> bool {

@@ -22,6 +22,7 @@ use crate::tracee::{Memory, Resume, Signal, SignalInfo, Stop, Task};
 const SLICE_TIME: Duration = Duration::from_millis(4);
 const MIN_SLICE: u64 = 1 << 17;
 const MAX_SLICE: u64 = 1 << 24;
+const REPETITIONS_PER_SLICE: i64 = 1 << 26;
 
 const NO_HIT: i64 = i64::MAX;
 const DEBUG_STATUS: usize = 6;
@@ -102,6 +103,7 @@ impl<'a> Run<'a> {
         let counter = -(allowance as i64);
         let variables = Variables {
             counter,
+            repetitions: -REPETITIONS_PER_SLICE,
             latest_hit: NO_HIT,
             patience: self.patience,
             ..Default::default()

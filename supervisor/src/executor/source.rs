@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use iced_x86::{Decoder, DecoderOptions, Instruction};
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction};
 use linux_raw_sys::general::{PROT_EXEC, PROT_WRITE};
 use trace_format::{Addr, PAGE_SIZE, Span};
 
@@ -81,7 +81,7 @@ impl<'a> Source<'a> {
         Self { memory, overlay, executable: known.to_vec(), pages: HashMap::new() }
     }
 
-    /// Fails for an instruction that is unknown, or not wholly in executable memory.
+    /// Fails for an instruction that is unknown, ambiguous, or not wholly in executable memory.
     pub fn fetch(&mut self, address: Addr) -> Option<Fetched> {
         let mut original = [0; MAX_INSTRUCTION_LENGTH];
         let (mut present, mut volatile, mut length) = (original, false, 0);
@@ -96,8 +96,14 @@ impl<'a> Source<'a> {
             volatile |= page.volatile.is_some();
             length += count;
         }
-        let instruction =
-            Decoder::with_ip(64, &original[..length], address.0, DecoderOptions::NONE).decode();
+        let decode =
+            |options| Decoder::with_ip(64, &original[..length], address.0, options).decode();
+        let instruction = decode(DecoderOptions::NONE);
+        // An operand-size prefix on a branch means one thing to Intel and another to AMD.
+        let is_branch = instruction.flow_control() != FlowControl::Next;
+        if is_branch && decode(DecoderOptions::AMD).code() != instruction.code() {
+            return None;
+        }
         let volatile = volatile.then_some(present);
         (!instruction.is_invalid()).then_some(Fetched { instruction, original, volatile })
     }

@@ -1,7 +1,9 @@
 //! The executor against the CPU: one copy of a program runs from the cache, and another natively.
 
+mod programs;
+mod random;
+
 use std::cell::Cell;
-use std::path::Path;
 
 use iced_x86::Code;
 use syscalls::Sysno;
@@ -256,6 +258,17 @@ fn an_interrupt_keeps_the_count() {
 }
 
 #[test]
+fn long_string_instructions_do_not_put_off_an_interrupt() {
+    let mut guest = Guest::assemble(
+        ".bss; heap: .skip 1 << 24; .text
+        lap: lea rdi, [rip + heap]; mov ecx, 1 << 24; rep stosb; jmp lap",
+    );
+    let outcome = guest.run(Request { interrupt: Some(&|| true), ..Request::default() });
+    assert_eq!(outcome.reason, Reason::Interrupted);
+    assert!(outcome.executed < 1000, "{outcome:?}");
+}
+
+#[test]
 fn watchpoints_stop_just_after_the_instruction() {
     let mut guest = Guest::assemble(
         "   lea rsp, [rip + data + 72]
@@ -304,41 +317,4 @@ fn a_full_cache_starts_afresh() {
     );
     let outcome = guest.run(Request::default());
     assert_eq!((outcome.executed, outcome.reason), (240_005, Reason::Syscall));
-}
-
-/// Follows a real program from syscall to syscall, until its second `getppid`.
-fn follow(program: &str, arguments: &[&str]) {
-    let mut guest = Guest::start(Path::new(program), arguments);
-    let mut random = fastrand::Rng::with_seed(2);
-    let mut stepped = 0;
-    loop {
-        let native = guest.fork();
-        let mut reason = Reason::Budget;
-        while reason == Reason::Budget {
-            if stepped < 20 {
-                let stepping = guest.fork();
-                compare_with_stepping(&mut guest, &stepping, random.u64(1..1000));
-                stepped += 1;
-            }
-            reason = guest.run(budget(random.u64(1..3_000_000))).reason;
-        }
-        assert_eq!(reason, Reason::Syscall);
-        native.run_natively_to_syscall();
-        let ours = guest.registers();
-        let theirs = trace_format::Registers { rcx: ours.rcx, r11: ours.r11, ..native.registers() };
-        native.task.set_registers(&theirs).unwrap();
-        guest.assert_same_state(&native);
-        if ours.rax == Sysno::getppid as u64 {
-            return;
-        }
-        guest.make_syscall();
-    }
-}
-
-#[test]
-fn perl_runs_as_it_does_natively() {
-    let work = r#"my %h; $h{sprintf("%x", $_ * 7919 % 1000)} .= sqrt($_) for 1..30000;
-                  my $n = grep { /(\d)\1/ } sort values %h;"#;
-    let script = format!("getppid; {work}; getppid");
-    follow("/usr/bin/perl", &["-e", &script]);
 }
