@@ -1,5 +1,6 @@
 //! The benchmark: `cargo run --release -p backspin-bench -- --help`.
 
+mod chart;
 mod measure;
 mod report;
 mod rows;
@@ -22,12 +23,18 @@ struct Arguments {
     /// How often to run each row in each way
     #[arg(long, default_value = "5")]
     runs: NonZeroUsize,
-    /// Leave out `record -n`, which takes most of the time
+    /// Leave out `record -n` and `strace -f`, which take most of the time
     #[arg(long)]
     fast_only: bool,
     /// Also write the results here
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
+    /// Also draw the ratios here, as SVG
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
+    /// Also time this recorder, which has rr's command line
+    #[arg(long, value_name = "FILE")]
+    other: Option<PathBuf>,
     /// The binary to measure [default: a fresh release build]
     #[arg(long, value_name = "FILE")]
     backspin: Option<PathBuf>,
@@ -39,6 +46,7 @@ fn main() -> Result<()> {
         backspin: backspin_bench::find_or_build(arguments.backspin)?,
         runs: arguments.runs.get(),
         slow_path: !arguments.fast_only,
+        other: arguments.other.map(std::path::absolute).transpose()?,
     };
     let is_chosen = |row: &&Row| {
         arguments.rows.is_empty() || arguments.rows.iter().any(|name| name == row.name)
@@ -61,6 +69,9 @@ fn main() -> Result<()> {
     if let Some(path) = arguments.json {
         let json = report::json(plan.runs, &results, &failures)?;
         fs::write(&path, json).with_context(|| format!("cannot write {path:?}"))?;
+    }
+    if let Some(path) = arguments.chart {
+        fs::write(&path, chart::svg(&results)).with_context(|| format!("cannot write {path:?}"))?;
     }
     ensure!(failures.is_empty(), "these rows failed: {}", failures.join(", "));
     Ok(())

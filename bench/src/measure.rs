@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use backspin_bench::process::{Run, command_in, run, run_on_one_core};
@@ -15,6 +16,8 @@ pub struct Plan {
     pub backspin: PathBuf,
     pub runs: usize,
     pub slow_path: bool,
+    /// Another recorder, with rr's command line.
+    pub other: Option<PathBuf>,
 }
 
 /// Every figure is a median.
@@ -27,6 +30,9 @@ pub struct Figures {
     pub record: Recording,
     pub record_slow_path: Option<Recording>,
     pub replay: Cost,
+    /// `strace -f`, as what plain ptrace costs.
+    pub strace: Option<Cost>,
+    pub other_recorder: Option<Cost>,
 }
 
 #[derive(Serialize)]
@@ -52,6 +58,8 @@ struct Samples {
     record: Vec<Run>,
     record_slow_path: Vec<Run>,
     replay: Vec<Run>,
+    strace: Vec<Run>,
+    other_recorder: Vec<Run>,
 }
 
 impl Plan {
@@ -60,13 +68,13 @@ impl Plan {
         let site = Site { directory: directory.path(), row, backspin: &self.backspin };
         site.shell(row.setup)?;
         // Warms the caches.
-        run(&mut site.native()?)?;
+        site.run(&[], run)?;
 
         let mut samples = Samples::default();
         for _ in 0..self.runs {
-            samples.native.push(run(&mut site.native()?)?);
+            samples.native.push(site.run(&[], run)?);
             if row.pinned {
-                samples.native_on_one_core.push(run_on_one_core(&mut site.native()?)?);
+                samples.native_on_one_core.push(site.run(&[], run_on_one_core)?);
             }
             let (recorded, replayed) = (site.record(&[])?, site.replay()?);
             ensure!(replayed.stdout == recorded.stdout, "the replay printed something else");
@@ -74,6 +82,13 @@ impl Plan {
             samples.replay.push(replayed);
             if self.slow_path {
                 samples.record_slow_path.push(site.record(&["-n"])?);
+                samples
+                    .strace
+                    .push(site.run(&["strace", "-f", "-o", "/dev/null"].map(OsStr::new), run)?);
+            }
+            if let Some(other) = &self.other {
+                let words = [other.as_os_str(), "record".as_ref(), "-o".as_ref(), "trace".as_ref()];
+                samples.other_recorder.push(site.run(&words, run)?);
             }
         }
         samples.summarize(row)
@@ -88,17 +103,31 @@ struct Site<'a> {
 }
 
 impl Site<'_> {
-    fn native(&self) -> Result<Command> {
+    /// Runs the row's command after the words of `prefix`, beside its client.
+    fn run(&self, prefix: &[&OsStr], how: fn(&mut Command) -> Result<Run>) -> Result<Run> {
         self.reset()?;
-        let mut command = self.command(self.row.command[0]);
-        command.args(&self.row.command[1..]);
-        Ok(command)
+        let offline =
+            ["unshare", "--map-current-user", "--net"].iter().filter(|_| self.row.offline);
+        let mut words = offline
+            .map(OsStr::new)
+            .chain(prefix.iter().copied())
+            .chain(self.row.command.iter().map(OsStr::new));
+        let mut command = self.command(words.next().context("the row has no command")?);
+        command.args(words);
+        if self.row.client.is_empty() {
+            return how(&mut command);
+        }
+        thread::scope(|scope| {
+            let client = scope.spawn(|| self.shell(self.row.client));
+            let finished = how(&mut command)?;
+            client.join().expect("running a script does not panic").context("the client")?;
+            Ok(finished)
+        })
     }
 
     fn record(&self, options: &[&str]) -> Result<Run> {
-        self.reset()?;
-        let mut command = self.command(self.backspin);
-        run(command.args(["record", "--stats", "-o", "trace"]).args(options).args(self.row.command))
+        let words = ["record", "--stats", "-o", "trace"].iter().chain(options).map(OsStr::new);
+        self.run(&[self.backspin.as_os_str()].into_iter().chain(words).collect::<Vec<_>>(), run)
     }
 
     fn replay(&self) -> Result<Run> {
@@ -146,6 +175,8 @@ impl Samples {
             record: recording(&self.record)?,
             record_slow_path: (!slow.is_empty()).then(|| recording(slow)).transpose()?,
             replay: cost(&self.replay),
+            strace: (!self.strace.is_empty()).then(|| cost(&self.strace)),
+            other_recorder: (!self.other_recorder.is_empty()).then(|| cost(&self.other_recorder)),
         })
     }
 }

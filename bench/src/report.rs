@@ -15,6 +15,8 @@ const COLUMNS: &[(&str, Cell)] = &[
     ("on one core", |figures| figures.native_on_one_core.as_ref().map(time)),
     ("record", |figures| Some(ratio(&figures.record.cost))),
     ("record -n", |figures| Some(ratio(&figures.record_slow_path.as_ref()?.cost))),
+    ("strace -f", |figures| figures.strace.as_ref().map(ratio)),
+    ("other", |figures| figures.other_recorder.as_ref().map(ratio)),
     ("replay", |figures| Some(ratio(&figures.replay))),
     ("stops", |figures| Some(figures.record.stops.to_string())),
     ("stops -n", |figures| Some(figures.record_slow_path.as_ref()?.stops.to_string())),
@@ -23,7 +25,7 @@ const COLUMNS: &[(&str, Cell)] = &[
     ("record peak", |figures| Some(size(figures.record.cost.peak_bytes))),
 ];
 
-const TABLE: Table = Table { first_width: 11, width: 11 };
+const TABLE: Table = Table { first_width: 13, width: 11 };
 
 pub fn print_heading() {
     println!("Ratios are to the native time, on one core where that is given.");

@@ -10,10 +10,14 @@ pub struct Row {
     pub command: &'static [&'static str],
     /// Whether the baseline is a native run on one core, since recorded threads take turns.
     pub pinned: bool,
+    /// A shell script that loads the command from outside the recording, and then ends it.
+    pub client: &'static str,
+    /// Whether it needs a network namespace to keep it from reaching out.
+    pub offline: bool,
 }
 
 const fn row(name: &'static str, command: &'static [&'static str]) -> Row {
-    Row { name, setup: "", reset: "", command, pinned: false }
+    Row { name, setup: "", reset: "", command, pinned: false, client: "", offline: false }
 }
 
 impl Row {
@@ -23,6 +27,14 @@ impl Row {
 
     const fn reset(self, reset: &'static str) -> Self {
         Self { reset, ..self }
+    }
+
+    const fn client(self, client: &'static str) -> Self {
+        Self { client, ..self }
+    }
+
+    const fn offline(self) -> Self {
+        Self { offline: true, ..self }
     }
 
     const fn pinned(self) -> Self {
@@ -56,6 +68,43 @@ pub const ROWS: &[Row] = &[
         .setup("cp $WORKLOADS/Makefile .; for n in $(seq 24); do cp $WORKLOADS/unit.c $n.c; done")
         .reset("rm -f *.o"),
     row("node", &["node", "trees.js"]).setup("cp $WORKLOADS/trees.js .").pinned(),
+    row(
+        "redis",
+        &[
+            "redis-server",
+            "--port",
+            "0",
+            "--unixsocket",
+            "socket",
+            "--save",
+            "",
+            "--logfile",
+            "log",
+        ],
+    )
+    .client(
+        "until redis-cli -s socket ping; do sleep 0.01; done
+            redis-benchmark -s socket -q -n 100000 -t set,get; redis-cli -s socket shutdown",
+    ),
+    row("postgres", &["sh", "postgres.sh", "postgres"])
+        .setup("cp $WORKLOADS/postgres.sh .; sh postgres.sh prepare")
+        .reset("rm -rf cluster; cp -a pristine cluster")
+        .client("sh postgres.sh load")
+        .pinned(),
+    row("firefox", &["sh", "-e", "firefox.sh"])
+        .setup("cp $WORKLOADS/../programs/firefox.sh $WORKLOADS/../programs/page.html .")
+        .reset("rm -rf run; mkdir run")
+        .offline()
+        .pinned(),
+    row("preemptions", &["./interrupted", "threads"])
+        .setup("cc -O2 -pthread -I $GUESTS $WORKLOADS/interrupted.c -o interrupted")
+        .pinned(),
+    row("timer-ticks", &["./interrupted", "timer"])
+        .setup("cc -O2 -pthread -I $GUESTS $WORKLOADS/interrupted.c -o interrupted"),
+    row("tiny-loop", &["./interrupted", "tiny"])
+        .setup("cc -O2 -pthread -I $GUESTS $WORKLOADS/interrupted.c -o interrupted"),
+    row("pipe-loop-x10", &["./pipe_loop", "3000000"])
+        .setup("cc -O2 $GUESTS/pipe_loop.c -o pipe_loop"),
     row("pipe-loop", &["./pipe_loop", "300000"]).setup("cc -O2 $GUESTS/pipe_loop.c -o pipe_loop"),
     row("handoffs", &["./handoffs", "100000", "pipe"])
         .setup("cc -O2 -pthread $GUESTS/handoffs.c -o handoffs")
