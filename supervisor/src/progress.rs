@@ -25,9 +25,17 @@ impl Progress {
     }
 
     pub fn show(&self, done: u64, total: u64) {
+        self.draw(|| format!("{}%", (100 * u128::from(done) / u128::from(total.max(1))).min(100)));
+    }
+
+    /// For work with no known end.
+    pub fn count(&self, done: u64, what: &str) {
+        self.draw(|| format!("{done} {what}"));
+    }
+
+    fn draw(&self, text: impl FnOnce() -> String) {
         if self.due.get().is_some_and(|due| Instant::now() >= due) && !self.line_is_taken.get() {
-            let percent = (100 * u128::from(done) / u128::from(total.max(1))).min(100);
-            let _ = write!(io::stderr(), "{ERASE_LINE}{}: {percent}%", self.label);
+            let _ = write!(io::stderr(), "{ERASE_LINE}{}: {}", self.label, text());
             self.due.set(Some(Instant::now() + INTERVAL));
             self.drawn.set(true);
         }

@@ -134,7 +134,7 @@ pub enum Event<'a> {
     Exit {
         status: i32,
     },
-    /// Nanoseconds since the recording began.
+    /// Nanoseconds since the recording began, to within 4 ms, as of the thread's next event.
     Clock(u64),
     /// The thread's name, as `prctl` sets it.
     ThreadName(#[serde(borrow)] Bytes<'a>),
@@ -147,6 +147,10 @@ pub enum Event<'a> {
     BindToCore {
         core: u32,
         identity: u32,
+    },
+    /// The recorder varied the schedule, starting from this seed.
+    Chaos {
+        seed: u64,
     },
 }
 

@@ -19,6 +19,8 @@ pub struct Arena {
     output: [OutputLock; 2],
     /// Whether stdout and stderr are one file, in which the order of all writes shows.
     pub streams_are_one: AtomicBool,
+    /// Nanoseconds since the recording began, as of the supervisor's last tick.
+    pub clock: AtomicU64,
     pub watched: WatchedFiles,
     pub spaces: [Space; Self::THREADS],
     pub descriptors: [Descriptors; Self::THREADS],

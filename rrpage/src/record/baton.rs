@@ -5,7 +5,7 @@
 //! holder. The supervisor makes the same moves on behalf of stopped threads.
 
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
 use super::Arena;
 
@@ -47,6 +47,9 @@ pub struct Baton {
     /// How many words of `waiters` have ever had a bit set.
     words_used: AtomicU32,
     waiters: [AtomicU64; WORDS],
+    /// Under `--chaos`, the waiter of the lowest rank goes first.
+    ranked: AtomicBool,
+    ranks: [AtomicU8; Arena::THREADS],
 }
 
 impl Baton {
@@ -60,6 +63,11 @@ impl Baton {
 
     pub fn holder(&self) -> Holder {
         Holder::decode(self.holder.load(SeqCst))
+    }
+
+    pub fn set_rank(&self, thread: u32, rank: u8) {
+        self.ranks[thread as usize % Arena::THREADS].store(rank, Relaxed);
+        self.ranked.store(true, Relaxed);
     }
 
     pub fn turn(&self) -> u32 {
@@ -145,7 +153,19 @@ impl Baton {
         &self.waiters[..(self.words_used.load(SeqCst) as usize).min(WORDS)]
     }
 
+    fn best_ranked_waiter(&self) -> Option<u32> {
+        let threads = 0..self.waiter_words().len() as u32 * 64;
+        let waits = |thread: &u32| {
+            let (word, bit) = position(*thread);
+            self.waiters[word].load(SeqCst) & bit != 0
+        };
+        threads.filter(waits).min_by_key(|thread| self.ranks[*thread as usize].load(Relaxed))
+    }
+
     fn waiter_after(&self, thread: u32) -> Option<u32> {
+        if self.ranked.load(Relaxed) {
+            return self.best_ranked_waiter();
+        }
         let (own_word, own_bit) = position(thread);
         let mut lowest = None;
         for (index, word) in self.waiter_words().iter().enumerate() {

@@ -12,7 +12,8 @@ use zerocopy::FromZeros;
 
 use super::admit::{Admitted, admit};
 use super::entry::{ProgramMemory, kernel};
-use super::{Arena, Group, Phase, Thread, kernel_advice, memory_change};
+use super::log::Draft;
+use super::{Arena, Group, Log, Phase, Thread, kernel_advice, memory_change};
 use crate::gate::ring_doorbell;
 
 /// One wake-up in this many is followed by a yield. A thread that otherwise lets go of the baton
@@ -81,7 +82,7 @@ impl FastCall<'_> {
             thread.wait_began.store(kernel::now(), Relaxed);
         }
 
-        let mut draft = group.log.draft(thread.id());
+        let mut draft = self.draft(&group.log);
         draft.push(&Event::Enter(call));
         thread.commit(&group.log, draft.head()?, Phase::Entered);
         Some(kernel_args)
@@ -146,7 +147,7 @@ impl FastCall<'_> {
             return None;
         }
         let (thread, log) = (self.thread, &self.group().log);
-        let mut draft = log.draft(thread.id());
+        let mut draft = self.draft(log);
         let mut written = |span: Span| {
             let mut address = span.start;
             for bytes in ProgramMemory::bytes(span).chunks(MAX_PAYLOAD) {
@@ -177,6 +178,17 @@ impl FastCall<'_> {
         thread.commit(log, draft.head()?, Phase::Done);
         thread.fast_calls.store(thread.fast_calls.load(Relaxed).wrapping_add(1), Relaxed);
         Some(())
+    }
+
+    /// Starts with the time, if that has moved on.
+    #[inline]
+    fn draft<'log>(&self, log: &'log Log) -> Draft<'log> {
+        let (mut draft, now) = (log.draft(self.thread.id()), self.arena.clock.load(Relaxed));
+        if now > self.thread.logged_time.load(Relaxed) {
+            self.thread.logged_time.store(now, Relaxed);
+            draft.push(&Event::Clock(now));
+        }
+        draft
     }
 
     fn would_wait(&self) -> bool {

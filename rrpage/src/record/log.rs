@@ -9,7 +9,7 @@ use core::sync::atomic::Ordering::{Acquire, Release};
 use trace_format::{Event, ThreadId};
 
 /// One stop to drain it per 50,000 small calls or so.
-const CAPACITY: usize = (2 << 20) - 4096;
+const CAPACITY: usize = (2 << 20) - (12 << 10);
 
 /// How much of the log is published, and whose event is the last, in one word.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -60,6 +60,8 @@ pub struct Thread {
     /// A trap while its signal is blocked unblocks it, and the supervisor must undo that.
     pub signal_mask: AtomicU64,
     pub fast_calls: AtomicU64,
+    /// Its last `Clock` event.
+    pub logged_time: AtomicU64,
     /// For the arguments of syscalls that the supervisor injects.
     pub spare: Handed<[u64; 32]>,
 

@@ -115,7 +115,7 @@ impl NewTrace {
         &self.path
     }
 
-    /// Puts things back as they were, for a program that never started.
+    /// Puts things back as they were, for a trace that is not wanted after all.
     pub fn discard(self) {
         // The user is about to hear of a more important error than any of these.
         let _ = match self.origin {

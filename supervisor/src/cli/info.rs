@@ -46,6 +46,7 @@ struct Totals {
     /// Of the first process, as a shell gives it.
     status: Option<u8>,
     ended_early: Option<String>,
+    chaos_seed: Option<u64>,
 }
 
 impl Totals {
@@ -72,7 +73,10 @@ impl Totals {
             }
             match event {
                 Event::Switch(thread) => current = thread,
-                Event::Clock(nanoseconds) => self.seconds = (nanoseconds / 1_000_000) as f64 / 1e3,
+                Event::Clock(nanoseconds) => {
+                    self.seconds = self.seconds.max((nanoseconds / 1_000_000) as f64 / 1e3);
+                }
+                Event::Chaos { seed } => self.chaos_seed = Some(seed),
                 Event::Exit { status } if of_first.remove(&current) && of_first.is_empty() => {
                     self.status = Some(shell_status(ExitStatus::from_raw(status)));
                 }

@@ -3,6 +3,7 @@
 mod doctor;
 mod dump;
 mod home;
+mod hunt;
 mod info;
 mod manage;
 mod manuals;
@@ -10,6 +11,7 @@ mod record;
 mod replay;
 mod rr;
 mod text;
+mod timeline;
 
 use std::ffi::OsString;
 use std::fmt::Display;
@@ -50,6 +52,8 @@ enum Command {
     Traceinfo(TraceArgument),
     /// Print a trace's events
     Dump(TraceArgument),
+    /// Draw what ran when, for Perfetto or as a web page
+    Timeline(timeline::Arguments),
     /// Print the script that gives gdb Backspin's commands
     Gdbinit,
     /// Say whether this host can record, and what it lacks
@@ -95,6 +99,7 @@ pub fn run(arguments: Vec<OsString>) -> u8 {
         Command::Replay(arguments) => conclude(arguments.run(), failure_status),
         Command::Gdbinit => conclude(print(crate::gdb::SCRIPT), failure_status),
         Command::Pack(arguments) => conclude(arguments.run(), failure_status),
+        Command::Timeline(arguments) => conclude(arguments.run(), failure_status),
         Command::Ls => conclude(manage::list(), failure_status),
         Command::Rm(arguments) => arguments.run(),
         Command::Traceinfo(trace) => {

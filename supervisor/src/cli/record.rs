@@ -9,6 +9,7 @@ use std::process::ExitStatus;
 use anyhow::{Result, bail};
 
 use super::home::NewTrace;
+use super::hunt::Hunt;
 use crate::record::{self, CannotStart};
 use crate::sys;
 
@@ -22,6 +23,11 @@ pub struct Arguments {
     output_trace_dir: Option<PathBuf>,
     #[command(flatten)]
     options: record::Options,
+    #[command(flatten)]
+    hunt: Hunt,
+    /// Delete the trace if the program succeeds
+    #[arg(long)]
+    keep_failed: bool,
     /// Print fast calls, stops by cause and the trace's size on stderr
     #[arg(long)]
     stats: bool,
@@ -34,8 +40,12 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    pub fn run(self) -> Result<u8> {
-        let trace = match self.output_trace_dir {
+    pub fn run(mut self) -> Result<u8> {
+        if let Some((number, directory)) = self.hunt.as_attempt()? {
+            self.options.vary_for_attempt(number);
+            return self.record(NewTrace::at(directory)?);
+        }
+        let trace = match self.output_trace_dir.take() {
             Some(directory) => NewTrace::at(directory)?,
             None => NewTrace::in_home(&self.command[0])?,
         };
@@ -47,8 +57,16 @@ impl Arguments {
                 "cannot write to descriptor {descriptor}: {error}; give --print-trace-dir an open one"
             );
         }
+        if self.hunt.until_fail { self.hunt.run(trace) } else { self.record(trace) }
+    }
+
+    fn record(&self, trace: NewTrace) -> Result<u8> {
         let recorded = record::run(&self.command, trace.path(), &self.options);
-        if recorded.as_ref().is_err_and(|error| error.is::<CannotStart>()) {
+        let is_worthless = match &recorded {
+            Ok(recorded) => self.keep_failed && recorded.status == 0,
+            Err(error) => error.is::<CannotStart>(),
+        };
+        if is_worthless {
             trace.discard();
         }
         let recorded = recorded?;

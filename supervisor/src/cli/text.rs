@@ -42,3 +42,12 @@ pub fn plain(bytes: &[u8]) -> String {
         _ => name(bytes),
     }
 }
+
+/// A word for a person to paste into a shell.
+pub fn shell_word(word: &std::ffi::OsStr) -> String {
+    let word = plain(word.as_encoded_bytes());
+    if word.chars().all(|letter| letter.is_alphanumeric() || "/._-+".contains(letter)) {
+        return word;
+    }
+    format!("'{}'", word.replace('\'', r"'\''"))
+}

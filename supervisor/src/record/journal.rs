@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Write};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rrpage::record::Head;
@@ -12,7 +13,7 @@ use trace_format::{Addr, Bytes, Event, MAX_PAYLOAD, ObjectId, Registers, Span, T
 use super::model::{Group, Thread};
 use crate::trace::TraceWriter;
 
-const CLOCK_RESOLUTION: Duration = Duration::from_millis(1);
+const CLOCK_RESOLUTION_NANOSECONDS: u64 = 100_000;
 
 pub struct Journal {
     writer: TraceWriter,
@@ -21,35 +22,39 @@ pub struct Journal {
     /// The trace has its last event. The program runs on as before, and what it does is dropped.
     ended: bool,
     began: Instant,
-    last_clock: Instant,
     warnings: HashSet<String>,
 }
 
 impl Journal {
     pub fn new(writer: TraceWriter) -> Self {
-        let now = Instant::now();
         Self {
             writer,
             current: None,
             ended: false,
-            began: now,
-            last_clock: now,
+            began: Instant::now(),
             warnings: HashSet::new(),
         }
+    }
+
+    pub fn elapsed(&self, now: Instant) -> Duration {
+        now - self.began
     }
 
     /// Logs an event of `thread`, after all that its group has logged itself.
     pub fn log(&mut self, thread: &Thread, event: &Event) {
         self.drain(&thread.group);
-        if event.is_stop() {
+        self.switch_to(thread.id);
+        if event.is_stop() || matches!(event, Event::Return(_) | Event::Exit { .. }) {
             let now = Instant::now();
             thread.group.note_progress(now);
-            if now - self.last_clock >= CLOCK_RESOLUTION {
-                self.last_clock = now;
-                self.append(&Event::Clock((now - self.began).as_nanos() as u64));
+            let time = self.elapsed(now).as_nanos() as u64;
+            if time.saturating_sub(thread.slot.logged_time.load(Relaxed))
+                >= CLOCK_RESOLUTION_NANOSECONDS
+            {
+                thread.slot.logged_time.store(time, Relaxed);
+                self.append(&Event::Clock(time));
             }
         }
-        self.switch_to(thread.id);
         self.append(event);
     }
 

@@ -7,6 +7,7 @@
 //! it did is logged, and its registers show the program's own code. Only a thread at rest may
 //! receive a signal or give up the baton between syscalls.
 
+mod chaos;
 mod instruction;
 mod journal;
 mod lifecycle;
@@ -23,6 +24,7 @@ mod untracked;
 
 use std::ffi::OsString;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Result;
 
@@ -30,6 +32,7 @@ use crate::cpu::{Level, Shown};
 use crate::points::DirtyTracking;
 use crate::trace::Settings;
 pub use lifecycle::launch::CannotStart;
+pub use options::parse_duration;
 use recorder::Recorder;
 pub use stats::Stats;
 
@@ -50,9 +53,25 @@ pub struct Options {
     /// Stop recording, and let the program run on, before the trace exceeds SIZE (such as 500M)
     #[arg(long, value_name = "SIZE", value_parser = options::size)]
     max_size: Option<u64>,
+    /// Vary the schedule to bring races out
+    #[arg(long, value_name = "SEED", require_equals = true)]
+    chaos: Option<Option<u64>>,
+    /// Kill a run that takes longer than this, such as 90, 500ms or 2m, and count it as failed
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    timeout: Option<Duration>,
 }
 
 impl Options {
+    /// Gives each run of a hunt a seed of its own.
+    pub fn vary_for_attempt(&mut self, number: u64) {
+        self.chaos = self.chaos.map(|seed| seed.map(|seed| seed.wrapping_add(number)));
+    }
+
+    fn chaos_seed(&self) -> Option<u64> {
+        // A fresh one is short enough for any JSON reader.
+        self.chaos.map(|seed| seed.unwrap_or_else(|| fastrand::u64(..1 << 48)))
+    }
+
     fn cpu(&self) -> Shown {
         Shown(self.cpu)
     }

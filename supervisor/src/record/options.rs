@@ -1,5 +1,7 @@
 //! Parses the values of `record`'s options.
 
+use std::time::Duration;
+
 use clap::builder::{EnumValueParser, TypedValueParser};
 
 use crate::cpu::Level;
@@ -23,4 +25,16 @@ pub fn size(text: &str) -> Result<u64, &'static str> {
     bytes()
         .filter(|bytes| *bytes >= SMALLEST_LIMIT)
         .ok_or("give a whole number with an optional K, M, G or T, and at least 1M")
+}
+
+/// Seconds, unless a unit follows.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    let units = [("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("h", 3600.0), ("", 1.0)];
+    let seconds = units
+        .iter()
+        .find_map(|(unit, seconds)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * seconds));
+    let duration = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration
+        .filter(|duration| !duration.is_zero())
+        .ok_or("give a time such as 90, 500ms, 30s, 10m or 2h".into())
 }

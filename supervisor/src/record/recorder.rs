@@ -8,8 +8,9 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use linux_raw_sys::errno::ECHILD;
-use trace_format::{ProcessId, ThreadId};
+use trace_format::{Event, ProcessId, ThreadId};
 
+use super::chaos::Chaos;
 use super::journal::Journal;
 use super::lifecycle::launch;
 use super::mapping::objects::Objects;
@@ -29,6 +30,9 @@ pub struct Recorder {
     pub streams: Streams,
     pub relay: Relay,
     pub clock: Clock,
+    pub chaos: Option<Chaos>,
+    /// When the run's time limit was reached.
+    pub timed_out: Option<Instant>,
     pub stats: Stats,
     /// Every thread but the one being dealt with.
     pub threads: HashMap<Task, Box<Thread>>,
@@ -75,6 +79,8 @@ impl Recorder {
             streams,
             relay,
             clock: Clock::new(),
+            chaos: None,
+            timed_out: None,
             stats: Stats::default(),
             threads: HashMap::new(),
             groups: Vec::new(),
@@ -88,6 +94,10 @@ impl Recorder {
             last_thread: 0,
             last_process: 0,
         };
+        if let Some(seed) = options.chaos_seed() {
+            recorder.chaos = Some(Chaos::new(seed));
+            recorder.journal.append(&Event::Chaos { seed });
+        }
         recorder.adopt_root().context("cannot prepare the program for recording")?;
         Ok(recorder)
     }
@@ -101,7 +111,8 @@ impl Recorder {
         self.stats.stops = Task::stops_seen();
         self.stats.trace_bytes = self.journal.finish();
         // Only death by `SIGKILL` can go unseen, while code is being injected.
-        let status = self.root_status.unwrap_or(Signal::SIGKILL.0.into());
+        let status = self.root_status.filter(|_| self.timed_out.is_none());
+        let status = status.unwrap_or(Signal::SIGKILL.0.into());
         Ok(Recorded { status, stats: self.stats })
     }
 

@@ -132,7 +132,7 @@ impl Replayer {
                     format!("backspin: the recording ends here, before the program did: {why}\n");
                 self.repeat(Stream::Stderr, note.as_bytes());
             }
-            Event::Signal { .. } | Event::Clock(_) | Event::End { .. } => {}
+            Event::Signal { .. } | Event::Clock(_) | Event::End { .. } | Event::Chaos { .. } => {}
             Event::PageHashes(pairs) => {
                 let count = self.state.page_hashes.count() + pairs.iter().len();
                 ensure!(count <= MAX_PAGE_HASHES, senseless("a point has too many hashes"));

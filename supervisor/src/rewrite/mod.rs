@@ -1,5 +1,6 @@
 //! Plans changes to a program's code. Bytes go in and bytes come out: nothing here touches a tracee.
 
+mod accesses;
 mod branches;
 mod cpuid;
 mod decode;
@@ -12,6 +13,7 @@ mod stub;
 mod tests;
 mod vdso;
 
+pub use accesses::shared_accesses;
 pub use hazards::{Hazards, scan};
 pub use site::reroute_syscall;
 pub use stub::MAX_STUB;

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, CString, c_char};
 use std::time::Duration;
-use std::{io, ptr};
+use std::{env, io, ptr};
 
 use linux_raw_sys::general::{__WALL, __WNOTHREAD, SIG_BLOCK, SIG_SETMASK, SIGCHLD, WNOHANG};
 use linux_raw_sys::ptrace::{
@@ -39,6 +39,14 @@ impl StringArray {
     pub fn new(strings: Vec<CString>) -> Self {
         let pointers = strings.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect();
         Self { _strings: strings, pointers }
+    }
+
+    /// This process's own.
+    pub fn environment() -> io::Result<Self> {
+        let variables = env::vars_os().map(|(name, value)| {
+            CString::new([name.as_encoded_bytes(), b"=", value.as_encoded_bytes()].concat())
+        });
+        Ok(Self::new(variables.collect::<Result<_, _>>()?))
     }
 }
 

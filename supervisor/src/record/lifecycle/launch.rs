@@ -70,10 +70,7 @@ pub fn launch(command: &[OsString], inherited: Inherited) -> Result<Task> {
         [c"/bin/sh".into(), path.clone()].into_iter().chain(arguments[1..].iter().cloned());
     let for_shell = StringArray::new(for_shell.collect());
     let arguments = StringArray::new(arguments);
-    let variable = |(name, value): (OsString, OsString)| {
-        CString::new([name.as_bytes(), b"=", value.as_bytes()].concat())
-    };
-    let environment = StringArray::new(env::vars_os().map(variable).collect::<Result<_, _>>()?);
+    let environment = StringArray::environment()?;
     let filter = seccomp_filter::record(RR_PAGE.start.0);
 
     let (wait_for_tracer, tracer_ready) = pipe_with(PipeFlags::CLOEXEC)?;

@@ -195,6 +195,7 @@ impl Recorder {
             registers.set_syscall_args(args);
             child.rest_with(&registers)?;
             recorder.catch_refused_calls(child)?;
+            recorder.unsettle_birth(parent, child);
             recorder.with_baton(child, Next::Proceed)?;
             Ok(Fate::Lives)
         })

@@ -106,6 +106,9 @@ impl Recorder {
             if let Some(view) = thread.space.layout.borrow_mut().views.last_mut() {
                 view.is_code = placement.protection & PROT_WRITE == 0;
             }
+            if placement.protection & PROT_WRITE == 0 {
+                self.set_traps(thread, link, placement.range, placement.offset)?;
+            }
         }
         Ok(object)
     }

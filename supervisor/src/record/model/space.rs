@@ -15,6 +15,7 @@ use trace_format::{Addr, Span};
 
 use super::Slot;
 use crate::points::{DirtyTracking, Namer};
+use crate::record::chaos::Traps;
 use crate::record::mapping::objects::Object;
 use crate::record::syscall::{LargeScratch, Sites};
 use crate::tracee::{Memory, Task, maps};
@@ -33,6 +34,7 @@ pub struct View {
 pub struct Layout {
     pub views: Vec<View>,
     pub sites: Sites,
+    pub traps: Traps,
     pub large_scratch: LargeScratch,
     /// The part of the main stack's room to grow that replay has mapped.
     pub stack: Option<Span>,
@@ -96,6 +98,7 @@ impl Space {
     pub fn remove_views(&self, range: Span) {
         let layout = &mut *self.layout.borrow_mut();
         layout.sites.forget(range);
+        layout.traps.forget(range);
         let covered: Vec<_> =
             layout.views.extract_if(.., |view| view.range.overlaps(range)).collect();
         for view in covered {

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::io;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
 
 use rrpage::layout::IMAGE;
 use rrpage::record::{self as shared, Descriptors};
@@ -39,6 +40,8 @@ pub enum State {
     WantsBaton(Next),
     /// Stopped until it gets the lock on the output stream that it writes to.
     WantsOutput(Box<Call>),
+    /// At rest and without the baton, for the sake of chaos.
+    Delayed { until: Instant },
     /// The kernel is setting up a signal handler's frame.
     EnteringHandler(Signal),
     /// Stopped by job control, at rest and without the baton.
@@ -86,6 +89,8 @@ pub struct Thread {
     /// It was given a fatal signal, and runs no further.
     pub doomed: bool,
     pub job_stopped: bool,
+    /// How long it is to be held up when it is next at rest.
+    pub delay: Option<Duration>,
     /// The supervisor has interrupted it, which may yet disturb a syscall.
     pub interrupt_sent: bool,
     /// A trap after the string instruction that it is finishing, and the byte that this replaced.
@@ -110,6 +115,7 @@ impl Thread {
         slot.id.store(id.0, Relaxed);
         slot.own_index.store(slot.index, Relaxed);
         slot.fast_calls.store(0, Relaxed);
+        slot.logged_time.store(0, Relaxed);
         slot.needs_help.store(false, Relaxed);
         slot.waits_stopped.store(false, Relaxed);
         group.members.fetch_add(1, SeqCst);
@@ -130,6 +136,7 @@ impl Thread {
             left_handler: false,
             doomed: false,
             job_stopped: false,
+            delay: None,
             interrupt_sent: false,
             string_trap: None,
             must_join: None,

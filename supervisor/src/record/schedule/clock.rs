@@ -14,7 +14,7 @@ use crate::tracee::Signal;
 
 /// While a thread waits for something that the clock may have to bring about.
 const TICK: Duration = Duration::from_millis(1);
-/// While one may start to, unseen.
+/// While one may start to, unseen. It is also how exact the times are that the fast path logs.
 const IDLE_TICK: Duration = Duration::from_millis(4);
 /// How long a thread that makes syscalls may keep others waiting. A handoff costs microseconds.
 const SLICE: Duration = Duration::from_millis(2);
@@ -30,8 +30,8 @@ pub struct Clock {
 
 impl Clock {
     pub fn new() -> Self {
-        let first = Instant::now() + FLUSH_INTERVAL;
-        Self { next_tick: first, next_flush: first }
+        let now = Instant::now();
+        Self { next_tick: now + IDLE_TICK, next_flush: now + FLUSH_INTERVAL }
     }
 
     /// There is something new to keep an eye on.
@@ -46,16 +46,17 @@ impl Clock {
 
 impl Thread {
     /// For the holder of the baton, while it makes no syscall.
-    pub fn has_had_its_slice(&self) -> bool {
+    pub fn has_had_its_slice(&self, scale: f64) -> bool {
         self.group.contested.get().is_some_and(|(turn, since)| {
             turn == self.group.baton.turn()
-                && since.elapsed() >= self.patience(SLICE_WITHOUT_SYSCALLS)
+                && since.elapsed() >= self.patience(SLICE_WITHOUT_SYSCALLS.mul_f64(scale))
         })
     }
 }
 
 impl Recorder {
     pub fn keep_time(&mut self, now: Instant) -> Result<()> {
+        self.slots.arena.clock.store(self.journal.elapsed(now).as_nanos() as u64, Relaxed);
         if now < self.clock.next_tick {
             return Ok(());
         }
@@ -66,16 +67,13 @@ impl Recorder {
             self.journal.flush();
             self.end_orphaned_newborn();
         }
+        self.shuffle_priorities(now);
+        self.enforce_time_limit(now);
         let mut urgent = self.relay_signals(now) | self.watch_threads(now)?;
         for group in self.groups.clone() {
             urgent |= self.watch_group(&group, now);
         }
-        let crowded = self.groups.iter().any(|group| group.size() > 1);
-        self.clock.next_tick = match (urgent, crowded) {
-            (true, _) => now + TICK,
-            (false, true) => now + IDLE_TICK,
-            (false, false) => self.clock.next_flush,
-        };
+        self.clock.next_tick = now + if urgent { TICK } else { IDLE_TICK };
         Ok(())
     }
 
@@ -93,7 +91,8 @@ impl Recorder {
             group.next_look.set(TICK);
             return true;
         };
-        if now - since >= SLICE {
+        let scale = self.slice_scale();
+        if now - since >= SLICE.mul_f64(scale) {
             baton.overdue.store(true, Relaxed);
         }
         match baton.holder() {
@@ -107,7 +106,7 @@ impl Recorder {
                         let age = now - since;
                         let may_spin =
                             age >= group.next_look.get().max(holder.space.point_cost.get());
-                        let is_due = may_spin || holder.has_had_its_slice();
+                        let is_due = may_spin || holder.has_had_its_slice(scale);
                         if is_due && matches!(holder.state, State::Running) {
                             group.next_look.set(2 * age);
                             holder.interrupt();
@@ -137,7 +136,7 @@ impl Recorder {
                 }
             }
             match thread.state {
-                State::WantsOutput(_) => urgent = true,
+                State::WantsOutput(_) | State::Delayed { .. } => urgent = true,
                 // A leader's death is not reported while its process has other threads.
                 State::Dying { status } if thread.task.is_zombie() => {
                     dead.push((thread.task, status))

@@ -6,6 +6,7 @@ mod generated_code;
 mod groups;
 mod preempt;
 mod spinning;
+mod time_limit;
 mod turns;
 
 pub use clock::Clock;

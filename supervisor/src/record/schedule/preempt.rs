@@ -56,12 +56,12 @@ impl Recorder {
         let baton = &thread.group.baton;
         let signal_due =
             !job_stopped && thread.deferred.deadline().is_some_and(|due| due <= Instant::now());
-        let must_yield =
-            baton.has_waiters() && (thread.has_had_its_slice() || thread.spins_at(registers.ip()));
+        let must_yield = baton.has_waiters()
+            && (thread.has_had_its_slice(self.slice_scale()) || thread.spins_at(registers.ip()));
         if must_yield {
             baton.overdue.store(true, Relaxed);
         }
-        if signal_due || must_yield {
+        if signal_due || must_yield || self.timed_out.is_some() {
             return self.name_point(thread, registers);
         }
         Ok(thread.carry_on()?)

@@ -1,6 +1,7 @@
 //! Moves the baton for threads that are in a ptrace stop.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Instant;
 
 use anyhow::Result;
 use rrpage::record::Holder;
@@ -59,8 +60,14 @@ impl Recorder {
             State::WantsOutput(call) if self.try_lock_output(thread, &call) => {
                 self.with_baton(thread, Next::Begin(call))?;
             }
+            State::Delayed { until } if until <= Instant::now() => {
+                self.with_baton(thread, Next::Proceed)?
+            }
             state => {
-                let waits = matches!(state, State::WantsBaton(_) | State::WantsOutput(_));
+                let waits = matches!(
+                    state,
+                    State::WantsBaton(_) | State::WantsOutput(_) | State::Delayed { .. }
+                );
                 if waits && !self.held.contains(&thread.task) {
                     self.held.push(thread.task);
                 }
@@ -87,6 +94,10 @@ impl Recorder {
             self.release_baton(thread);
             thread.state = State::JobStopped;
             return Ok(thread.carry_on()?);
+        }
+        if let Some(delay) = thread.delay.take() {
+            self.sit_out(thread, delay);
+            return Ok(());
         }
         if baton.overdue.load(Relaxed) && baton.has_waiters() {
             self.release_baton(thread);

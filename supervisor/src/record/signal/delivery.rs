@@ -91,6 +91,9 @@ impl Recorder {
                 thread.undo_forced_sigsegv()?;
                 return self.name_point(thread, registers);
             }
+            if let Some(hits) = self.spring_trap(thread, ip)? {
+                return self.on_chaos_trap(thread, registers, hits);
+            }
             let mut code = [0; 3];
             thread.space.memory.peek(ip, &mut code);
             if let Some(kind) = Instruction::decode(&code) {

@@ -59,6 +59,8 @@ impl Recorder {
             return Ok(false);
         };
         let (code, sites) = (code.range, &mut layout.sites);
+        let near = Span::between(code.start.max(site - WINDOW), code.end().min(site + WINDOW));
+        layout.traps.remove(&space.memory, near)?;
         let Some(area) = self.stub_area_near(thread, sites, site)? else { return Ok(false) };
         let stub = sites.areas[area].1;
 
@@ -68,8 +70,7 @@ impl Recorder {
             bytes.truncate(length);
             (range.start, bytes)
         };
-        let (start, bytes) =
-            read(Span::between(code.start.max(site - WINDOW), code.end().min(site + WINDOW)));
+        let (start, bytes) = read(near);
         let siblings = self.threads.values().filter(|other| Rc::ptr_eq(&other.space, space));
         let busy: Vec<_> =
             siblings.filter_map(|sibling| sibling.place_between_syscalls()).collect();
@@ -136,7 +137,10 @@ impl Recorder {
 impl Thread {
     /// Where it will resume, if that need not be just after a syscall.
     fn place_between_syscalls(&self) -> Option<Addr> {
-        let at_rest = matches!(self.state, State::WantsBaton(Next::Proceed) | State::JobStopped);
+        let at_rest = matches!(
+            self.state,
+            State::WantsBaton(Next::Proceed) | State::JobStopped | State::Delayed { .. }
+        );
         at_rest.then(|| self.task.registers().ok())?.map(|registers| registers.ip())
     }
 }

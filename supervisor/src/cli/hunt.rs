@@ -1,0 +1,198 @@
+//! `record --until-fail`: records again and again, and keeps the first run that fails.
+//!
+//! Each attempt is a recorder of its own, which writes to a folder inside the trace's directory.
+
+use std::env;
+use std::ffi::{CString, OsString};
+use std::fs::{self, File};
+use std::io::{self, Seek};
+use std::num::{NonZeroU64, NonZeroUsize};
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
+
+use super::home::NewTrace;
+use super::record::{OWN_FAILURE, shell_status};
+use super::{complain, text};
+use crate::progress::Progress;
+use crate::record::parse_duration;
+use crate::sys::process::{self, StringArray};
+use crate::tracee::{Signal, SignalInfo};
+
+const WAKING: u64 =
+    Signal::mask(&[Signal::SIGCHLD, Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
+
+#[derive(clap::Args)]
+pub struct Hunt {
+    /// Repeat the run until it fails, and keep that trace
+    #[arg(long)]
+    pub until_fail: bool,
+    /// Give up after this many runs
+    #[arg(long, value_name = "N", requires = "until_fail")]
+    max_runs: Option<NonZeroU64>,
+    /// Give up after this long, such as 90, 30s, 10m or 2h
+    #[arg(long, value_name = "TIME", requires = "until_fail", value_parser = parse_duration)]
+    max_time: Option<Duration>,
+    /// Make this many runs at once [default: 1]
+    #[arg(short, long, value_name = "N", requires = "until_fail")]
+    jobs: Option<NonZeroUsize>,
+    /// Be this attempt of a hunt, and record to this directory
+    #[arg(long, hide = true, num_args = 2)]
+    attempt: Vec<OsString>,
+}
+
+/// Dropping one ends it, and removes what it has left in its directory.
+struct Attempt {
+    number: u64,
+    /// Until it has been waited for.
+    pid: Option<i32>,
+    directory: PathBuf,
+    stdout: File,
+    stderr: File,
+}
+
+enum Outcome {
+    Failed(Attempt, u8),
+    NoneFailed { runs: u64 },
+    Interrupted(Signal),
+}
+
+impl Hunt {
+    /// The number and directory of the attempt that this process is.
+    pub fn as_attempt(&self) -> Result<Option<(u64, PathBuf)>> {
+        let [number, directory] = &self.attempt[..] else { return Ok(None) };
+        Ok(Some((number.to_string_lossy().parse()?, directory.into())))
+    }
+
+    pub fn run(&self, trace: NewTrace) -> Result<u8> {
+        let began = Instant::now();
+        let status = match self.search(trace.path(), began) {
+            Ok(Outcome::Failed(mut attempt, status)) => {
+                attempt.show_output();
+                // One that could not start has explained why, and left no trace.
+                if attempt.move_trace_to(trace.path())? {
+                    let (run, seconds) = (attempt.number + 1, began.elapsed().as_secs_f64());
+                    let path = text::shell_word(std::path::absolute(trace.path())?.as_os_str());
+                    complain(format_args!(
+                        "run {run} failed with status {status}, after {seconds:.1} s; replay it with\n  backspin replay {path}"
+                    ));
+                    return Ok(status);
+                }
+                Ok(status)
+            }
+            Ok(Outcome::NoneFailed { runs }) => {
+                complain(format_args!(
+                    "none of {runs} runs failed, in {:.1} s",
+                    began.elapsed().as_secs_f64()
+                ));
+                Ok(0)
+            }
+            Ok(Outcome::Interrupted(signal)) => Ok(128 + signal.0),
+            Err(error) => Err(error),
+        };
+        trace.discard();
+        status
+    }
+
+    fn search(&self, directory: &Path, began: Instant) -> Result<Outcome> {
+        let mask = process::block_signals(WAKING)?;
+        crate::sys::query::set_ignored(Signal::SIGCHLD.0.into(), false)?;
+        let most_runs = self.max_runs.map_or(u64::MAX, NonZeroU64::get);
+        let progress = Progress::new("recording until a run fails");
+        let (mut running, mut started, mut passed) = (Vec::new(), 0, 0);
+        while passed < most_runs && self.max_time.is_none_or(|limit| began.elapsed() < limit) {
+            while started < most_runs && running.len() < self.jobs.map_or(1, NonZeroUsize::get) {
+                running
+                    .push(Attempt::start(started, directory, mask).context("cannot start a run")?);
+                started += 1;
+            }
+            progress.count(passed, "passed");
+            let Some((pid, status)) = process::wait(-1, false)? else {
+                let signal = process::take_signal(WAKING, Duration::from_millis(50))
+                    .map(|info| SignalInfo(info).signal());
+                match signal {
+                    None | Some(Signal::SIGCHLD) => continue,
+                    Some(signal) => return Ok(Outcome::Interrupted(signal)),
+                }
+            };
+            // As PID 1, this process also inherits orphans.
+            let Some(mut attempt) =
+                running.extract_if(.., |attempt| attempt.pid == Some(pid)).next()
+            else {
+                continue;
+            };
+            attempt.pid = None;
+            match shell_status(ExitStatus::from_raw(status)) {
+                0 => passed += 1,
+                status => return Ok(Outcome::Failed(attempt, status)),
+            }
+        }
+        Ok(Outcome::NoneFailed { runs: passed })
+    }
+}
+
+impl Attempt {
+    fn start(number: u64, parent: &Path, signal_mask: u64) -> Result<Self> {
+        let directory = parent.join(format!("run-{number}"));
+        let mut words: Vec<OsString> = env::args_os().collect();
+        words.splice(
+            2..2,
+            ["--attempt".into(), number.to_string().into(), directory.clone().into()],
+        );
+        let words = words.into_iter().map(|word| CString::new(word.into_vec()));
+        let (arguments, environment) =
+            (StringArray::new(words.collect::<Result<_, _>>()?), StringArray::environment()?);
+        let file = |name| memfd_create(name, MemfdFlags::CLOEXEC).map(File::from);
+        let (stdin, stdout, stderr) = (file("stdin")?, file("stdout")?, file("stderr")?);
+        let pid = process::fork(|| {
+            // In a group of its own, a run that signals its group spares the others.
+            let prepared = rustix::process::setpgid(None, None)
+                .and_then(|()| {
+                    rustix::process::set_parent_process_death_signal(Some(
+                        rustix::process::Signal::KILL,
+                    ))
+                })
+                .and_then(|()| dup2_stdin(&stdin))
+                .and_then(|()| dup2_stdout(&stdout))
+                .and_then(|()| dup2_stderr(&stderr));
+            if prepared.is_ok() && process::set_signal_mask(signal_mask).is_ok() {
+                process::execve(c"/proc/self/exe", &arguments, &environment);
+            }
+            OWN_FAILURE.into()
+        })?;
+        Ok(Self { number, pid: Some(pid), directory, stdout, stderr })
+    }
+
+    fn show_output(&mut self) {
+        // The trace repeats the output, so a closed stream loses nothing.
+        let _ = self.stdout.rewind().and_then(|()| io::copy(&mut self.stdout, &mut io::stdout()));
+        let _ = io::Write::flush(&mut io::stdout());
+        let _ = self.stderr.rewind().and_then(|()| io::copy(&mut self.stderr, &mut io::stderr()));
+    }
+
+    /// Returns whether there was one.
+    fn move_trace_to(&self, target: &Path) -> Result<bool> {
+        let Ok(entries) = fs::read_dir(&self.directory) else { return Ok(false) };
+        for entry in entries.collect::<io::Result<Vec<_>>>()? {
+            fs::rename(entry.path(), target.join(entry.file_name()))?;
+        }
+        Ok(true)
+    }
+}
+
+impl Drop for Attempt {
+    fn drop(&mut self) {
+        if let Some(pid) = self.pid {
+            // Its program dies with it.
+            let _ = process::signal_process(pid, Signal::SIGKILL.0.into());
+            let _ = process::wait(pid, true);
+        }
+        let _ = fs::remove_dir_all(&self.directory);
+    }
+}

@@ -1,0 +1,105 @@
+//! `--chaos`, `--until-fail`, `--keep-failed` and `--timeout`.
+
+use serde_json::Value;
+
+use crate::harness::{Run, Sandbox};
+
+fn sandbox_with_race(name: &str, flags: &str) -> Sandbox {
+    let (sandbox, races) = (Sandbox::new(), concat!(env!("CARGO_MANIFEST_DIR"), "/../bench/races"));
+    sandbox.add_file("guest.h");
+    for file in ["race.h", &format!("{name}.c")] {
+        sandbox.write(file, std::fs::read(format!("{races}/{file}")).unwrap());
+    }
+    sandbox.shell(&format!("cc -O1 -pthread {flags} {name}.c -o race"));
+    sandbox
+}
+
+fn info(sandbox: &Sandbox, trace: &[&str]) -> Value {
+    serde_json::from_str(&sandbox.backspin(&["traceinfo"]).args(trace).run().succeeds().stdout)
+        .unwrap()
+}
+
+#[test]
+fn chaos_finds_a_window_two_instructions_wide() {
+    let sandbox = sandbox_with_race("torn_pair", "");
+    let options = ["--chaos", "--until-fail", "--max-runs=2000", "--jobs=4", "-o", "found"];
+    sandbox
+        .record(&options, &["./race"])
+        .exits_with(99)
+        .complains_of(&["low == high", "backspin replay /"]);
+    sandbox.backspin(&["replay", "-a", "found"]).run().succeeds().complains_of(&["low == high"]);
+    let info = info(&sandbox, &["found"]);
+    assert!(info["status"] == 99 && info["chaos_seed"].is_u64(), "{info}");
+    assert!(!sandbox.shell("ls found").stdout.contains("run-"));
+}
+
+#[test]
+fn a_correct_program_survives_chaos_and_leaves_no_trace() {
+    let sandbox = sandbox_with_race("lost_wakeup", "-DFIXED");
+    let options = ["--chaos=1", "--until-fail", "--max-runs=24", "-j4", "-o", "none"];
+    sandbox.record(&options, &["./race"]).succeeds().complains_of(&["none of 24 runs"]);
+    assert!(!sandbox.path("none").exists());
+}
+
+#[test]
+fn chaotic_recordings_replay() {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("threads", &["-static"]);
+    sandbox.add_guest("processes", &[]);
+    for seed in 0..6 {
+        let (program, status) = [("./threads", 0), ("./processes", 7)][seed % 2];
+        let recorded = sandbox.record(&[&format!("--chaos={seed}")], &[program]).exits_with(status);
+        assert_eq!(recorded.stderr, "");
+        sandbox.replay().succeeds().prints_the_same_as(&recorded);
+        assert_eq!(info(&sandbox, &[])["chaos_seed"], seed);
+    }
+}
+
+#[test]
+fn a_hunt_shows_only_the_failing_run() {
+    let sandbox = Sandbox::new();
+    let third_fails = "echo x >> runs; wc -l < runs; test $(wc -l < runs) -lt 3 || exit 9";
+    let hunt = sandbox.record(&["--until-fail"], &["sh", "-c", third_fails]);
+    assert_eq!(hunt.exits_with(9).complains_of(&["run 3 failed"]).stdout, "3\n");
+    assert_eq!(sandbox.replay().succeeds().stdout, "3\n");
+}
+
+#[test]
+fn a_hunt_ends_at_its_time_limit_or_if_nothing_starts() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .record(&["--until-fail", "--max-time=300ms"], &["sleep", "1000"])
+        .succeeds()
+        .complains_of(&["none of 0"]);
+    sandbox
+        .record(&["--until-fail"], &["./missing"])
+        .exits_with(127)
+        .complains_of(&["no such program"]);
+    sandbox
+        .record(&["--until-fail", "--max-time=soon"], &["true"])
+        .exits_with(125)
+        .complains_of(&["500ms"]);
+    assert_eq!(sandbox.shell("find $HOME/.local/share/backspin -mindepth 1").stdout, "");
+}
+
+#[test]
+fn a_hang_fails_and_replays_up_to_where_it_hung() {
+    for hang in ["sleep 1000", "while :; do :; done"] {
+        let sandbox = Sandbox::new();
+        let hunt = sandbox.record(
+            &["--until-fail", "--timeout=2"],
+            &["sh", "-c", &format!("echo before; {hang}")],
+        );
+        hunt.exits_with(137).complains_of(&["out of time"]);
+        assert_eq!(sandbox.replay().succeeds().stdout, "before\n");
+    }
+}
+
+#[test]
+fn keep_failed_keeps_only_failures() {
+    let sandbox = Sandbox::new();
+    sandbox.record(&["--keep-failed", "-o", "failed"], &["false"]).exits_with(1);
+    sandbox.record(&["--keep-failed", "-o", "passed"], &["true"]).succeeds();
+    assert!(!sandbox.path("passed").exists());
+    assert_eq!(info(&sandbox, &["failed"])["status"], 1);
+}
