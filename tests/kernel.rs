@@ -21,3 +21,82 @@ fn calls_that_an_outer_filter_refuses_replay_with_or_without_it() {
 fn int_0x80_and_the_vsyscall_page() {
     Scenario::guest("legacy_calls").matches_native();
 }
+
+#[test]
+fn own_seccomp_filters() {
+    Scenario::guest("own_filter").matches_native();
+}
+
+#[test]
+fn leak_sanitizer() {
+    let sanitized = || Scenario::guest_built_by("cc", "sanitized", &["-fsanitize=address"]);
+    for threads in ["0", "3"] {
+        sanitized().argument(threads).matches_native();
+        for recorded in sanitized().argument(threads).argument("leak").exiting_with(1).replays() {
+            assert!(recorded.stderr.contains("1234 byte(s) leaked in 1 allocation"), "{recorded}");
+        }
+    }
+}
+
+#[test]
+fn memory_changed_by_any_route() {
+    Scenario::guest("changes").matches_native();
+}
+
+#[test]
+fn advice_growth_and_limits() {
+    Scenario::guest("address_space").matches_native();
+}
+
+#[test]
+fn huge_sparse_mappings_cost_what_is_touched() {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("address_space", &[]);
+    let native = sandbox.shell("./address_space sparse");
+    let recorded = sandbox.record(&["--stats"], &["./address_space", "sparse"]).succeeds();
+    assert!(recorded.statistic("trace bytes") < 16 << 20, "{recorded}");
+    sandbox.replay().succeeds().prints_the_same_as(&native);
+}
+
+#[test]
+fn a_writer_outside_the_recording_is_pointed_out() {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("mapper", &[]);
+    sandbox.shell("echo first > file; mkfifo go");
+    let outsider = sandbox.command("./mapper").args(["shared", "go"]).start();
+    outsider.wait_for("mapped");
+    let recorded = sandbox.record(&[], &["./mapper", "shared", "/dev/null"]).succeeds();
+    assert!(recorded.stderr.contains("outside the recording, has"), "{recorded}");
+    sandbox.shell(": > go");
+    outsider.finish().succeeds();
+
+    let recording = sandbox.backspin(&["record", "./mapper", "private", "go"]).start();
+    recording.wait_for("mapped");
+    sandbox.shell("echo second > file; : > go");
+    let recorded = recording.finish().succeeds();
+    assert!(recorded.stderr.contains("was changed from outside the recording"), "{recorded}");
+}
+
+#[test]
+fn exec_and_exit_in_unusual_company() {
+    Scenario::guest("lives").matches_native();
+}
+
+#[test]
+fn calls_that_have_broken_recorders() {
+    Scenario::guest("odd_calls").matches_native();
+}
+
+#[test]
+fn unknown_calls_are_pointed_out_once() {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("odd_calls", &[]);
+    let native = sandbox.shell("./odd_calls unknowns");
+    let guesses = usize::from(native.stdout.contains("ioctl: 0"));
+    for options in PATHS {
+        let recorded = sandbox.record(options, &["./odd_calls", "unknowns"]).succeeds();
+        let count = |words| recorded.stderr.matches(words).count();
+        assert_eq!((count("syscall 999"), count("ioctl 0x80088a02")), (1, guesses), "{recorded}");
+        sandbox.replay().succeeds().prints_the_same_as(&native);
+    }
+}

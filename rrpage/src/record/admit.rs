@@ -3,7 +3,9 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
-use linux_raw_sys::general::{AT_FDCWD, MADV_DONTNEED, PROT_EXEC, PROT_GROWSDOWN, SIGSEGV, SIGSYS};
+use linux_raw_sys::general::{
+    AT_FDCWD, MADV_DONTNEED, MADV_FREE, MAP_GROWSDOWN, PROT_EXEC, PROT_GROWSDOWN, SIGSEGV, SIGSYS,
+};
 use trace_format::syscalls::{Args, FileChange, Handler};
 use trace_format::{Addr, Stream};
 
@@ -28,7 +30,7 @@ pub fn has_fast_path(handler: Handler, args: &Args) -> bool {
         | Handler::Munmap
         | Handler::Brk
         | Handler::Sigprocmask => true,
-        Handler::Mmap => maps_private_zeros(args),
+        Handler::Mmap => maps_private_zeros(args) && args[3] as u32 & MAP_GROWSDOWN == 0,
         Handler::Mprotect => args[2] as u32 & PROT_GROWSDOWN == 0,
         Handler::Madvise => kernel_advice(args[2]) as u32 == MADV_DONTNEED,
         Handler::Sigaction => !TRAP_SIGNALS.contains(&(args[0] as u32)) || args[1] == 0,
@@ -56,8 +58,10 @@ pub(super) fn admit(
     let argument = |position: u8| args[usize::from(position) % args.len()];
     let is_output =
         |position| matches!(descriptors.class(argument(position) as u32), Class::Output(_));
-    let is_watched = |file: Option<(u64, u64)>| {
-        file.is_some_and(|(device, inode)| arena.watched.may_contain(device, inode))
+    let is_watched = |file: Option<kernel::File>| {
+        file.is_some_and(|file| {
+            file.may_be_memory || arena.watched.may_contain(file.device, file.inode)
+        })
     };
     let ordinary = match handler {
         Handler::ChangeFile { fd, change } => {
@@ -91,6 +95,7 @@ pub(super) fn admit(
         Handler::Mmap | Handler::Mprotect if args[2] as u32 & PROT_EXEC != 0 => {
             arena.space_of(thread).generates_code.load(Relaxed)
         }
+        Handler::Madvise => args[2] as u32 != MADV_FREE || kernel::free_lazily(args),
         Handler::Close | Handler::Duplicate => !is_output(0),
         Handler::DuplicateOnto => !is_output(0) && !is_output(1),
         _ => true,

@@ -223,23 +223,38 @@ pub(super) mod kernel {
         result
     }
 
-    /// The device and inode of an open file.
-    pub fn identify(fd: u32) -> Option<(u64, u64)> {
+    #[derive(Clone, Copy)]
+    pub struct File {
+        pub device: u64,
+        pub inode: u64,
+        /// It looks like a `/proc/PID/mem`.
+        pub may_be_memory: bool,
+    }
+
+    pub fn identify(fd: u32) -> Option<File> {
         stat(linux::__NR_fstat, |buffer| [fd.into(), buffer, 0, 0, 0, 0])
     }
 
-    pub fn identify_path(directory: u64, path: Addr) -> Option<(u64, u64)> {
+    pub fn identify_path(directory: u64, path: Addr) -> Option<File> {
         stat(linux::__NR_newfstatat, |buffer| [directory, path.0, buffer, 0, 0, 0])
     }
 
-    fn stat(number: u32, args: impl FnOnce(u64) -> Args) -> Option<(u64, u64)> {
+    fn stat(number: u32, args: impl FnOnce(u64) -> Args) -> Option<File> {
         let mut status = MaybeUninit::<linux::stat>::uninit();
         // SAFETY: both callers' syscalls write one `stat` to the buffer, all of it if they succeed.
-        unsafe {
-            let result = syscall(number, args(status.as_mut_ptr() as u64));
-            (result == 0)
-                .then(|| (status.assume_init_ref().st_dev, status.assume_init_ref().st_ino))
-        }
+        let status = unsafe {
+            (syscall(number, args(status.as_mut_ptr() as u64)) == 0)
+                .then(|| status.assume_init_ref())?
+        };
+        let may_be_memory = (status.st_mode, status.st_size, status.st_blksize)
+            == (linux::S_IFREG | 0o600, 0, 1024);
+        Some(File { device: status.st_dev, inode: status.st_ino, may_be_memory })
+    }
+
+    /// Whether the kernel accepts the program's `MADV_FREE`.
+    pub fn free_lazily(args: &Args) -> bool {
+        // SAFETY: the program has given this memory up.
+        unsafe { syscall(linux::__NR_madvise, *args) == 0 }
     }
 
     pub fn would_block(fd: u32, events: u32) -> bool {

@@ -2,7 +2,7 @@
 
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use linux_raw_sys::errno::EFAULT;
+use linux_raw_sys::errno::{EFAULT, ENOMEM};
 use linux_raw_sys::general::{POLLIN, POLLOUT, SIG_BLOCK, SIG_SETMASK, SIG_UNBLOCK};
 use trace_format::syscalls::{self, Args, Handler, Memory, Syscall, Wait};
 use trace_format::{
@@ -29,6 +29,9 @@ pub(super) fn record(arena: &Arena, thread: &Thread) -> bool {
     let registers = thread.saved.get();
     let (number, args) = (registers.rax as u32, registers.syscall_args());
     let row = syscalls::describe(number, &args);
+    if thread.filtered.contains(number) || row.is_guess() {
+        return false;
+    }
     let output = match admit(arena, thread, row.handler(), &args) {
         None => return false,
         Some(Admitted::Ordinary) => None,
@@ -144,6 +147,14 @@ impl FastCall<'_> {
     fn complete(&self, result: i64) -> Option<()> {
         if result == -i64::from(EFAULT) {
             // Only the supervisor can find out which part of a bad buffer was written.
+            return None;
+        }
+        let may_be_partial = match self.row.handler() {
+            Handler::Mprotect => result < 0,
+            Handler::Madvise => result < 0 && result != -i64::from(ENOMEM),
+            _ => false,
+        };
+        if may_be_partial {
             return None;
         }
         let (thread, log) = (self.thread, &self.group().log);

@@ -10,6 +10,7 @@
 mod admit;
 mod arena;
 mod baton;
+mod call_set;
 mod descriptors;
 mod entry;
 mod fast_path;
@@ -21,6 +22,7 @@ mod thread;
 pub use admit::{TRAP_SIGNALS, has_fast_path};
 pub use arena::{Arena, Group, Space};
 pub use baton::{Baton, Holder};
+pub use call_set::CallSet;
 pub use descriptors::{Class, Descriptors, WatchedFiles};
 pub use log::{Head, Log};
 pub use memory_change::{kernel_advice, memory_change};

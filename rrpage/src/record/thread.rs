@@ -8,7 +8,7 @@ use trace_format::syscalls::Plan;
 use trace_format::{Addr, Registers, Span, ThreadId};
 
 use super::arena::Handed;
-use super::{Head, Log};
+use super::{CallSet, Head, Log};
 
 const STACK_SIZE: usize = 28 << 10;
 /// Room for the 256 KiB reads that event loops like to make.
@@ -55,6 +55,8 @@ pub struct Thread {
     pub waits_stopped: AtomicBool,
     /// Every call is to take the slow path.
     pub declines: AtomicBool,
+    /// The calls that the program's own seccomp filters have to judge.
+    pub filtered: CallSet,
     /// It rang the doorbell to have the supervisor finish its call.
     pub needs_help: AtomicBool,
     /// A trap while its signal is blocked unblocks it, and the supervisor must undo that.

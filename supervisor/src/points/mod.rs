@@ -18,4 +18,5 @@ mod witnesses;
 pub use dirty::DirtyTracking;
 pub use hashes::{PageHashes, verify_checksum};
 pub use name::{Namer, checksum};
+pub use resident::{Pagemap, writable_mappings};
 pub use search::{Search, SearchError};

@@ -10,6 +10,9 @@ use trace_format::{Addr, Span};
 
 use super::Task;
 
+/// Below this, the kernel maps nothing for an ordinary user.
+pub const LOWEST: Addr = Addr(64 << 10);
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mapping {
     pub range: Span,
@@ -56,4 +59,35 @@ fn unescape(mut name: &[u8]) -> PathBuf {
         name = &name[at + 4..];
     }
     OsStr::from_bytes(&[&path, name].concat()).into()
+}
+
+/// What `smaps` adds to a mapping.
+#[derive(Default)]
+pub struct Details {
+    flags: String,
+    pub is_partly_swapped: bool,
+}
+
+impl Details {
+    /// `flag` is one of the two-letter codes of `VmFlags`.
+    pub fn has_flag(&self, flag: &str) -> bool {
+        self.flags.split(' ').any(|known| known == flag)
+    }
+}
+
+/// Much slower than [`read`]: the kernel walks the page tables.
+pub fn read_in_detail(task: Task) -> io::Result<Vec<(Mapping, Details)>> {
+    let mut all: Vec<(Mapping, Details)> = Vec::new();
+    for line in fs::read(task.proc_path("smaps"))?.split(|byte| *byte == b'\n') {
+        if let Some(mapping) = parse(line) {
+            all.push((mapping, Details::default()));
+        } else if let Some((_, details)) = all.last_mut() {
+            match str::from_utf8(line).ok().and_then(|line| line.split_once(':')) {
+                Some(("VmFlags", flags)) => details.flags = flags.into(),
+                Some(("Swap", size)) => details.is_partly_swapped = size.trim() != "0 kB",
+                _ => {}
+            }
+        }
+    }
+    Ok(all)
 }

@@ -27,6 +27,19 @@ impl Task {
         Ok(masks)
     }
 
+    pub fn has_capability(self, capability: u32) -> io::Result<bool> {
+        Ok(self.status_masks(["CapEff"])?[0] & 1 << capability != 0)
+    }
+
+    /// `prlimit` would be refused once it has become another user.
+    pub fn soft_limit(self, resource: u32) -> io::Result<u64> {
+        const NAME_WIDTH: usize = 26;
+        let limits = self.proc_text("limits")?;
+        let row = limits.lines().nth(1 + resource as usize).and_then(|row| row.get(NAME_WIDTH..));
+        let soft = row.and_then(|row| row.split_whitespace().next());
+        Ok(soft.ok_or(io::ErrorKind::InvalidData)?.parse().unwrap_or(u64::MAX))
+    }
+
     /// What `gettid` tells the task itself.
     pub fn tid_in_own_namespace(self) -> io::Result<u32> {
         let status = self.proc_text("status")?;
@@ -34,14 +47,6 @@ impl Task {
             .ok()
             .and_then(|tid| tid.parse().ok())
             .unwrap_or(self.0 as u32))
-    }
-
-    /// Its soft limit on the stack. `prlimit` would be refused once it has become another user.
-    pub fn stack_limit(self) -> io::Result<u64> {
-        let limits = self.proc_text("limits")?;
-        let line = limits.lines().find_map(|line| line.strip_prefix("Max stack size"));
-        let soft = line.and_then(|line| line.split_whitespace().next());
-        Ok(soft.ok_or(io::ErrorKind::InvalidData)?.parse().unwrap_or(u64::MAX))
     }
 
     fn stat_text(self, number: usize) -> io::Result<String> {

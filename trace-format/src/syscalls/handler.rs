@@ -67,6 +67,10 @@ pub enum Handler {
     Dumpable,
     /// `setrlimit`, and `prlimit64` with a new limit.
     SetLimit,
+    /// Any call that gets or sets `RLIMIT_AS`.
+    AddressSpaceLimit,
+    /// `mlockall`.
+    LockAll,
     GetAffinity,
     SetAffinity,
     /// A `futex` operation that wakes other threads.
@@ -75,7 +79,7 @@ pub enum Handler {
     Sigprocmask,
     Sigreturn,
     RestartSyscall,
-    /// `seccomp` and `prctl` calls that install or report on a filter.
+    /// `seccomp` and `prctl` calls that install or report on a filter, or on `no_new_privs`.
     Seccomp,
     Ptrace,
     ProcessVmWritev,

@@ -12,7 +12,7 @@ use trace_format::{Addr, Bytes, Event, Exec, MAX_PAYLOAD, Registers};
 
 use super::attach::attach;
 use crate::record::instruction::hide_kernel_features;
-use crate::record::model::{Next, Process, Space, Thread};
+use crate::record::model::{Next, Process, Space, State, Thread};
 use crate::record::recorder::{Fate, Recorder};
 use crate::tracee::{Resume, Task, maps};
 
@@ -64,7 +64,9 @@ impl Recorder {
 
     pub fn on_exec(&mut self, thread: &mut Thread) -> Result<Fate> {
         self.stats.count_stop("execve");
-        thread.take_state();
+        if let State::InCall(call) = thread.take_state() {
+            self.log_parting_writes(thread, &call.parting_writes);
+        }
         if let Err(error) = self.leave_old_program(thread).and_then(|()| self.enter_program(thread))
         {
             let program = fs::read_link(thread.task.proc_path("exe"))?;
@@ -111,7 +113,6 @@ impl Recorder {
         attach(task, &thread.space, self.slots.file.as_fd())?;
         thread.space.slot.program_break.store(task.stat_field(START_BRK_FIELD)?, Relaxed);
         thread.note_signal_mask()?;
-        self.catch_refused_calls(thread)?;
         if self.options.cpu.is_some() {
             hide_kernel_features(task, Addr(registers.rsp))?;
         }
@@ -131,6 +132,7 @@ impl Recorder {
         if mappings.iter().any(|it| !it.protection & (PROT_WRITE | PROT_EXEC) == 0) {
             self.bind_to_core(thread);
         }
-        Ok(self.journal.log_all_registers(thread, &registers)?)
+        self.journal.log_all_registers(thread, &registers)?;
+        self.catch_refused_calls(thread)
     }
 }

@@ -1,25 +1,22 @@
 //! A thread's end, and the kernel's last writes for it.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::io;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use anyhow::Result;
-use linux_raw_sys::general::{
-    FUTEX_OWNER_DIED, FUTEX_TID_MASK, FUTEX_WAITERS, PROT_WRITE, ROBUST_LIST_LIMIT,
-};
-use rrpage::layout::RESERVED;
+use linux_raw_sys::general::{FUTEX_OWNER_DIED, FUTEX_TID_MASK, FUTEX_WAITERS, ROBUST_LIST_LIMIT};
 use rrpage::record::Holder;
-use trace_format::syscalls::Handler;
-use trace_format::{Addr, Bytes, Event, PAGE_SIZE, Span};
+use trace_format::syscalls::{Handler, Wait};
+use trace_format::{Addr, Bytes, Event, Span};
 use zerocopy::IntoBytes;
 
+use crate::points::{Pagemap, writable_mappings};
 use crate::record::model::{Next, State, Thread};
 use crate::record::recorder::{Fate, Recorder};
-use crate::record::syscall::writable_start;
+use crate::record::syscall::{Call, writable_start};
 use crate::sys;
-use crate::tracee::{Resume, Task, maps};
+use crate::tracee::{Resume, Task};
 
 impl Recorder {
     pub fn on_exiting(&mut self, thread: &mut Thread) -> Result<Fate> {
@@ -66,53 +63,56 @@ impl Recorder {
         if was_running {
             self.log_shared_memory(thread)?;
         }
-        let released = robust_futexes(thread.task)
-            .into_iter()
-            .map(|(address, value)| (address, value & FUTEX_WAITERS | FUTEX_OWNER_DIED));
-        let cleared = Some((thread.clear_child_tid, 0)).filter(|(address, _)| !address.is_null());
-        for (address, value) in released.chain(cleared) {
-            if writable_start(thread.task, Span { start: address, length: 4 })?.length == 4 {
-                self.journal.log(thread, &Event::Write { address, bytes: Bytes(value.as_bytes()) });
-            }
-        }
+        self.log_parting_writes(thread, &parting_writes(thread.task, thread.clear_child_tid)?);
         thread.state = State::Dying { status };
         self.clock.hurry();
         Ok(thread.task.resume(Resume::Continue)?)
     }
 
-    /// Replay cannot run a thread up to where it was killed, so what it stored meanwhile is logged:
-    /// every shared page that its process has touched.
-    fn log_shared_memory(&mut self, thread: &Thread) -> Result<()> {
-        const PRESENT_OR_SWAPPED: u64 = 3 << 62;
-        let pagemap = File::open(thread.task.proc_path("pagemap"))?;
-        let mut entries = vec![0u64; 8192];
-        for mapping in maps::read(thread.task)? {
-            if !mapping.shared
-                || mapping.protection & PROT_WRITE == 0
-                || RESERVED.overlaps(mapping.range)
-            {
-                continue;
-            }
-            let pages = mapping.range.start.0 / PAGE_SIZE..mapping.range.end().0 / PAGE_SIZE;
-            for first in pages.clone().step_by(entries.len()) {
-                let count = (pages.end - first).min(entries.len() as u64) as usize;
-                pagemap.read_exact_at(entries[..count].as_mut_bytes(), first * 8)?;
-                for (page, _) in (first..)
-                    .zip(&entries[..count])
-                    .filter(|(_, entry)| *entry & PRESENT_OR_SWAPPED != 0)
-                {
-                    self.journal.log_memory(
-                        thread,
-                        Span { start: Addr(page * PAGE_SIZE), length: PAGE_SIZE },
-                    )?;
-                }
-            }
+    /// `exec` makes the same writes as an exit does, which other processes may see.
+    pub fn foresee_exec(&self, thread: &Thread, call: &mut Call) -> Result<()> {
+        // The threads that it kills may need the baton to die.
+        call.wait = Wait::Rarely;
+        let members = self.threads.values().filter(|other| Rc::ptr_eq(&other.group, &thread.group));
+        let (siblings, others): (Vec<_>, Vec<_>) =
+            members.partition(|other| Rc::ptr_eq(&other.process, &thread.process));
+        if others.is_empty() {
+            return Ok(());
+        }
+        let cleared =
+            if self.clears_tid(thread, false) { thread.clear_child_tid } else { Addr::NULL };
+        call.parting_writes = parting_writes(thread.task, cleared)?;
+        let needs_baton =
+            |it: &Thread| self.clears_tid(it, false) || !robust_futexes(it.task).is_empty();
+        if !call.parting_writes.is_empty() && !siblings.iter().any(|it| needs_baton(it)) {
+            call.wait = Wait::Never;
         }
         Ok(())
     }
 
+    pub fn log_parting_writes(&mut self, thread: &Thread, writes: &[(Addr, u32)]) {
+        for (address, value) in writes {
+            self.journal
+                .log(thread, &Event::Write { address: *address, bytes: Bytes(value.as_bytes()) });
+        }
+    }
+
+    /// Replay cannot run a thread up to where it was killed, so what it stored meanwhile is logged:
+    /// every shared page that its process has touched.
+    fn log_shared_memory(&mut self, thread: &Thread) -> Result<()> {
+        let (pagemap, mut touched) = (Pagemap::open(thread.task)?, Vec::new());
+        for mapping in writable_mappings(thread.task)?.iter().filter(|mapping| mapping.shared) {
+            pagemap.resident(mapping, &mut touched)?;
+        }
+        Ok(touched.into_iter().try_for_each(|span| self.journal.log_memory(thread, span))?)
+    }
+
     pub fn bury(&mut self, thread: Box<Thread>, status: i32) {
         self.journal.log(&thread, &Event::Exit { status });
+        self.detach_all(&thread);
+        if Rc::strong_count(&thread.space) == 1 {
+            self.warn_of_changed_files(&thread);
+        }
         self.stats.fast_calls += thread.slot.fast_calls.load(Relaxed);
         thread.slot.progress(&thread.group.log);
         self.unlock_output(&thread);
@@ -129,6 +129,21 @@ impl Thread {
             _ => Fate::Gone { status: reported },
         }
     }
+}
+
+/// The words that the kernel will write as a task leaves its address space.
+fn parting_writes(task: Task, clear_child_tid: Addr) -> io::Result<Vec<(Addr, u32)>> {
+    let released = robust_futexes(task)
+        .into_iter()
+        .map(|(address, value)| (address, value & FUTEX_WAITERS | FUTEX_OWNER_DIED));
+    let cleared = Some((clear_child_tid, 0)).filter(|(address, _)| !address.is_null());
+    let mut writes = Vec::new();
+    for (start, value) in released.chain(cleared) {
+        if writable_start(task, Span { start, length: 4 })?.length == 4 {
+            writes.push((start, value));
+        }
+    }
+    Ok(writes)
 }
 
 /// The robust futexes that a task holds, with their values.

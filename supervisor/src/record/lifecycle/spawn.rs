@@ -179,10 +179,7 @@ impl Recorder {
                 if parent.space.bound_core.get().is_some() {
                     recorder.bind_to_core(child);
                 }
-                let wiped = child.space.layout.borrow().wiped_on_fork.clone();
-                for range in wiped {
-                    recorder.journal.log_memory(child, writable_start(task, range)?)?;
-                }
+                recorder.log_fork_advice(parent, child)?;
             }
             if request.has(CLONE_CHILD_SETTID) {
                 recorder.log_word(child, request.child_tid)?;
@@ -240,6 +237,8 @@ impl Recorder {
         let mut child =
             Thread::new(self.new_thread_id(), task, slot, process, space, descriptors, group);
         child.affinity = parent.affinity;
+        child.policy = parent.policy.clone();
+        child.slot.filtered.copy_from(&parent.slot.filtered);
         if request.has(CLONE_CHILD_CLEARTID) {
             child.clear_child_tid = request.child_tid;
         }

@@ -10,8 +10,9 @@ use linux_raw_sys::general::{
     MAP_ANONYMOUS, MAP_PRIVATE, MAP_TYPE, MREMAP_DONTUNMAP, PROT_EXEC, PROT_READ, PROT_WRITE,
 };
 use rustix::fs::makedev;
+use syscalls::Sysno;
 use trace_format::syscalls::Args;
-use trace_format::{Addr, Backing, Bytes, Event, MAX_PAYLOAD, Span};
+use trace_format::{Addr, Backing, Bytes, Event, PAGE_SIZE, Span};
 
 use super::files::{self, FileId};
 use super::objects::Object;
@@ -129,10 +130,7 @@ impl Recorder {
                 if object.is_mutable() && object.size() == status.size() {
                     return Ok(object);
                 }
-                let name = fs::read_link(link).unwrap_or_else(|_| link.into());
-                self.journal.warn(format!(
-                    "{name:?} was changed from outside the recording while it was mapped, so replay may diverge"
-                ));
+                self.warn_of_change(fs::read_link(link).as_deref().unwrap_or(link));
             }
         }
         let object = self.objects.add_file(&mut self.journal, link, name)?;
@@ -144,6 +142,7 @@ impl Recorder {
         let Placement { range, protection, offset, writes_through } = placement;
         // Natively, a private mapping too follows its file, until the program writes to the page.
         let backing = if writes_through {
+            self.warn_of_other_mappers(thread, object);
             object.make_mutable(&mut self.journal);
             Backing::Shared { object: object.id, offset }
         } else {
@@ -162,6 +161,10 @@ impl Recorder {
         let [old_start, old_length, new_length, flags, ..] = *args;
         let (from, to) = (Span::pages(Addr(old_start), old_length), Span::pages(start, new_length));
         let keep_source = flags as u32 & MREMAP_DONTUNMAP != 0;
+        if from.start == to.start && to.length > from.length {
+            // In replay, a stack's room to grow may lie there.
+            self.journal.log(thread, &Event::Unmap(Span::between(from.end(), to.end())));
+        }
         self.journal.log(thread, &Event::Remap { from, to, keep_source });
         let moved = thread
             .space
@@ -182,8 +185,8 @@ impl Recorder {
 
     pub fn log_shmat(&mut self, thread: &mut Thread, segment: u32, start: Addr) -> Result<()> {
         let mapping =
-            maps::read(thread.task)?.into_iter().find(|mapping| mapping.range.start == start);
-        let maps::Mapping { range, protection, .. } =
+            maps::read_in_detail(thread.task)?.into_iter().find(|(it, _)| it.range.start == start);
+        let (maps::Mapping { range, protection, .. }, details) =
             mapping.context("an attached segment is not mapped")?;
         if protection & PROT_EXEC != 0 {
             self.bind_to_core(thread);
@@ -193,17 +196,16 @@ impl Recorder {
             Some(object) => object,
             None => {
                 let object = self.objects.add_memory(&mut self.journal, range.length, "");
-                let mut buffer = vec![0; MAX_PAYLOAD];
-                for offset in (0..range.length).step_by(MAX_PAYLOAD) {
-                    let bytes =
-                        &mut buffer[..(range.length - offset).min(MAX_PAYLOAD as u64) as usize];
-                    thread.task.read(start + offset, bytes)?;
-                    if bytes.iter().any(|byte| *byte != 0) {
-                        self.journal.append(&Event::ObjectWrite {
-                            id: object.id,
-                            offset,
-                            bytes: Bytes(bytes),
-                        });
+                let pages = if details.is_partly_swapped {
+                    (0..range.length).step_by(PAGE_SIZE as usize).collect()
+                } else {
+                    pages_in_memory(thread, range)?
+                };
+                for offset in pages {
+                    let page: [u8; PAGE_SIZE as usize] = thread.task.read_value(start + offset)?;
+                    if page != [0; _] {
+                        let (id, bytes) = (object.id, Bytes(&page));
+                        self.journal.append(&Event::ObjectWrite { id, offset, bytes });
                     }
                 }
                 self.objects.segments.insert(segment, object.clone());
@@ -230,4 +232,20 @@ impl Recorder {
             thread.space.remove_views(view.range);
         }
     }
+}
+
+/// The offsets of the pages that shared memory has. Reading any other would allocate it.
+fn pages_in_memory(thread: &Thread, range: Span) -> Result<Vec<u64>> {
+    let (scratch, mut offsets) = (thread.slot.scratch(), Vec::new());
+    for first in (0..range.length).step_by((scratch.length * PAGE_SIZE) as usize) {
+        let count = scratch.length.min((range.length - first) / PAGE_SIZE);
+        thread
+            .task
+            .inject(Sysno::mincore, &[range.start.0 + first, count * PAGE_SIZE, scratch.start.0])?;
+        let mut states = vec![0; count as usize];
+        thread.task.read(scratch.start, &mut states)?;
+        let present = (0..).zip(states).filter(|(_, state)| state & 1 != 0);
+        offsets.extend(present.map(|(page, _)| first + page * PAGE_SIZE));
+    }
+    Ok(offsets)
 }

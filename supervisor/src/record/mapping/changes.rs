@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -15,6 +16,7 @@ use trace_format::{Addr, Bytes, Event};
 
 use super::files::{self, FileId};
 use super::objects::Object;
+use super::remote::owner_of_memory_file;
 use crate::record::model::{State, Thread};
 use crate::record::recorder::Recorder;
 use crate::record::syscall::{Call, Verdict};
@@ -26,6 +28,8 @@ const WRITES_PER_CHECK: u32 = 64;
 pub struct Target {
     object: Rc<Object>,
     link: PathBuf,
+    /// Where it had data, before a call that may make holes.
+    data: Vec<Range<u64>>,
 }
 
 impl Thread {
@@ -71,10 +75,19 @@ impl Recorder {
         }
         let link = files::link(task, fd);
         let Ok(status) = fs::metadata(&link) else { return Ok(Verdict::Run) };
+        if let Some(tid) = (status.len() == 0).then(|| owner_of_memory_file(&link)).flatten() {
+            return Ok(self.judge_remote_write(thread, call, tid));
+        }
         let file = FileId::of(&status);
         let verdict = self.aim(thread, call, file, link);
         if !matches!(verdict, Verdict::Run) {
             return Ok(verdict);
+        }
+
+        if let (Some(target), FileChange::Range { .. } | FileChange::Whole) =
+            (&mut call.target, change)
+        {
+            target.data = files::data_within(&File::open(&target.link)?, 0..status.len());
         }
 
         let class = match (thread.descriptors.class(fd), self.streams.stream_of(file)) {
@@ -84,7 +97,7 @@ impl Recorder {
         };
         thread.descriptors.set(fd, class);
         if let FileChange::Copy { source, .. } = change
-            && class != Class::Plain
+            && matches!(class, Class::Output(_))
             && fs::metadata(files::link(task, call.argument(source) as u32))
                 .is_ok_and(|source| !source.is_file())
         {
@@ -114,7 +127,13 @@ impl Recorder {
         let mut name = [0; PATH_MAX as usize];
         let length = thread.task.read_some(Addr(call.argument(path)), &mut name)?;
         let name = name[..length].split(|byte| *byte == 0).next().unwrap_or_default();
+        // The supervisor would take these to mean itself.
+        let own = name
+            .strip_prefix(b"/proc/self/")
+            .or(name.strip_prefix(b"/dev/").filter(|rest| rest.starts_with(b"fd/")));
+        let name = own.unwrap_or(name);
         let base = match directory.map_or(AT_FDCWD, |directory| call.argument(directory) as i32) {
+            _ if own.is_some() => thread.task.proc_path(""),
             _ if name.starts_with(b"/") => thread.task.proc_path("root"),
             AT_FDCWD => thread.task.proc_path("cwd/"),
             fd => thread.task.proc_path(format_args!("fd/{fd}/")),
@@ -148,7 +167,7 @@ impl Recorder {
         }
         // Memory changes while the call runs, so nobody else may.
         call.wait = Wait::Never;
-        call.target = Some(Target { object, link });
+        call.target = Some(Target { object, link, data: Vec::new() });
         Verdict::Run
     }
 
@@ -160,7 +179,7 @@ impl Recorder {
         change: Option<FileChange>,
         result: i64,
     ) -> Result<()> {
-        let Some(Target { object, link }) = &call.target else { return Ok(()) };
+        let Some(Target { object, link, data }) = &call.target else { return Ok(()) };
         let file = File::open(link)?;
         let status = file.metadata()?;
         let (id, size) = (object.id, status.len());
@@ -201,9 +220,21 @@ impl Recorder {
             FileChange::Size => 0..0,
             FileChange::Whole => 0..size,
         };
-        Ok(files::read_pieces(&file, range, |offset, bytes| {
-            self.journal.log(thread, &Event::ObjectWrite { id, offset, bytes: Bytes(bytes) });
-        })?)
+        let parts = match change {
+            // What was a hole, and still is, has not changed.
+            FileChange::Range { .. } | FileChange::Whole => {
+                let before =
+                    data.iter().map(|part| part.start.max(range.start)..part.end.min(range.end));
+                before.chain(files::data_within(&file, range.clone())).collect()
+            }
+            _ => vec![range],
+        };
+        for part in parts {
+            files::read_pieces(&file, part, |offset, bytes| {
+                self.journal.log(thread, &Event::ObjectWrite { id, offset, bytes: Bytes(bytes) });
+            })?;
+        }
+        Ok(())
     }
 }
 

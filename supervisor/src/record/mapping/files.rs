@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 
+use rustix::fs::{SeekFrom, seek};
 use trace_format::{Addr, MAX_PAYLOAD};
 
 use crate::tracee::Task;
@@ -75,4 +76,19 @@ pub fn read_pieces(
         offset += length as u64;
     }
     Ok(())
+}
+
+/// The parts of `range` that are not holes in the file.
+pub fn data_within(file: &File, range: Range<u64>) -> Vec<Range<u64>> {
+    let mut parts = Vec::new();
+    let mut offset = range.start;
+    while offset < range.end {
+        let start = match seek(file, SeekFrom::Data(offset)) {
+            Err(rustix::io::Errno::NXIO) => break,
+            start => start.unwrap_or(offset),
+        };
+        offset = seek(file, SeekFrom::Hole(start)).unwrap_or(range.end).max(start + 1);
+        parts.push(start..offset.min(range.end));
+    }
+    parts
 }

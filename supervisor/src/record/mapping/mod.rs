@@ -3,5 +3,9 @@
 mod calls;
 pub mod changes;
 pub mod files;
+mod irregular;
+pub mod limits;
 pub mod objects;
+mod outsiders;
+mod remote;
 mod snapshot;

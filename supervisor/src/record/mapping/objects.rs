@@ -1,12 +1,12 @@
 //! The registry of everything that has been mapped.
 
 use std::cell::{Cell, OnceCell};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use rrpage::record::Arena;
@@ -36,6 +36,8 @@ impl Stamp {
 
 pub struct Object {
     pub id: ObjectId,
+    /// For a file: where it was, and which it is.
+    pub origin: Option<(PathBuf, FileId)>,
     stamp: Cell<Stamp>,
     mutable: Cell<bool>,
     /// How many writes have reached it by a descriptor.
@@ -87,6 +89,8 @@ pub struct Objects {
     files: HashMap<FileId, Rc<Object>>,
     /// System V segments, which outlive their mappings.
     pub segments: HashMap<u32, Rc<Object>>,
+    /// The files that have been looked for in other processes.
+    pub searched: HashSet<FileId>,
     pub vdso: Option<(Rc<Object>, Vec<u8>)>,
     last_id: u32,
 }
@@ -98,6 +102,7 @@ impl Objects {
             all: Vec::new(),
             files: HashMap::new(),
             segments: HashMap::new(),
+            searched: HashSet::new(),
             vdso: None,
             last_id: 0,
         }
@@ -116,11 +121,12 @@ impl Objects {
     ) -> io::Result<Rc<Object>> {
         let file = File::open(link)?;
         let status = file.metadata()?;
-        let (identity, object) = (FileId::of(&status), self.add(Stamp::of(&status)));
+        let name = name.map_or_else(|| fs::read_link(link), |name| Ok(name.to_owned()))?;
+        let identity = FileId::of(&status);
+        let object = self.add(Stamp::of(&status), Some((name.clone(), identity)));
         if self.files.insert(identity, object.clone()).is_none() {
             self.arena.watched.insert(identity.device, identity.inode);
         }
-        let name = name.map_or_else(|| fs::read_link(link), |name| Ok(name.to_owned()))?;
         let (id, size, path) = (object.id, status.size(), Bytes(name.as_os_str().as_bytes()));
         journal.store(id, file, size);
         journal.append(&Event::Object { id, size, stored: true, path });
@@ -129,7 +135,7 @@ impl Objects {
 
     /// An object that starts as zeros.
     pub fn add_memory(&mut self, journal: &mut Journal, size: u64, name: &str) -> Rc<Object> {
-        let object = self.add(Stamp { size, ..Stamp::default() });
+        let object = self.add(Stamp { size, ..Stamp::default() }, None);
         journal.append(&Event::Object {
             id: object.id,
             size,
@@ -139,10 +145,11 @@ impl Objects {
         object
     }
 
-    fn add(&mut self, stamp: Stamp) -> Rc<Object> {
+    fn add(&mut self, stamp: Stamp, origin: Option<(PathBuf, FileId)>) -> Rc<Object> {
         self.last_id += 1;
         let object = Rc::new(Object {
             id: ObjectId(self.last_id),
+            origin,
             stamp: Cell::new(stamp),
             mutable: Cell::new(false),
             writes: Cell::new(0),

@@ -4,17 +4,17 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use linux_raw_sys::general::PROT_WRITE;
+use linux_raw_sys::general::{PROT_WRITE, RLIMIT_STACK};
 use trace_format::{Addr, Backing, Bytes, Event, ObjectId, PAGE_SIZE, Span};
 
 use super::calls::Placement;
 use crate::record::model::Thread;
 use crate::record::recorder::Recorder;
+use crate::rewrite;
 use crate::tracee::maps::{self, Mapping};
-use crate::{rewrite, sys};
 
 /// The room that replay gives a stack with no limit.
-const LARGEST_STACK: u64 = 4 << 30;
+pub const LARGEST_STACK: u64 = 4 << 30;
 
 impl Recorder {
     /// The program's own file, which the `Exec` event names before anything is mapped.
@@ -101,6 +101,7 @@ impl Recorder {
         };
         let (object, image) = self.objects.vdso.insert((object, image));
         thread.space.memory.poke(range.start, image)?;
+        thread.space.layout.borrow_mut().vdso = Some(range);
         let backing = Backing::Private { object: object.id, offset: 0 };
         self.journal.log(thread, &Event::Map { range, protection: placement.protection, backing });
         Ok(())
@@ -121,7 +122,7 @@ impl Recorder {
             return Ok(());
         };
         let below = index.checked_sub(1).map_or(Addr::NULL, |below| mappings[below].range.end());
-        let limit = thread.task.stack_limit()?.min(LARGEST_STACK);
+        let limit = thread.task.soft_limit(RLIMIT_STACK)?.min(LARGEST_STACK);
         let start = (old.end() - limit).page_up().max(below).min(mappings[index].range.start);
         if start < old.start {
             let (range, protection) = (Span::between(start, old.start), mappings[index].protection);

@@ -38,8 +38,9 @@ pub struct Layout {
     pub large_scratch: LargeScratch,
     /// The part of the main stack's room to grow that replay has mapped.
     pub stack: Option<Span>,
-    /// Where `MADV_WIPEONFORK` has been asked for.
-    pub wiped_on_fork: Vec<Span>,
+    pub vdso: Option<Span>,
+    /// `MADV_DONTFORK` or `MADV_WIPEONFORK` has been asked for somewhere.
+    pub has_fork_advice: bool,
 }
 
 pub struct Space {

@@ -13,8 +13,9 @@ use trace_format::{Addr, ProcessId, Registers, ThreadId};
 
 use super::{Group, Slot, Space};
 use crate::record::mapping::objects::Object;
+use crate::record::seccomp::Policy;
 use crate::record::signal::{Deferred, TrapActions};
-use crate::record::syscall::{Call, Remainder};
+use crate::record::syscall::{Attached, Call, Remainder};
 use crate::tracee::{Resume, Signal, SignalInfo, Task};
 
 /// An `orig_rax` that means "in no syscall", as the kernel reads only its low half. Every entry to
@@ -40,12 +41,16 @@ pub enum State {
     WantsBaton(Next),
     /// Stopped until it gets the lock on the output stream that it writes to.
     WantsOutput(Box<Call>),
+    /// Stopped until this other thread, which it has attached to, is suspended.
+    WantsStop(Box<Call>, Task),
     /// At rest and without the baton, for the sake of chaos.
     Delayed { until: Instant },
     /// The kernel is setting up a signal handler's frame.
     EnteringHandler(Signal),
     /// Stopped by job control, at rest and without the baton.
     JobStopped,
+    /// Likewise, by a thread that has attached to it.
+    Suspended,
     /// Keeps the baton until the kernel has made its last writes for it.
     Dying { status: i32 },
 }
@@ -97,6 +102,11 @@ pub struct Thread {
     pub string_trap: Option<(Addr, u8)>,
     /// It has mapped this, and may not run until all who map it are in its group.
     pub must_join: Option<Rc<Object>>,
+    pub policy: Policy,
+    /// Another of the program's threads has attached to it, so it is to come to rest and stay so.
+    pub suspended: bool,
+    /// The threads that it has attached to.
+    pub attached: Vec<Attached>,
     pub clear_child_tid: Addr,
     /// The affinity that the program sees, while the real one is its group's core.
     pub affinity: Option<CpuSet>,
@@ -140,6 +150,9 @@ impl Thread {
             interrupt_sent: false,
             string_trap: None,
             must_join: None,
+            policy: Policy::default(),
+            suspended: false,
+            attached: Vec::new(),
             clear_child_tid: Addr::NULL,
             affinity: None,
         });
@@ -193,6 +206,12 @@ impl Thread {
             self.task.interrupt()?;
             self.task.resume(Resume::Continue)
         })
+    }
+
+    /// Whether only an interrupt would stop it.
+    pub fn is_on_the_move(&self) -> bool {
+        matches!(self.state, State::Running | State::InCall(_) | State::Remainder(_))
+            && !self.job_stopped
     }
 
     pub fn interrupt(&mut self) {

@@ -135,8 +135,14 @@ impl Recorder {
                     thread.interrupt();
                 }
             }
+            if thread.suspended && thread.is_on_the_move() {
+                urgent = true;
+                thread.interrupt();
+            }
             match thread.state {
-                State::WantsOutput(_) | State::Delayed { .. } => urgent = true,
+                State::WantsOutput(_) | State::WantsStop(..) | State::Delayed { .. } => {
+                    urgent = true
+                }
                 // A leader's death is not reported while its process has other threads.
                 State::Dying { status } if thread.task.is_zombie() => {
                     dead.push((thread.task, status))

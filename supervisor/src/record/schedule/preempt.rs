@@ -25,7 +25,7 @@ impl Recorder {
         }
         match thread.take_state() {
             State::JobStopped if !job_stopped => return self.with_baton(thread, Next::Proceed),
-            State::Remainder(remainder) if job_stopped => {
+            State::Remainder(remainder) if job_stopped || thread.suspended => {
                 return self.give_up_remainder(thread, *remainder);
             }
             state @ (State::JobStopped | State::Remainder(_)) => {
@@ -37,14 +37,14 @@ impl Recorder {
 
         let mut registers = thread.task.registers()?;
         if IMAGE.contains(registers.ip()) {
-            if job_stopped {
+            if job_stopped || thread.suspended {
                 // It may hold the baton or an output lock, which other processes need.
                 return self.take_over(thread, registers);
             }
             return self.resume_undisturbed(thread, registers);
         }
         if thread.is_being_dispatched(&registers)? {
-            return Ok(thread.task.resume(crate::tracee::Resume::Continue)?);
+            return Ok(thread.task.resume(Resume::Continue)?);
         }
         if thread.has_not_run(&registers) {
             if !job_stopped && thread.restart_if_interrupted(&mut registers) {
@@ -61,7 +61,7 @@ impl Recorder {
         if must_yield {
             baton.overdue.store(true, Relaxed);
         }
-        if signal_due || must_yield || self.timed_out.is_some() {
+        if signal_due || must_yield || thread.suspended || self.timed_out.is_some() {
             return self.name_point(thread, registers);
         }
         Ok(thread.carry_on()?)

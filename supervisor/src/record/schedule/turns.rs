@@ -25,6 +25,14 @@ impl Recorder {
         Ok(())
     }
 
+    /// Leaves a thread that has the baton stopped until what `state` names has happened.
+    pub fn hold_without_baton(&mut self, thread: &mut Thread, state: State) {
+        self.release_baton(thread);
+        thread.state = state;
+        self.held.push(thread.task);
+        self.clock.hurry();
+    }
+
     fn take_turn(&mut self, thread: &mut Thread, next: Next) -> Result<()> {
         thread.slot.waits_stopped.store(false, SeqCst);
         self.journal.recycle(&thread.group);
@@ -63,10 +71,18 @@ impl Recorder {
             State::Delayed { until } if until <= Instant::now() => {
                 self.with_baton(thread, Next::Proceed)?
             }
+            State::WantsStop(call, task) if self.is_held_still(task) != Some(false) => {
+                self.with_baton(thread, Next::Begin(call))?;
+            }
+            State::Suspended if !thread.suspended => self.with_baton(thread, Next::Proceed)?,
             state => {
                 let waits = matches!(
                     state,
-                    State::WantsBaton(_) | State::WantsOutput(_) | State::Delayed { .. }
+                    State::WantsBaton(_)
+                        | State::WantsOutput(_)
+                        | State::WantsStop(..)
+                        | State::Suspended
+                        | State::Delayed { .. }
                 );
                 if waits && !self.held.contains(&thread.task) {
                     self.held.push(thread.task);
@@ -88,6 +104,10 @@ impl Recorder {
         }
         if let Some(info) = thread.arrived.take() {
             return self.deliver(thread, info);
+        }
+        if thread.suspended {
+            self.hold_without_baton(thread, State::Suspended);
+            return Ok(());
         }
         let baton = &thread.group.baton;
         if thread.job_stopped {

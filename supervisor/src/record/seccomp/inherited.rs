@@ -16,7 +16,7 @@ use linux_raw_sys::prctl::{PR_SET_SYSCALL_USER_DISPATCH, PR_SYS_DISPATCH_ON};
 use rrpage::layout::IMAGE;
 use rustix::thread::{SecureComputingMode, secure_computing_mode};
 use syscalls::Sysno;
-use trace_format::Registers;
+use trace_format::{Addr, Registers};
 
 use crate::record::model::Thread;
 use crate::record::recorder::Recorder;
@@ -49,16 +49,27 @@ impl Recorder {
 
     pub fn on_dispatched_syscall(&mut self, thread: &mut Thread) -> Result<()> {
         self.stats.count_stop("outer seccomp filter");
+        let merged = thread.task.signal_info()?.code() != SYS_USER_DISPATCH as i32;
         thread.undo_forced(Signal::SIGSYS)?;
         thread.task.ring_doorbell()?;
+        if merged {
+            thread.task.send(Signal::SIGSYS)?;
+        }
         self.on_syscall(thread)
     }
 }
 
 impl Thread {
-    /// For a thread that has stopped with `SIGSYS`.
+    /// For a thread that has stopped with `SIGSYS`. A call's signal merges with one that was pending,
+    /// and then only the registers tell: no finished call leaves them so in the program's code.
     pub fn was_dispatched(&self) -> io::Result<bool> {
-        Ok(has_inherited_filter() && self.task.signal_info()?.code() == SYS_USER_DISPATCH as i32)
+        if !has_inherited_filter() {
+            return Ok(false);
+        }
+        let Registers { rax, orig_rax, rcx, rip, .. } = self.task.registers()?;
+        let entering =
+            rax == orig_rax && rax as i32 >= 0 && rcx == rip && !IMAGE.contains(Addr(rip));
+        Ok(entering || self.task.signal_info()?.code() == SYS_USER_DISPATCH as i32)
     }
 
     /// Whether another stop has come between a call and its `SIGSYS`. The thread then looks as if

@@ -84,6 +84,14 @@ impl Thread {
         self.hold_signals_if_deferred()
     }
 
+    /// Gives a signal to a thread that is about to be at rest, ahead of all others.
+    pub(super) fn raise(&mut self, info: SignalInfo) -> io::Result<()> {
+        self.deferred.signals.push_front(info);
+        self.deferred.deadline = Some(Instant::now());
+        self.deferred.in_no_hurry = false;
+        self.hold_signals_if_deferred()
+    }
+
     pub fn hold_signals_if_deferred(&mut self) -> io::Result<()> {
         if !self.deferred.signals.is_empty() && self.deferred.program_mask.is_none() {
             let mask = self.task.signal_mask()?;

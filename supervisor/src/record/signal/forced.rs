@@ -12,7 +12,7 @@ use syscalls::Sysno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::record::model::Thread;
-use crate::tracee::Signal;
+use crate::tracee::{Signal, SignalInfo};
 
 const DEFAULT: u64 = 0;
 const IGNORE: u64 = 1;
@@ -82,6 +82,17 @@ impl Thread {
             self.install_action(signal, action)?;
         }
         Ok(())
+    }
+
+    /// Raises a signal as a real trap does: it kills a thread that blocks or ignores it.
+    pub fn force(&mut self, info: SignalInfo, always_fatal: bool) -> io::Result<()> {
+        let signal = info.signal();
+        self.restore_signal_mask()?;
+        if always_fatal || self.blocks(signal) || self.trap_action(signal).handler == IGNORE {
+            self.install_action(signal, Action::default())?;
+            self.task.set_signal_mask(self.task.signal_mask()? & !signal.bit())?;
+        }
+        self.raise(info)
     }
 
     fn blocks(&self, signal: Signal) -> bool {

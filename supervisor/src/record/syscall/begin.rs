@@ -3,16 +3,18 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use anyhow::Result;
-use linux_raw_sys::errno::{EINVAL, ENOSYS, EPERM};
+use linux_raw_sys::errno::EINVAL;
+use linux_raw_sys::general::MADV_FREE;
 use linux_raw_sys::prctl::PR_GET_DUMPABLE;
 use rrpage::record::{TRAP_SIGNALS, has_fast_path, kernel_advice};
 use trace_format::syscalls::{Handler, Wait};
 use trace_format::{Addr, Event, Registers};
 
 use super::Call;
+use crate::record::mapping::limits;
 use crate::record::model::{Next, State, Thread};
 use crate::record::recorder::Recorder;
-use crate::tracee::{Resume, image};
+use crate::tracee::{Resume, Task, image};
 
 /// What is to become of a call that the thread has entered.
 pub enum Verdict {
@@ -22,6 +24,8 @@ pub enum Verdict {
     /// The thread has moved to another group, whose baton it needs first.
     AwaitBaton,
     AwaitOutputLock,
+    /// It needs a thread that it has attached to to come to rest.
+    AwaitStop(Task),
 }
 
 impl Verdict {
@@ -89,6 +93,9 @@ impl Recorder {
 
     /// For a thread that has entered `call` and has the baton.
     pub fn begin(&mut self, thread: &mut Thread, mut call: Box<Call>) -> Result<()> {
+        if let Some(verdict) = thread.objection_to(&call) {
+            return self.enforce(thread, &call, verdict);
+        }
         let mut interrupted = thread.interrupted_call.take();
         if call.row.handler() == Handler::RestartSyscall
             && let Some(mut interrupted) = interrupted.take()
@@ -104,11 +111,12 @@ impl Recorder {
             Verdict::Return(result) => return self.skip_call(thread, &call.registers, result),
             Verdict::AwaitBaton => return self.with_baton(thread, Next::Begin(call)),
             Verdict::AwaitOutputLock => {
-                self.release_baton(thread);
                 call.holds_output_lock = true;
-                thread.state = State::WantsOutput(call);
-                self.held.push(thread.task);
-                self.clock.hurry();
+                self.hold_without_baton(thread, State::WantsOutput(call));
+                return Ok(());
+            }
+            Verdict::AwaitStop(task) => {
+                self.hold_without_baton(thread, State::WantsStop(call, task));
                 return Ok(());
             }
         }
@@ -117,6 +125,7 @@ impl Recorder {
         thread.keep_deadline(&call, call.restarted, &mut kernel_args)?;
         match call.row.handler() {
             Handler::Madvise => kernel_args[2] = kernel_advice(kernel_args[2]),
+            Handler::AddressSpaceLimit => self.raise_new_limit(thread, &call, &mut kernel_args)?,
             Handler::Clone => call
                 .clone
                 .iter()
@@ -144,7 +153,7 @@ impl Recorder {
         self.proceed(thread)
     }
 
-    fn run_in_kernel(&mut self, thread: &mut Thread, call: Box<Call>) -> Result<()> {
+    pub fn run_in_kernel(&mut self, thread: &mut Thread, call: Box<Call>) -> Result<()> {
         let baton = &thread.group.baton;
         let wanted = baton.has_waiters() && !baton.overdue.load(Relaxed);
         match call.wait {
@@ -161,7 +170,7 @@ impl Recorder {
 
     /// Does what the call's handler needs done beforehand.
     fn judge(&mut self, thread: &mut Thread, call: &mut Call) -> Result<Verdict> {
-        let [first, second, ..] = call.args;
+        let [first, second, third, ..] = call.args;
         match call.row.handler() {
             Handler::Refuse { errno, reason, quiet } => {
                 if !quiet {
@@ -181,8 +190,7 @@ impl Recorder {
                 .break_before_call
                 .store(thread.space.slot.program_break.load(Relaxed), Relaxed),
             Handler::Clone => return Ok(call.read_clone_request(thread.task)),
-            // The threads that `exec` kills may need the baton to die.
-            Handler::Exec => call.wait = Wait::Rarely,
+            Handler::Exec => self.foresee_exec(thread, call)?,
             Handler::Sigaction if TRAP_SIGNALS.contains(&(first as u32)) && second != 0 => {
                 call.trap_action = thread.task.read_value(Addr(second)).ok();
             }
@@ -196,24 +204,20 @@ impl Recorder {
                     return Ok(Verdict::Return(0));
                 }
             }
-            Handler::Seccomp => {
-                self.warn_of_refusal(call, "a filter would apply to the recorder's own calls");
-                return Ok(Verdict::fail(EINVAL));
-            }
-            Handler::Ptrace => {
-                self.warn_of_refusal(call, "a process can have only one tracer");
-                return Ok(Verdict::fail(EPERM));
-            }
+            Handler::Seccomp => return self.judge_seccomp(thread, call),
+            Handler::Ptrace => return self.judge_ptrace(thread, call),
+            Handler::Plain if !thread.attached.is_empty() => return self.judge_wait(thread, call),
             Handler::ProcessVmWritev => {
-                self.warn_of_refusal(call, "it changes another process behind the recorder's back");
-                return Ok(Verdict::fail(ENOSYS));
+                return Ok(self.judge_remote_write(thread, call, first as i32));
             }
+            Handler::Madvise if third as u32 == MADV_FREE => return self.judge_free(thread, call),
+            Handler::LockAll => return limits::lock_all(thread, first as u32),
             _ => {}
         }
         Ok(Verdict::Run)
     }
 
-    fn warn_of_refusal(&mut self, call: &Call, reason: &str) {
+    pub fn warn_of_refusal(&mut self, call: &Call, reason: &str) {
         let (name, number) = (call.row.name(), call.number);
         self.journal.warn(format!("refused the program's {name} (syscall {number}): {reason}"));
     }
@@ -221,7 +225,9 @@ impl Recorder {
     /// Tells `rrpage` whether this thread may use the fast path.
     pub fn update_fast_path(&self, thread: &Thread) {
         thread.slot.declines.store(
-            self.options.no_syscall_buffer || thread.deferred.program_mask().is_some(),
+            self.options.no_syscall_buffer
+                || !thread.attached.is_empty()
+                || thread.deferred.program_mask().is_some(),
             SeqCst,
         );
     }

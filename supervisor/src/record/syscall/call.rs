@@ -1,12 +1,13 @@
 //! A syscall between its `Enter` and its `Return`.
 
 use trace_format::syscalls::{self, Args, Plan, Syscall, Wait};
-use trace_format::{Registers, Span, Stream};
+use trace_format::{Addr, Registers, Span, Stream};
 use zerocopy::FromZeros;
 
 use crate::record::lifecycle::spawn::CloneRequest;
 use crate::record::mapping::changes::Target;
 use crate::record::signal::Action;
+use crate::tracee::Task;
 
 pub struct Call {
     pub number: u32,
@@ -26,8 +27,11 @@ pub struct Call {
     pub holds_output_lock: bool,
     /// The mapped file that it changes.
     pub target: Option<Target>,
+    /// The thread whose memory it writes to from outside.
+    pub remote: Option<Task>,
     /// What had to be read beforehand, as the call may overwrite it.
     pub clone: Option<CloneRequest>,
+    pub parting_writes: Vec<(Addr, u32)>,
     pub trap_action: Option<Action>,
 }
 
@@ -48,7 +52,9 @@ impl Call {
             output: None,
             holds_output_lock: false,
             target: None,
+            remote: None,
             clone: None,
+            parting_writes: Vec::new(),
             trap_action: None,
         })
     }

@@ -4,10 +4,10 @@ use std::fs;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, bail};
-use linux_raw_sys::general::{CLONE_FILES, MADV_WIPEONFORK};
+use linux_raw_sys::general::CLONE_FILES;
 use rrpage::record::memory_change;
 use trace_format::syscalls::Handler;
-use trace_format::{Addr, Bytes, Event, Registers, Span};
+use trace_format::{Addr, Bytes, Event, Registers};
 
 use super::Call;
 use super::disturbed::{RESTART_CODES, was_interrupted};
@@ -50,6 +50,9 @@ impl Recorder {
         if call.row.handler() == Handler::GetAffinity && result > 0 {
             self.show_own_affinity(thread, call.args[0], Addr(call.args[2]), result as usize)?;
         }
+        if call.row.handler() == Handler::AddressSpaceLimit && result == 0 {
+            self.lower_old_limit(thread, &call)?;
+        }
         result = self.collect_outputs(thread, &call, result)?;
         self.log_effects(thread, &call, result)?;
         self.journal.log(thread, &Event::Return(result));
@@ -76,11 +79,12 @@ impl Recorder {
 
     /// Does what the call's handler needs done afterwards.
     fn log_effects(&mut self, thread: &mut Thread, call: &Call, result: i64) -> Result<()> {
-        let (handler, [first, second, third, ..]) = (call.row.handler(), call.args);
+        let (handler, [first, ..]) = (call.row.handler(), call.args);
         if matches!(handler, Handler::Mprotect | Handler::Mmap) && result >= 0 {
             self.note_protection(thread, handler, &call.args);
         }
         let break_before = Addr(thread.slot.break_before_call.load(Relaxed));
+        self.log_irregular_change(thread, call, result)?;
         if let Some(change) = memory_change(handler, &call.args, result, break_before) {
             self.journal.log(thread, &change);
             if let Event::Unmap(range) | Event::Map { range, .. } = change {
@@ -97,6 +101,7 @@ impl Recorder {
             _ if (-4095..0).contains(&result) => {}
             Handler::ChangeFile { change, .. } => {
                 self.log_output(thread, call, change, result)?;
+                self.log_remote_write(thread, call, result as u64)?;
                 self.log_file_change(thread, call, Some(change), result)?;
             }
             Handler::ResizePath { .. } => self.log_file_change(thread, call, None, result)?,
@@ -105,14 +110,11 @@ impl Recorder {
             Handler::Shmat => self.log_shmat(thread, first as u32, Addr(result as u64))?,
             Handler::Shmdt => self.log_shmdt(thread, Addr(first)),
             Handler::Brk => thread.space.slot.program_break.store(result as u64, Relaxed),
-            Handler::Madvise if third as u32 == MADV_WIPEONFORK => {
-                thread
-                    .space
-                    .layout
-                    .borrow_mut()
-                    .wiped_on_fork
-                    .push(Span::pages(Addr(first), second));
-            }
+            Handler::ProcessVmWritev => self.log_remote_write(thread, call, result as u64)?,
+            Handler::Plain if call.row.is_guess() => self.journal.warn(format!(
+                "ioctl {:#x} is unknown to Backspin; replay will diverge if it writes more than its number declares",
+                call.args[1] as u32
+            )),
             Handler::SetLimit => self.log_stack_room(thread)?,
             Handler::SetTidAddress => thread.clear_child_tid = Addr(first),
             Handler::SetAffinity => self.note_new_affinity(thread, first),

@@ -18,8 +18,6 @@ use crate::tracee::maps;
 const STUB_AREA: u64 = 64 << 10;
 /// Half of what a 32-bit displacement spans, so that a stub reaches whatever its site does.
 const REACH: u64 = 1 << 30;
-/// Below this, the kernel maps nothing for an ordinary user.
-const LOWEST: Addr = Addr(64 << 10);
 const WINDOW: u64 = 1024;
 
 #[derive(Clone, Default)]
@@ -115,7 +113,7 @@ impl Recorder {
         let mappings = maps::read(thread.task)?;
         let starts = mappings.iter().map(|mapping| mapping.range.start);
         let previous_ends =
-            [LOWEST].into_iter().chain(mappings.iter().map(|mapping| mapping.range.end()));
+            [maps::LOWEST].into_iter().chain(mappings.iter().map(|mapping| mapping.range.end()));
         let gaps = previous_ends.zip(starts).map(|(start, end)| Span::between(start, end));
         let Some(gap) = gaps.filter(|gap| gap.length >= STUB_AREA && gap.end() <= site).last()
         else {
@@ -139,7 +137,10 @@ impl Thread {
     fn place_between_syscalls(&self) -> Option<Addr> {
         let at_rest = matches!(
             self.state,
-            State::WantsBaton(Next::Proceed) | State::JobStopped | State::Delayed { .. }
+            State::WantsBaton(Next::Proceed)
+                | State::JobStopped
+                | State::Suspended
+                | State::Delayed { .. }
         );
         at_rest.then(|| self.task.registers().ok())?.map(|registers| registers.ip())
     }

@@ -31,7 +31,7 @@ pub const ROWS: &[Syscall] = &[
     instant(mlock, &[Pointer, Size]),
     instant(mlock2, &[Pointer, Size, Flags]),
     instant(munlock, &[Pointer, Size]),
-    instant(mlockall, &[Flags]),
+    instant(mlockall, &[Flags]).by(Handler::LockAll),
     instant(munlockall, &[]),
     instant(mseal, &[Pointer, Size, Flags]),
     instant(membarrier, &[Int, Flags, Int]),

@@ -1,11 +1,13 @@
 //! The life of threads and processes, their identities, limits and scheduling.
 
-use linux_raw_sys::general::WNOHANG;
+use linux_raw_sys::general::{RLIMIT_AS, WNOHANG};
 
 use super::vocabulary::*;
 
 const USAGE: usize = size_of::<kernel::rusage>();
 const LIMIT: Param = out(size_of::<kernel::rlimit64>());
+const GETRLIMIT: Syscall = instant(getrlimit, &[Int, LIMIT]);
+const SETRLIMIT: Syscall = instant(setrlimit, &[Int, Pointer]).by(Handler::SetLimit);
 const PRLIMIT: Syscall = instant(prlimit64, &[Int, Int, Pointer, LIMIT]);
 const NULL: u32 = 0;
 
@@ -58,9 +60,12 @@ pub const ROWS: &[Syscall] = &[
     instant(capget, &[edit(8), edit(24)]),
     instant(capset, &[edit(8), Pointer]),
 
-    instant(getrlimit, &[Int, LIMIT]),
-    instant(setrlimit, &[Int, Pointer]).by(Handler::SetLimit),
-    PRLIMIT.by(Handler::SetLimit).except(&[choice!(2 & (u64::MAX) { NULL => PRLIMIT })]),
+    GETRLIMIT.except(&[choice!(0 { RLIMIT_AS => GETRLIMIT.by(Handler::AddressSpaceLimit) })]),
+    SETRLIMIT.except(&[choice!(0 { RLIMIT_AS => SETRLIMIT.by(Handler::AddressSpaceLimit) })]),
+    PRLIMIT.by(Handler::SetLimit).except(&[
+        choice!(1 { RLIMIT_AS => PRLIMIT.by(Handler::AddressSpaceLimit) }),
+        choice!(2 & (u64::MAX) { NULL => PRLIMIT }),
+    ]),
     instant(getrusage, &[Int, out(USAGE)]),
     instant(times, &[out(32)]),
 

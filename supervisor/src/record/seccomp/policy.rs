@@ -1,0 +1,60 @@
+//! What a thread has asked seccomp to enforce.
+
+use std::rc::Rc;
+
+use linux_raw_sys::ptrace::{
+    AUDIT_ARCH_X86_64, SECCOMP_RET_ACTION_FULL, SECCOMP_RET_ALLOW, SECCOMP_RET_KILL_THREAD,
+};
+use rrpage::record::CallSet;
+use syscalls::Sysno;
+
+use super::bpf::Program;
+
+const STRICT_CALLS: [Sysno; 4] = [Sysno::read, Sysno::write, Sysno::exit, Sysno::rt_sigreturn];
+
+/// Threads inherit it, and keep it across `exec`.
+#[derive(Clone, Default)]
+pub struct Policy {
+    pub(super) strict: bool,
+    /// The oldest first.
+    pub(super) filters: Vec<Rc<Program>>,
+    /// The program has set `no_new_privs`. The real flag may be set for the recorder's filter.
+    pub(super) no_new_privs: bool,
+}
+
+impl Policy {
+    pub(super) fn is_empty(&self) -> bool {
+        !self.strict && self.filters.is_empty()
+    }
+
+    /// As [`Program::run`]. The severest action wins, and of equals the newest.
+    pub(super) fn verdict(&self, words: &[u32]) -> Option<u32> {
+        if self.strict {
+            let allowed = STRICT_CALLS.iter().any(|call| call.id() as u32 == words[0]);
+            return Some(if allowed { SECCOMP_RET_ALLOW } else { SECCOMP_RET_KILL_THREAD });
+        }
+        let rank = |verdict: u32| (verdict & SECCOMP_RET_ACTION_FULL) as i32;
+        self.filters.iter().rev().try_fold(SECCOMP_RET_ALLOW, |severest, filter| {
+            let verdict = filter.run(words)?;
+            Some(if rank(verdict) < rank(severest) { verdict } else { severest })
+        })
+    }
+
+    /// Leaves to the fast path only the calls that are allowed whatever their arguments and site.
+    pub(super) fn publish(&self, filtered: &CallSet) {
+        filtered.clear();
+        if !self.is_empty() {
+            let allows =
+                |number| self.verdict(&[number, AUDIT_ARCH_X86_64]) == Some(SECCOMP_RET_ALLOW);
+            (0..CallSet::NUMBERS)
+                .filter(|number| !allows(*number))
+                .for_each(|number| filtered.insert(number));
+        }
+    }
+
+    /// Whether this is `other` with nothing but more filters.
+    pub(super) fn extends(&self, other: &Self) -> bool {
+        let shared = self.filters.iter().zip(&other.filters).filter(|(a, b)| Rc::ptr_eq(a, b));
+        !other.strict && shared.count() == other.filters.len()
+    }
+}
