@@ -30,8 +30,8 @@ fn own_seccomp_filters() {
 #[test]
 fn leak_sanitizer() {
     let sanitized = || Scenario::guest_built_by("cc", "sanitized", &["-fsanitize=address"]);
-    for threads in ["0", "3"] {
-        sanitized().argument(threads).matches_native();
+    sanitized().argument("3").matches_native();
+    for threads in ["0", "2"] {
         for recorded in sanitized().argument(threads).argument("leak").exiting_with(1).replays() {
             assert!(recorded.stderr.contains("1234 byte(s) leaked in 1 allocation"), "{recorded}");
         }

@@ -173,6 +173,12 @@ impl Task {
         Ok(SignalInfo(info))
     }
 
+    /// For a task that was stopped: whether it is now in a [`Stop::Exiting`], or on its way there.
+    pub fn is_exiting(self) -> bool {
+        let at_exit = |info: SignalInfo| info.code() as u32 >> 8 == kernel::PTRACE_EVENT_EXIT;
+        self.signal_info().map_or_else(|error| is_gone(&error), at_exit)
+    }
+
     pub fn set_signal_info(self, info: &SignalInfo) -> io::Result<()> {
         ptrace::set(Item::SignalInfo, self.0, &info.0)
     }

@@ -62,7 +62,11 @@ impl Recorder {
 
     fn try_to_release(&mut self, thread: &mut Thread) -> Result<bool> {
         match thread.take_state() {
-            State::WantsBaton(next) if thread.group.baton.try_take(thread.slot.index) => {
+            // One that was killed meanwhile would be resumed from its exit stop, unseen.
+            State::WantsBaton(next)
+                if thread.group.baton.try_take(thread.slot.index)
+                    && (matches!(next, Next::Die { .. }) || !thread.task.is_exiting()) =>
+            {
                 self.take_turn(thread, next)?;
             }
             State::WantsOutput(call) if self.try_lock_output(thread, &call) => {
