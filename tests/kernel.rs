@@ -8,8 +8,11 @@ fn calls_that_an_outer_filter_refuses_replay_with_or_without_it() {
     sandbox.add_guest("refusing", &[]);
     sandbox.add_guest("refused", &[]);
     let native = sandbox.shell("./refusing ./refused");
-    for options in PATHS {
+    // The last imitates a kernel without syscall user dispatch.
+    for (options, variable) in [(PATHS[0], None), (PATHS[1], None), (PATHS[0], Some("NO_DISPATCH"))]
+    {
         let mut record = sandbox.command("./refusing");
+        record.envs(variable.map(|name| (name, "1")));
         record.args(["backspin", "record"]).args(options).args(["sh", "-c", "./refused"]);
         record.run().succeeds().prints_the_same_as(&native);
         sandbox.replay().succeeds().prints_the_same_as(&native);

@@ -177,8 +177,15 @@ impl Recorder {
 
     fn on_stop(&mut self, thread: &mut Thread, stop: Stop) -> Result<Fate> {
         let string_end = thread.remove_string_trap();
+        let parting_writes = std::mem::take(&mut thread.parting_writes);
+        if matches!(stop, Stop::Exec | Stop::Dead(_)) {
+            self.log_parting_writes(thread, &parting_writes);
+        }
         match stop {
             Stop::Seccomp => self.on_syscall(thread)?,
+            Stop::SyscallExit if Task::stop_at_every_syscall() => {
+                self.on_any_syscall_stop(thread)?
+            }
             Stop::SyscallExit => self.on_syscall_exit(thread)?,
             Stop::Signal(Signal::SIGSYS) if thread.was_dispatched()? => {
                 self.on_dispatched_syscall(thread)?

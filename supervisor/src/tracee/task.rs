@@ -1,7 +1,7 @@
 //! One traced kernel thread.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::{fmt, io};
 
 use linux_raw_sys::elf_uapi::{NT_PRSTATUS, NT_X86_XSTATE};
@@ -16,6 +16,7 @@ use crate::sys::ptrace::{self, Command, Item};
 /// `offsetof(struct user, u_debugreg)`.
 const DEBUG_REGISTERS: usize = 848;
 
+static EVERY_SYSCALL_STOPS: AtomicBool = AtomicBool::new(false);
 static STOPS_SEEN: AtomicU64 = AtomicU64::new(0);
 
 /// A thread that this thread traces. `SIGKILL` can end it at any moment, even during a stop, so any
@@ -116,6 +117,15 @@ impl Task {
         STOPS_SEEN.load(Relaxed)
     }
 
+    /// From now on, every task makes a [`Stop::SyscallExit`] at both ends of every syscall.
+    pub fn make_every_syscall_stop() {
+        EVERY_SYSCALL_STOPS.store(true, Relaxed);
+    }
+
+    pub fn stop_at_every_syscall() -> bool {
+        EVERY_SYSCALL_STOPS.load(Relaxed)
+    }
+
     pub fn resume(self, how: Resume) -> io::Result<()> {
         self.resume_with(how, Signal(0))
     }
@@ -123,6 +133,7 @@ impl Task {
     /// Resumes from a [`Stop::Signal`], delivering `signal`.
     pub fn resume_with(self, how: Resume, signal: Signal) -> io::Result<()> {
         let command = match how {
+            Resume::Continue if Self::stop_at_every_syscall() => Command::Syscall,
             Resume::Continue => Command::Continue,
             Resume::ToSyscallExit => Command::Syscall,
             Resume::Step => Command::Step,

@@ -12,7 +12,7 @@ use trace_format::{Addr, Bytes, Event, Exec, MAX_PAYLOAD, Registers};
 
 use super::attach::attach;
 use crate::record::instruction::hide_kernel_features;
-use crate::record::model::{Next, Process, Space, State, Thread};
+use crate::record::model::{Next, Process, Space, Thread};
 use crate::record::recorder::{Fate, Recorder};
 use crate::tracee::{Resume, Task, maps};
 
@@ -64,9 +64,7 @@ impl Recorder {
 
     pub fn on_exec(&mut self, thread: &mut Thread) -> Result<Fate> {
         self.stats.count_stop("execve");
-        if let State::InCall(call) = thread.take_state() {
-            self.log_parting_writes(thread, &call.parting_writes);
-        }
+        thread.take_state();
         if let Err(error) = self.leave_old_program(thread).and_then(|()| self.enter_program(thread))
         {
             let program = fs::read_link(thread.task.proc_path("exe"))?;

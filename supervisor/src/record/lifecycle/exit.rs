@@ -70,7 +70,7 @@ impl Recorder {
     }
 
     /// `exec` makes the same writes as an exit does, which other processes may see.
-    pub fn foresee_exec(&self, thread: &Thread, call: &mut Call) -> Result<()> {
+    pub fn foresee_exec(&self, thread: &mut Thread, call: &mut Call) -> Result<()> {
         // The threads that it kills may need the baton to die.
         call.wait = Wait::Rarely;
         let members = self.threads.values().filter(|other| Rc::ptr_eq(&other.group, &thread.group));
@@ -81,10 +81,10 @@ impl Recorder {
         }
         let cleared =
             if self.clears_tid(thread, false) { thread.clear_child_tid } else { Addr::NULL };
-        call.parting_writes = parting_writes(thread.task, cleared)?;
+        thread.parting_writes = parting_writes(thread.task, cleared)?;
         let needs_baton =
             |it: &Thread| self.clears_tid(it, false) || !robust_futexes(it.task).is_empty();
-        if !call.parting_writes.is_empty() && !siblings.iter().any(|it| needs_baton(it)) {
+        if !thread.parting_writes.is_empty() && !siblings.iter().any(|it| needs_baton(it)) {
             call.wait = Wait::Never;
         }
         Ok(())
@@ -123,6 +123,14 @@ impl Recorder {
 }
 
 impl Thread {
+    /// A thread that is killed just before it is resumed is resumed from its exit stop, unseen.
+    pub fn foresee_sudden_death(&mut self) -> io::Result<()> {
+        if self.group.size() > 1 && self.space.may_share_memory() {
+            self.parting_writes = parting_writes(self.task, Addr::NULL)?;
+        }
+        Ok(())
+    }
+
     pub fn fate_on_death(&self, reported: i32) -> Fate {
         match self.state {
             State::Dying { status } => Fate::Gone { status },

@@ -108,6 +108,8 @@ pub struct Thread {
     /// The threads that it has attached to.
     pub attached: Vec<Attached>,
     pub clear_child_tid: Addr,
+    /// What the kernel will have written if its next stop is an `exec`, or its death.
+    pub parting_writes: Vec<(Addr, u32)>,
     /// The affinity that the program sees, while the real one is its group's core.
     pub affinity: Option<CpuSet>,
 }
@@ -154,6 +156,7 @@ impl Thread {
             suspended: false,
             attached: Vec::new(),
             clear_child_tid: Addr::NULL,
+            parting_writes: Vec::new(),
             affinity: None,
         });
         thread.publish_links();

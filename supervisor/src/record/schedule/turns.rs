@@ -128,6 +128,7 @@ impl Recorder {
             return self.with_baton(thread, Next::Proceed);
         }
         thread.fetch_deferred_signal()?;
+        thread.foresee_sudden_death()?;
         self.update_fast_path(thread);
         thread.space.slot.set_running(&thread.slot);
         Ok(thread.task.resume(Resume::Continue)?)

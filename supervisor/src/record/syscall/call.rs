@@ -1,7 +1,7 @@
 //! A syscall between its `Enter` and its `Return`.
 
 use trace_format::syscalls::{self, Args, Plan, Syscall, Wait};
-use trace_format::{Addr, Registers, Span, Stream};
+use trace_format::{Registers, Span, Stream};
 use zerocopy::FromZeros;
 
 use crate::record::lifecycle::spawn::CloneRequest;
@@ -31,7 +31,6 @@ pub struct Call {
     pub remote: Option<Task>,
     /// What had to be read beforehand, as the call may overwrite it.
     pub clone: Option<CloneRequest>,
-    pub parting_writes: Vec<(Addr, u32)>,
     pub trap_action: Option<Action>,
 }
 
@@ -54,7 +53,6 @@ impl Call {
             target: None,
             remote: None,
             clone: None,
-            parting_writes: Vec::new(),
             trap_action: None,
         })
     }
