@@ -2,12 +2,10 @@
 
 use std::fs;
 
-use trace_format::framing::{ChunkFrame, MAX_CHUNK, Preamble};
+use trace_format::framing::Preamble;
 use trace_format::{Bytes, Event};
-use twox_hash::XxHash3_64;
-use zerocopy::{FromBytes, IntoBytes};
 
-use crate::harness::{Finished, PATHS, Run, Sandbox};
+use crate::harness::{Finished, PATHS, Run, Sandbox, forge};
 
 const INPUT: &[u8] = b"the original input\n";
 
@@ -28,46 +26,15 @@ fn replay_edited(sandbox: &Sandbox, edit: impl FnOnce(&mut Vec<u8>)) -> Finished
     sandbox.backspin(&["replay", "-a", "edited"]).run()
 }
 
-/// Changes events and seals the file again, so that only running the program can tell.
-fn forge(file: &mut Vec<u8>, mut change: impl FnMut(&mut Event)) {
-    let chunks = file.split_off(size_of::<Preamble>());
-    let mut rest = &chunks[..];
-    while let Ok((frame, after)) = ChunkFrame::read_from_prefix(rest) {
-        let is_header = rest.len() == chunks.len();
-        let compressed;
-        (compressed, rest) = after.split_at(frame.compressed_length.get() as usize);
-        let mut contents = zstd::bulk::decompress(compressed, MAX_CHUNK).unwrap();
-        if !is_header {
-            contents = change_events(&contents, &mut change);
-        }
-        let compressed = zstd::bulk::compress(&contents, 1).unwrap();
-        let (stored, length) = (compressed.len() as u32, contents.len() as u32);
-        let checksum = XxHash3_64::oneshot(&compressed);
-        file.extend(ChunkFrame::new(file.len() as u64, stored, length, checksum).as_bytes());
-        file.extend(compressed);
-    }
-}
-
-fn change_events(mut encoded: &[u8], change: &mut impl FnMut(&mut Event)) -> Vec<u8> {
-    let mut changed = Vec::new();
-    while !encoded.is_empty() {
-        let mut event;
-        (event, encoded) = postcard::take_from_bytes(encoded).unwrap();
-        change(&mut event);
-        postcard::to_io(&event, &mut changed).unwrap();
-    }
-    changed
-}
-
 #[track_caller]
 fn assert_diverges(sandbox: &Sandbox, change: impl FnMut(&mut Event)) {
-    let replay = replay_edited(sandbox, |file| forge(file, change));
+    let replay = replay_edited(sandbox, |file| forge::events(file, change));
     replay.exits_with(70).complains_of(&["event", "thread", "expected", "found"]);
 }
 
 #[test]
 fn forging_alone_changes_nothing() {
-    let replay = replay_edited(&recording(&[]), |file| forge(file, |_| {}));
+    let replay = replay_edited(&recording(&[]), |file| forge::events(file, |_| {}));
     assert_eq!(replay.succeeds().stdout.as_bytes(), INPUT.to_ascii_uppercase());
 }
 

@@ -4,6 +4,7 @@
 //! [`Sandbox`] and [`Run`] commands in it.
 
 mod compile;
+pub mod forge;
 mod process;
 mod sandbox;
 mod scenario;

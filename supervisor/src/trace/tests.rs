@@ -299,3 +299,61 @@ fn files_are_private() {
         assert_eq!(entry.unwrap().metadata().unwrap().mode() & 0o777, 0o600);
     }
 }
+
+/// Every event and every copy, or the first error.
+fn read_everything(path: &Path) -> Result<Vec<Vec<u8>>> {
+    let (trace, mut all) = (Trace::open(path)?, Vec::new());
+    let mut cursor = trace.cursor();
+    while let Some(entry) = cursor.read()? {
+        all.push(entry.encoded().to_vec());
+        if let Event::Object { id, .. } = entry.event() {
+            trace.read_object(id, |offset, data| {
+                all.push([offset.as_bytes(), data].concat());
+                Ok(())
+            })?;
+        }
+    }
+    Ok(all)
+}
+
+/// A trace with a few sparse objects, some of them equal, and its packed form.
+fn packed_trace(seed: u64) -> (TempDir, tempfile::NamedTempFile) {
+    let mut rng = Rng::with_seed(seed);
+    let trace = write_trace(|writer| {
+        for id in (1..=rng.u32(3..7)).map(|id| ObjectId(2 * id)) {
+            let (size, data) = (1 << 30, [rng.u8(..3); 9]);
+            writer.store(id, file_with(size, &[(4090, &data), (size / 2, &data)]), size);
+            writer.append(&Event::Object { id, size, stored: true, path: Bytes(b"name") });
+            writer.flush();
+        }
+    });
+    let packed = tempfile::NamedTempFile::new().unwrap();
+    assert!(pack(&Trace::open(trace.path()).unwrap(), packed.as_file()).unwrap());
+    (trace, packed)
+}
+
+#[test]
+fn a_packed_trace_holds_what_the_directory_did() {
+    for seed in 0..10 {
+        let (trace, packed) = packed_trace(seed);
+        let [before, after] = [trace.path(), packed.path()].map(|it| read_everything(it).unwrap());
+        assert!(before == after, "seed {seed}");
+    }
+}
+
+#[test]
+fn every_flipped_bit_and_truncation_of_a_packed_trace_is_damage() {
+    let (_, packed) = packed_trace(1);
+    let (file, mut rng) = (packed.as_file(), Rng::with_seed(2));
+    let is_damaged = || read_everything(packed.path()).unwrap_err().is::<Damaged>();
+    let length = file.metadata().unwrap().len();
+    for bit in (0..length).map(|byte| 8 * byte + rng.u64(..8)) {
+        flip(file, bit);
+        assert!(is_damaged(), "bit {bit}");
+        flip(file, bit);
+    }
+    for length in (1..length).rev() {
+        file.set_len(length).unwrap();
+        assert!(is_damaged(), "length {length}");
+    }
+}

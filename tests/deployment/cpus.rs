@@ -1,0 +1,108 @@
+//! Traces that travel to another CPU, and to a later release.
+
+use std::fs;
+use std::path::Path;
+
+use trace_format::{Addr, Bytes, Event, Point, XsaveComponent};
+
+use super::{edit, info, replay};
+use crate::harness::{Run, Sandbox, forge};
+
+#[test]
+fn a_level_is_all_that_the_program_sees_and_the_trace_needs() {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("features", &["-Wl,-z,lazy"]);
+    sandbox.add_guest("spin", &[]);
+    let levels = [
+        ("x86-64", "sse2; xcr0 0", 0, true),
+        ("x86-64-v2", "sse2 sse4.2; xcr0 0", 7, is_x86_feature_detected!("sse4.2")),
+        ("x86-64-v3", "sse2 sse4.2 avx2; xcr0 7", 17, is_x86_feature_detected!("avx2")),
+    ];
+    for (level, seen, needed, _) in levels.into_iter().filter(|(.., is_here)| *is_here) {
+        let options = ["--cpu", level, "-o", level];
+        let recorded = sandbox.record(&options, &["sh", "-ec", "./features; ./spin"]).succeeds();
+        assert!(recorded.stdout.starts_with(&format!("features {seen}; hwcap2 0\n")), "{recorded}");
+        replay(&sandbox, level).succeeds().prints_the_same_as(&recorded);
+        let cpu = &info(&sandbox, level)["cpu"];
+        assert!(cpu["level"] == level && cpu["needs"].as_array().unwrap().len() == needed, "{cpu}");
+    }
+}
+
+#[test]
+fn missing_features_are_named_before_anything_runs() {
+    let sandbox = Sandbox::new();
+    let recorded = sandbox.record(&["-o", "trace"], &["echo", "hello"]).succeeds();
+    edit(&sandbox, "trace/events", |file| {
+        forge::header(file, |header| {
+            // No CPU has both Xeon Phi's extensions and Bulldozer's.
+            for leaf in &mut header.needs.features {
+                match (leaf.leaf, leaf.subleaf) {
+                    (7, 0) => leaf.values[1] |= 1 << 27,
+                    (0x8000_0001, _) => leaf.values[2] |= 1 << 11,
+                    _ => {}
+                }
+            }
+        })
+    });
+    let refused = replay(&sandbox, "trace").exits_with(69).complains_of(&["--cpu"]);
+    let is_named = refused.stderr.contains("avx512er") || refused.stderr.contains("xop");
+    assert!(is_named && refused.stdout.is_empty(), "{refused}");
+    let forced = sandbox.backspin(&["replay", "-a", "--ignore-cpu", "trace"]).run();
+    forced.succeeds().prints_the_same_as(&recorded);
+}
+
+/// Rewrites a trace as if its CPU had one more component, ahead of all the others.
+#[test]
+fn another_layout_of_the_vector_registers_replays() {
+    const START: usize = 576;
+    const EXTRA: XsaveComponent = XsaveComponent { bit: 40, offset: START as u32, size: 128 };
+    let shifted = |area: Bytes| {
+        let mut area = area.0.to_vec();
+        area.resize(area.len().max(START), 0);
+        area[512 + usize::from(EXTRA.bit) / 8] |= 1 << (EXTRA.bit % 8);
+        area.splice(START..START, [0xff; EXTRA.size as usize]);
+        Bytes(area.leak())
+    };
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("spin", &[]);
+    let recorded = sandbox.record(&["-o", "trace"], &["./spin"]).succeeds();
+    edit(&sandbox, "trace/events", |file| {
+        forge::header(file, |header| {
+            let cpu = &mut header.cpu;
+            cpu.xsave_components.iter_mut().for_each(|it| it.offset += EXTRA.size);
+            cpu.xsave_components.push(EXTRA).unwrap();
+            cpu.xcr0 |= 1 << EXTRA.bit;
+        });
+        forge::events(file, |event| match event {
+            Event::SetRegisters { extended, .. } | Event::Point(Point { extended, .. })
+                if !extended.0.is_empty() =>
+            {
+                *extended = shifted(*extended)
+            }
+            _ => {}
+        });
+    });
+    replay(&sandbox, "trace").succeeds().prints_the_same_as(&recorded);
+}
+
+#[test]
+fn a_trace_for_another_layout_of_memory_is_refused() {
+    let sandbox = Sandbox::new();
+    sandbox.record(&["-o", "trace"], &["true"]).succeeds();
+    edit(&sandbox, "trace/events", |file| forge::header(file, |it| it.entry = Addr(0x7000_0000)));
+    replay(&sandbox, "trace").exits_with(65).complains_of(&["release"]);
+}
+
+#[test]
+fn stored_traces_replay() {
+    let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/stored");
+    let paths = fs::read_dir(stored).unwrap().map(|entry| entry.unwrap().path());
+    let traces: Vec<_> = paths.filter(|path| path.extension() == Some("pack".as_ref())).collect();
+    assert!(!traces.is_empty());
+    for trace in traces {
+        let sandbox = Sandbox::new();
+        sandbox.write("stored", fs::read(&trace).unwrap());
+        let expected = fs::read_to_string(trace.with_extension("txt")).unwrap();
+        assert_eq!(replay(&sandbox, "stored").succeeds().stdout, expected);
+    }
+}

@@ -1,0 +1,89 @@
+//! `ls`, `rm`, `traceinfo`, progress, and the manuals.
+
+use serde_json::json;
+use trace_format::Event;
+
+use super::{edit, info, replay};
+use crate::harness::{Run, Sandbox, forge};
+
+#[test]
+fn traces_are_listed_and_removed() {
+    let sandbox = Sandbox::new();
+    assert_eq!(sandbox.shell("backspin ls").stdout, "");
+    let listed = sandbox.shell("backspin record true; backspin record sh -c :; backspin ls");
+    let [first, second] = listed.stdout.lines().collect::<Vec<_>>()[..] else { panic!("{listed}") };
+    assert!(first.starts_with("true-0 ") && first.ends_with(r#"["true"]"#), "{listed}");
+    assert!(second.starts_with("sh-0 ") && second.ends_with("(latest)"), "{listed}");
+
+    sandbox.backspin(&["rm", "missing", "latest-trace"]).run().exits_with(66);
+    assert_eq!(sandbox.shell("ls .local/share/backspin").stdout, "true-0\n");
+}
+
+#[test]
+fn rm_removes_only_traces() {
+    let sandbox = Sandbox::new();
+    sandbox.shell("backspin record -o trace true; touch trace/notes; mkdir a; echo b > a/events");
+    let before = sandbox.shell("find .");
+    for (name, status) in [("trace", 1), ("a", 66), ("a/events", 66), (".", 66)] {
+        sandbox.backspin(&["rm", name]).run().exits_with(status);
+    }
+    sandbox.shell("find .").prints_the_same_as(&before);
+}
+
+#[test]
+fn traceinfo_sums_up_even_a_damaged_trace() {
+    let sandbox = Sandbox::new();
+    sandbox.record(&["-o", "trace"], &["sh", "-c", "/bin/true; exit 4"]).exits_with(4);
+    let whole = info(&sandbox, "trace");
+    let facts = ["command", "processes", "threads", "status", "damage"].map(|name| &whole[name]);
+    assert_eq!(json!(facts), json!([["sh", "-c", "/bin/true; exit 4"], 2, 2, 4, null]));
+
+    edit(&sandbox, "trace/events", |file| file.truncate(file.len() - 1));
+    sandbox.backspin(&["traceinfo", "trace"]).run().exits_with(65);
+    assert!(info(&sandbox, "trace")["damage"].as_str().unwrap().contains("cut short"));
+}
+
+#[test]
+fn names_from_a_trace_do_not_command_the_terminal() {
+    const NAME: &str = "a\x1b[31m\u{9b}0m\x07\r";
+    let sandbox = Sandbox::new();
+    sandbox.command("cp").args(["/bin/true", NAME]).run().succeeds();
+    sandbox.record(&[], &[&format!("./{NAME}")]).succeeds();
+    let trace = ".local/share/backspin/latest-trace";
+    edit(&sandbox, &format!("{trace}/events"), |file| {
+        forge::events(file, |event| {
+            if let Event::End { early } = event {
+                *early = Some(NAME);
+            }
+        })
+    });
+    let printed = sandbox.shell("backspin ls; backspin traceinfo; backspin dump").stdout
+        + &replay(&sandbox, trace).succeeds().stderr;
+    assert!(!printed.replace('\n', "").contains(char::is_control), "{printed:?}");
+    assert_eq!(info(&sandbox, trace)["ended_early"], NAME);
+}
+
+/// The replay is held up by its output, which nobody reads at first.
+#[test]
+fn progress_shows_on_a_terminal_and_only_there() {
+    let sandbox = Sandbox::new();
+    sandbox.record(&[], &["seq", "50000"]).succeeds();
+    let slowly = "backspin replay -a | { head -c1; sleep 0.7; cat; } >/dev/null";
+    assert_eq!(sandbox.shell(slowly).stderr, "");
+    let terminal = sandbox.command("script").args(["-qec", slowly, "/dev/null"]).run().succeeds();
+    let shown = &terminal.stdout;
+    assert!(shown.contains("replaying: ") && shown.ends_with("%\r\x1b[K"), "{shown:?}");
+}
+
+#[test]
+fn completions_and_the_manual_know_the_options() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "complete",
+        r#"source <(backspin completions bash); COMP_WORDS=(backspin record --max); COMP_CWORD=2
+           _backspin backspin --max record; echo "${COMPREPLY[@]}""#,
+    );
+    assert_eq!(sandbox.shell("bash complete").stdout, "--max-size\n");
+    let page = sandbox.shell("backspin man").stdout;
+    assert!([".TH backspin 1", ".SH PACK", r"max\-size"].iter().all(|it| page.contains(it)));
+}
