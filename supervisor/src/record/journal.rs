@@ -11,6 +11,7 @@ use rrpage::record::Head;
 use trace_format::{Addr, Bytes, Event, MAX_PAYLOAD, ObjectId, Registers, Span, ThreadId};
 
 use super::model::{Group, Thread};
+use super::residence::Residence;
 use crate::trace::TraceWriter;
 
 const CLOCK_RESOLUTION_NANOSECONDS: u64 = 100_000;
@@ -23,6 +24,7 @@ pub struct Journal {
     ended: bool,
     began: Instant,
     warnings: HashSet<String>,
+    residence: Residence,
 }
 
 impl Journal {
@@ -33,6 +35,7 @@ impl Journal {
             ended: false,
             began: Instant::now(),
             warnings: HashSet::new(),
+            residence: Residence::default(),
         }
     }
 
@@ -110,7 +113,10 @@ impl Journal {
             self.switch_to(thread);
         }
         if !self.ended {
-            group.log.read(from, to, |events| self.writer.append_encoded(events));
+            group.log.read(from, to, |events| {
+                self.writer.append_encoded(events);
+                self.residence.note_read(group.index(), events.len());
+            });
         }
         self.current = to.thread();
         group.drained.set(to);

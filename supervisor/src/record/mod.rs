@@ -15,6 +15,7 @@ mod mapping;
 mod model;
 mod options;
 mod recorder;
+mod residence;
 mod schedule;
 mod seccomp;
 mod signal;

@@ -31,6 +31,13 @@ impl fmt::Display for Stats {
             writeln!(f, "  {cause}: {count}")?;
         }
         writeln!(f, "points named by state: {}", self.points)?;
+        writeln!(f, "recorder's peak resident bytes: {}", peak_resident_bytes().unwrap_or(0))?;
         writeln!(f, "trace bytes: {}", self.trace_bytes)
     }
+}
+
+fn peak_resident_bytes() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
+    Some(kibibytes?.trim().parse::<u64>().ok()? << 10)
 }

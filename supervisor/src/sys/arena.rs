@@ -26,6 +26,12 @@ pub fn create() -> io::Result<(OwnedFd, &'static Arena)> {
     }
 }
 
+/// Takes the arena's pages out of this process's resident set, until they are next touched.
+pub fn forget_pages() {
+    // SAFETY: only `create` maps this range, and shared memory keeps its contents through this.
+    let _ = unsafe { madvise(ARENA.start.0 as _, size_of::<Arena>(), Advice::LinuxDontNeed) };
+}
+
 /// A file's contents, read only as they are touched.
 pub struct MappedFile(*mut u8, usize);
 

@@ -13,6 +13,11 @@ pub fn xcr0() -> u64 {
 
 /// Whether the kernel lets programs use `wrfsbase` and its kin, as it does from Linux 5.9.
 pub fn has_base_instructions() -> bool {
-    const HWCAP2_FSGSBASE: usize = 1 << 1;
-    rustix::param::linux_hwcap().1 & HWCAP2_FSGSBASE != 0
+    const HWCAP2_FSGSBASE: u64 = 1 << 1;
+    // SAFETY: this is glibc's signature, and any key is allowed. Unlike `rustix`, it reads the
+    // vector on the stack, which whoever started this process may have cut down.
+    unsafe extern "C" {
+        safe fn getauxval(key: u64) -> u64;
+    }
+    getauxval(linux_raw_sys::auxvec::AT_HWCAP2.into()) & HWCAP2_FSGSBASE != 0
 }
