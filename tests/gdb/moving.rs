@@ -284,3 +284,26 @@ fn a_watchpoint_sees_another_process_change_shared_memory() {
         ],
     );
 }
+
+/// The search has to pass checkpoints that native running took inside one stretch.
+#[test]
+fn a_store_is_found_far_back_in_a_run_with_no_syscall() {
+    debug(
+        &recorded("far_store"),
+        &[
+            &["continue", "SIGSEGV"],
+            &["watch -l pointer"],
+            &["reverse-continue", "Old value = (long *) 0x0", "pointer = NULL"],
+            &["print lap", "= 1000"],
+            &["delete"],
+            &["continue", "SIGSEGV"],
+            &["watch -l sum"],
+            &["reverse-continue", "sum += lap"],
+            &["print LAPS - lap", "= 1"],
+            &["delete"],
+            &["break add"],
+            &["reverse-continue", "add (lap=59999999)"],
+            &["reverse-continue", "add (lap=59999998)"],
+        ],
+    );
+}

@@ -84,7 +84,11 @@ impl Run<'_> {
     /// up no earlier than `floor`.
     fn search(&mut self, traps: &Traps, floor: Moment) -> Result<Option<StopReason>> {
         loop {
-            let end = self.measure()?;
+            if let Some(clear_from) = self.measure_with(traps)? {
+                self.rewind(clear_from)?;
+                continue;
+            }
+            let end = self.now();
             if end <= floor {
                 return Ok(None);
             }

@@ -62,23 +62,39 @@ impl Run<'_> {
     /// Gives the present moment a count from the checkpoint before it. Where native running has lost
     /// that, a re-run finds the moment by its state.
     pub fn measure(&mut self) -> Result<Moment> {
+        self.measure_with(Traps::NONE)?;
+        Ok(self.now())
+    }
+
+    /// The same. If that takes a re-run, and it hits none of `traps`, this returns the checkpoint
+    /// from which on there is no hit.
+    pub fn measure_with(&mut self, mut traps: &Traps) -> Result<Option<Moment>> {
         let now = self.now();
         let earlier = self.timeline.checkpoint_before(now);
         if now.is_measured_from(earlier) {
-            return Ok(now);
+            return Ok(None);
         }
         let mut search = self.replayer.name_state()?;
         self.rewind(earlier)?;
         self.approach_event(now.index)?;
+        let from = self.now();
         loop {
-            let leg = Leg { goal: Some(&mut search), ..Leg::default() };
-            let counted = self.count(Traps::NONE, leg)?;
-            if counted.has_arrived() {
+            // A new checkpoint might thin out the one to be returned.
+            self.takes_checkpoints = traps.is_empty();
+            let counted = self.count(traps, Leg { goal: Some(&mut search), ..Leg::default() })?;
+            self.takes_checkpoints = true;
+            if counted.hit.is_some() {
+                traps = Traps::NONE;
+            } else if counted.has_arrived() {
                 ensure!(counted.outcome.reason == Reason::Probe, UNREPEATABLE);
-                // It may be the very moment of the checkpoint, which has an anchor of its own.
-                return self.measure();
+                break;
             }
         }
+        if self.now() == from {
+            // That checkpoint may have an anchor of its own.
+            return self.measure_with(traps);
+        }
+        Ok((!traps.is_empty()).then_some(from))
     }
 
     fn approach_event(&mut self, index: u64) -> Result<()> {
