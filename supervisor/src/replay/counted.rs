@@ -62,11 +62,14 @@ impl Replayer {
             Reason::Probe => self.state.search = None,
             Reason::Fault(signal) => self.complete(&entry.event(), Arrival::Fault(signal))?,
             Reason::Syscall => {
-                let Registers { rip, rcx, .. } = &mut self.current()?.0.registers;
+                let Registers { rip, rcx, rax, .. } = &mut self.current()?.0.registers;
                 if *rip == ENTRY.0 {
                     *rip = *rcx;
                 } else if *rip < KERNEL_SPACE.0 {
                     *rip += SYSCALL_LENGTH;
+                } else if let Event::Enter(call) = entry.event() {
+                    // In the vsyscall page the address, which is checked, says which call it is.
+                    *rax = call.number.into();
                 }
                 self.complete(&entry.event(), Arrival::Syscall)?;
             }

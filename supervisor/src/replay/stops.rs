@@ -64,17 +64,17 @@ impl Replayer {
         };
         let mut detail = String::new();
         match (stop, arrival) {
-            (Event::Enter(call), Arrival::Syscall) => {
-                if Call::new(registers.rax as u32, call.args.len(), registers) == *call {
-                    if registers.ip() < KERNEL_SPACE {
-                        enter_syscall(registers);
-                    } else {
-                        // The vsyscall page is a function, whose return the kernel emulates.
-                        registers.rip = host.task().read_value(Addr(registers.rsp))?;
-                        registers.rsp = registers.rsp.wrapping_add(8);
-                    }
-                    return Ok(());
+            (Event::Enter(call), Arrival::Syscall)
+                if Call::new(registers.rax as u32, call.args.len(), registers) == *call =>
+            {
+                if registers.ip() < KERNEL_SPACE {
+                    enter_syscall(registers);
+                } else {
+                    // The vsyscall page is a function, whose return the kernel emulates.
+                    registers.rip = host.task().read_value(Addr(registers.rsp))?;
+                    registers.rsp = registers.rsp.wrapping_add(8);
                 }
+                return Ok(());
             }
             (&Event::Instruction { kind, address, values }, Arrival::Fault(Signal::SIGSEGV)) => {
                 let mut code = [0; 3];
