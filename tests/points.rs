@@ -1,6 +1,6 @@
 //! Signals and preemptions that land between syscalls replay at the same instruction of the same lap.
 
-use crate::harness::Sandbox;
+use crate::harness::{Sandbox, Scenario};
 
 /// Records and replays with each way of finding dirty pages.
 #[track_caller]
@@ -60,4 +60,9 @@ fn perl() {
 #[test]
 fn node() {
     interpret("node", "ticks.js");
+}
+
+#[test]
+fn no_tick_outlives_its_timer() {
+    Scenario::guest("last_tick").matches_native();
 }

@@ -8,7 +8,8 @@ use std::collections::VecDeque;
 use std::io;
 use std::time::{Duration, Instant};
 
-use linux_raw_sys::general::{SI_KERNEL, SI_TIMER, SI_TKILL};
+use linux_raw_sys::general::{self as kernel, SI_KERNEL, SI_TIMER, SI_TKILL};
+use trace_format::Addr;
 use trace_format::syscalls::{Handler, Wait};
 
 use crate::record::model::Thread;
@@ -28,6 +29,8 @@ pub struct Deferred {
     deadline: Option<Instant>,
     /// They wait for the deadline, and for the thread to get somewhere, even if it is at rest.
     in_no_hurry: bool,
+    /// The thread has stopped a timer, whose last tick may still be pending in the kernel.
+    timer_stopped: bool,
     program_mask: Option<u64>,
     carrier_sent: bool,
 }
@@ -46,10 +49,24 @@ impl Deferred {
 impl Thread {
     /// Recording a signal takes longer than a fast timer's period. If each tick were delivered as
     /// the last one's handler returns, the program would never get any further.
-    pub fn would_starve(&self, info: &SignalInfo) -> bool {
+    pub fn would_starve(&mut self, info: &SignalInfo) -> bool {
         let from_timer = info.code() == SI_TIMER
             || (info.code() == SI_KERNEL as i32 && info.signal().bit() & TIMERS != 0);
-        from_timer && self.left_handler
+        from_timer && !std::mem::take(&mut self.deferred.timer_stopped) && self.left_handler
+    }
+
+    /// For a call that sets a timer, whether it stops it.
+    fn stops_timer(&self, call: &Call) -> Option<bool> {
+        // `itimerval` and `itimerspec` both end with the time left, in two words.
+        let is_zero = |at| matches!(self.task.read_value::<[u64; 4]>(Addr(at)), Ok([_, _, 0, 0]));
+        let [first, second, third, ..] = call.args;
+        match call.number {
+            kernel::__NR_alarm => Some(first as u32 == 0),
+            kernel::__NR_setitimer => Some(second == 0 || is_zero(second)),
+            kernel::__NR_timer_settime => Some(is_zero(third)),
+            kernel::__NR_timer_delete => Some(true),
+            _ => None,
+        }
     }
 
     fn signals_are_due(&self) -> bool {
@@ -61,6 +78,11 @@ impl Thread {
     pub fn signals_go_before(&mut self, call: &Call) -> io::Result<bool> {
         if self.signals_are_due() {
             return Ok(true);
+        }
+        // No tick may come later than the end of such a call: the handler may be removed next.
+        if let Some(stops) = self.stops_timer(call) {
+            self.deferred.timer_stopped = stops;
+            self.deferred.in_no_hurry &= !stops;
         }
         let uses_mask =
             matches!(call.row.handler(), Handler::Sigprocmask | Handler::Sigreturn | Handler::Exec)
