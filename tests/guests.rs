@@ -1,6 +1,8 @@
 //! One small program for each part of the kernel's interface.
 
-use crate::harness::Scenario;
+use std::os::unix::process::CommandExt;
+
+use crate::harness::{Run, Sandbox, Scenario};
 
 #[test]
 fn fork_vfork_clone_exec_and_wait() {
@@ -87,4 +89,28 @@ fn syscalls_clobber_nothing() {
 #[test]
 fn cpuid_in_generated_code() {
     Scenario::guest("generated_cpuid").replays();
+}
+
+#[test]
+fn mappings_that_the_recorder_forbids() {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("forbidden_mappings", &[]);
+    for options in [&[][..], &["-n"]] {
+        let recorded = sandbox.record(options, &["./forbidden_mappings"]).succeeds();
+        recorded.complains_of(&["own memory", "TCP socket"]);
+        assert_eq!(sandbox.replay().succeeds().stdout, "still recorded\n");
+    }
+}
+
+#[test]
+fn root_drops_its_privileges() {
+    if !rustix::process::geteuid().is_root() {
+        return eprintln!("skipped: the tests were not started by root");
+    }
+    // Root has no CAP_SYS_RESOURCE in a container.
+    let script = "setpriv --bounding-set -sys_resource backspin record -o trace \
+        setpriv --reuid 65534 sh -c 'ulimit -s 4096; id -u'; backspin replay -a trace";
+    let sandbox = Sandbox::new();
+    let both = sandbox.command("sh").uid(0).args(["-ec", script]).run();
+    assert_eq!(both.succeeds().stdout, "65534\n65534\n");
 }

@@ -4,14 +4,16 @@
 use core::sync::atomic::Ordering::Relaxed;
 
 use linux_raw_sys::general::{
-    AT_FDCWD, MADV_DONTNEED, MADV_FREE, MAP_GROWSDOWN, PROT_EXEC, PROT_GROWSDOWN, SIGSEGV, SIGSYS,
+    AT_FDCWD, MADV_DONTNEED, MADV_FREE, MAP_FIXED, MAP_GROWSDOWN, MREMAP_FIXED, PROT_EXEC,
+    PROT_GROWSDOWN, SIGSEGV, SIGSYS,
 };
 use trace_format::syscalls::{Args, FileChange, Handler};
-use trace_format::{Addr, Stream};
+use trace_format::{Addr, Span, Stream};
 
 use super::entry::kernel;
 use super::memory_change::{kernel_advice, maps_private_zeros};
 use super::{Arena, Class, Thread};
+use crate::layout::RESERVED;
 
 /// The signals that the recorder's own traps raise. The supervisor follows their actions.
 pub const TRAP_SIGNALS: [u32; 2] = [SIGSEGV, SIGSYS];
@@ -20,6 +22,7 @@ pub const TRAP_SIGNALS: [u32; 2] = [SIGSEGV, SIGSYS];
 #[inline]
 pub fn has_fast_path(handler: Handler, args: &Args) -> bool {
     match handler {
+        _ if reaches_reserved(handler, args) => false,
         Handler::Plain
         | Handler::Wake
         | Handler::ChangeFile { .. }
@@ -34,6 +37,21 @@ pub fn has_fast_path(handler: Handler, args: &Args) -> bool {
         Handler::Mprotect => args[2] as u32 & PROT_GROWSDOWN == 0,
         Handler::Madvise => kernel_advice(args[2]) as u32 == MADV_DONTNEED,
         Handler::Sigaction => !TRAP_SIGNALS.contains(&(args[0] as u32)) || args[1] == 0,
+        _ => false,
+    }
+}
+
+/// Whether an address-space call names memory that is Backspin's own.
+#[inline]
+pub fn reaches_reserved(handler: Handler, args: &Args) -> bool {
+    let reaches = |start, length| RESERVED.overlaps(Span { start: Addr(start), length });
+    match handler {
+        Handler::Munmap | Handler::Mprotect | Handler::Madvise => reaches(args[0], args[1]),
+        Handler::Mmap => args[3] as u32 & MAP_FIXED != 0 && reaches(args[0], args[1]),
+        Handler::Mremap => {
+            let is_fixed = args[3] as u32 & MREMAP_FIXED != 0;
+            reaches(args[0], args[1].max(1)) || (is_fixed && reaches(args[4], args[2]))
+        }
         _ => false,
     }
 }

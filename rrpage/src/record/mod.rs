@@ -19,7 +19,7 @@ mod memory_change;
 mod output;
 mod thread;
 
-pub use admit::{TRAP_SIGNALS, has_fast_path};
+pub use admit::{TRAP_SIGNALS, has_fast_path, reaches_reserved};
 pub use arena::{Arena, Group, Space};
 pub use baton::{Baton, Holder};
 pub use call_set::CallSet;

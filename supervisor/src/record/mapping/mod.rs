@@ -7,5 +7,6 @@ mod irregular;
 pub mod limits;
 pub mod objects;
 mod outsiders;
+mod refusals;
 mod remote;
 mod snapshot;

@@ -6,7 +6,7 @@ use anyhow::Result;
 use linux_raw_sys::errno::EINVAL;
 use linux_raw_sys::general::MADV_FREE;
 use linux_raw_sys::prctl::PR_GET_DUMPABLE;
-use rrpage::record::{TRAP_SIGNALS, has_fast_path, kernel_advice};
+use rrpage::record::{TRAP_SIGNALS, has_fast_path, kernel_advice, reaches_reserved};
 use trace_format::syscalls::{Handler, Wait};
 use trace_format::{Addr, Event, Registers};
 
@@ -178,6 +178,10 @@ impl Recorder {
                 }
                 return Ok(Verdict::fail(errno));
             }
+            handler if reaches_reserved(handler, &call.args) => {
+                return self.judge_reserved(thread, call);
+            }
+            Handler::Mmap => return Ok(self.judge_mmap(thread, call)),
             Handler::ChangeFile { fd, change } => {
                 return self.judge_file_change(thread, call, fd, change);
             }
