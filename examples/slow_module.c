@@ -1,6 +1,6 @@
 /* A Redis module with a thread pool, and a use-after-free for docs/tutorial.md to find.
  *
- *   SLOW.SQUARE n   squares n on the pool, but gives up after 100 ms
+ *   SLOW.SQUARE n   squares n on the pool, in n ms, but gives up after 500 ms
  *   NOTE.SET text   keeps a note
  *   NOTE.GET        returns it
  */
@@ -26,13 +26,19 @@ static BlockedClient *(*BlockClient)(Context *, Command *done, Command *late, vo
 static int (*UnblockClient)(BlockedClient *, void *);
 static BlockedClient *(*GetBlockedClientHandle)(Context *);
 
-enum { WORKERS = 2, TIMEOUT_MS = 100 };
+enum { WORKERS = 2, TIMEOUT_MS = 500 };
 
 struct job {
-    long result, number;
+    long result;
     BlockedClient *client;
     struct job *next;
     char workspace[1500];
+};
+
+struct order {
+    struct job *job;
+    BlockedClient *client;
+    long number;
 };
 
 struct note {
@@ -43,16 +49,14 @@ struct note {
 static struct note *note;
 /* The jobs whose clients wait. Only Redis's main thread uses the list. */
 static struct job *jobs;
-/* A pipe that carries jobs to the workers. */
+/* A pipe that carries orders to the workers. */
 static int queue[2];
 
 static void *work(void *unused) {
-    for (struct job *job; read(queue[0], &job, sizeof job) == sizeof job;) {
-        BlockedClient *client = job->client;
-        long number = job->number;
-        usleep(number * 1000);
-        job->result = number * number;
-        UnblockClient(client, NULL);
+    for (struct order order; read(queue[0], &order, sizeof order) == sizeof order;) {
+        usleep(order.number * 1000);
+        order.job->result = order.number * order.number;
+        UnblockClient(order.client, NULL);
     }
     return unused;
 }
@@ -82,11 +86,11 @@ static int slow_square(Context *context, String **argv, int argc) {
     if (argc != 2)
         return WrongArity(context);
     struct job *job = malloc(sizeof *job);
-    job->number = atol(StringPtrLen(argv[1], NULL));
     job->client = BlockClient(context, on_done, on_timeout, NULL, TIMEOUT_MS);
     job->next = jobs;
     jobs = job;
-    return write(queue[1], &job, sizeof job) != sizeof job;
+    struct order order = {job, job->client, atol(StringPtrLen(argv[1], NULL))};
+    return write(queue[1], &order, sizeof order) != sizeof order;
 }
 
 static int note_set(Context *context, String **argv, int argc) {

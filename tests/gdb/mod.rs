@@ -3,6 +3,7 @@
 mod connecting;
 mod inspecting;
 mod moving;
+mod programs;
 mod symbols;
 mod wandering;
 

@@ -1,0 +1,21 @@
+// Each number is squared by a goroutine of its own, with a collection in between.
+package main
+
+import (
+	"fmt"
+	"runtime"
+)
+
+//go:noinline
+func square(n int, results chan int) {
+	results <- n * n
+}
+
+func main() {
+	results := make(chan int)
+	for n := 1; n <= 3; n++ {
+		go square(n, results)
+		fmt.Println(<-results)
+		runtime.GC()
+	}
+}
