@@ -1,9 +1,6 @@
-"""Runs a module of CPython's own tests, and prints each test's outcome.
+"""Runs a module of CPython's own tests, and prints each test's outcome."""
 
-Usage: cpython.py MODULE [PATTERN...]; tests whose ids match a pattern are left out.
-"""
-
-import fnmatch
+import gc
 import os
 import sys
 import unittest
@@ -15,14 +12,17 @@ def flatten(suite: unittest.TestSuite) -> Iterator[unittest.TestCase]:
         yield from flatten(test) if isinstance(test, unittest.TestSuite) else [test]
 
 
-def main(module: str, *left_out: str) -> None:
+def main(module: str) -> None:
     os.chdir("run")
     report = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    found = flatten(unittest.defaultTestLoader.loadTestsFromName(f"test.{module}"))
-    tests = [it for it in found if not any(fnmatch.fnmatch(it.id(), p) for p in left_out)]
+    tests = list(flatten(unittest.defaultTestLoader.loadTestsFromName(f"test.{module}")))
     outcomes = {test.id(): "passed" for test in tests}
-    result = unittest.TextTestRunner(verbosity=2).run(unittest.TestSuite(tests))
+    suite = unittest.TestSuite(tests)
+    # Many tests collect garbage, which is quick if finished tests are freed and the rest skipped.
+    tests.clear()
+    gc.freeze()
+    result = unittest.TextTestRunner(verbosity=2).run(suite)
     for outcome, cases in ("skipped", result.skipped), ("failed", result.failures + result.errors):
         outcomes.update((case.id(), outcome) for case, _ in cases)
     for name, outcome in outcomes.items():
@@ -32,4 +32,4 @@ def main(module: str, *left_out: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1])

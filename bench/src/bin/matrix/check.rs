@@ -21,6 +21,10 @@ pub struct Sample {
 pub fn record_and_replay(site: &Site, native: &Run, options: &[String]) -> Result<Sample> {
     let text = |run: &Run| String::from_utf8_lossy(&run.stdout).into_owned();
     let recorded = site.record(options)?;
+    if let Some(line) = recorded.stderr.lines().find(|line| line.contains("recording has stopped"))
+    {
+        bail!("{line}");
+    }
     compare(&text(native), &text(&recorded))
         .context("the recording's result is not the native one")?;
     compare(&site.client_output("native")?, &site.client_output("record")?)
