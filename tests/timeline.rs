@@ -69,7 +69,8 @@ fn json_has_a_track_for_each_thread_and_numbers_that_match_the_dump() {
     assert_eq!([main_name, spinner_name], ["activities", NAME]);
     assert!(named("SIGUSR1").any(|it| it["tid"] == *main));
     assert!(named("preempted").any(|it| it["tid"] == *spinner));
-    assert!(named("running").any(|it| it["tid"] == *spinner && it["dur"].as_f64() > Some(50e3)));
+    let spinning = named("running").filter(|it| it["tid"] == *spinner);
+    assert!(spinning.map(|it| it["dur"].as_f64().unwrap()).sum::<f64>() > 50e3);
 
     let sleep = named("clock_nanosleep").rfind(|it| it["dur"].as_f64() > Some(50e3)).unwrap();
     let line =
@@ -87,7 +88,7 @@ fn the_page_zooms_searches_and_keeps_names_as_text() {
 
 #[test]
 fn the_page_copes_with_a_million_events() {
-    let sandbox = recorded("handoffs", &["250000", "pipe"]);
+    let sandbox = recorded("handoffs", &["500000", "pipe"]);
     let info: Value = serde_json::from_str(&sandbox.shell("backspin traceinfo").stdout).unwrap();
     assert!(info["events"].as_u64() >= Some(1_000_000), "{info}");
     assert!(browse(&sandbox, "running")["matches"].as_u64() > Some(200_000));

@@ -81,7 +81,9 @@ struct Entered {
 
 #[derive(Default)]
 struct Process {
+    /// The times of its last event and of its next.
     now: u64,
+    next: u64,
     /// The coarse time of each change of state, in order.
     marks: Vec<u64>,
     running: Option<ThreadId>,
@@ -118,29 +120,26 @@ impl Reader {
         let Some(process) = self.threads.get(&id).map(|thread| thread.process) else { return };
         let clock = self.processes.entry(process).or_default();
         if let Event::Clock(time) = event {
-            clock.now = clock.now.max(*time);
+            clock.next = clock.next.max(*time);
             return;
         }
-        let now = clock.now;
-        if event.is_stop() || matches!(event, Event::Return(_)) {
-            if let Some(other) = clock.running.replace(id).filter(|other| *other != id) {
-                self.pause(other);
-            }
+        let now = clock.now.max(clock.next);
+        let takes_over = event.is_stop() || matches!(event, Event::Return(_));
+        if takes_over && let Some(other) = clock.running.replace(id).filter(|other| *other != id) {
+            self.pause(other);
         }
+        // A thread that reaches a stop has been running since whatever happened before.
+        if event.is_stop() {
+            self.run(id);
+        }
+        self.parts(id).1.now = now;
         match event {
             Event::Return(_) | Event::SetRegisters { .. } => {
                 self.end_call(id, now);
                 self.run(id);
             }
-            Event::Enter(call) => {
-                self.run(id);
-                self.enter(id, call, now);
-            }
-            Event::Point(_) => {
-                self.run(id);
-                self.instant(id, Activity::Preempted);
-            }
-            Event::Instruction { .. } | Event::Fault { .. } => self.run(id),
+            Event::Enter(call) => self.enter(id, call, now),
+            Event::Point(_) => self.instant(id, Activity::Preempted),
             Event::Signal { signal, .. } => self.instant(id, Activity::Signal(Signal(*signal))),
             Event::Exit { .. } => self.end(id, now),
             _ => {}

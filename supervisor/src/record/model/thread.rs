@@ -196,6 +196,7 @@ impl Thread {
 
     /// Gives the registers to a thread that is at rest with them.
     pub fn rest_with(&self, registers: &Registers) -> io::Result<()> {
+        self.space.layout.borrow_mut().sites.note_resting_place(registers.ip());
         self.task.set_registers(&Registers { orig_rax: UNMOVED, ..*registers })
     }
 

@@ -106,6 +106,7 @@ impl Recorder {
             registers.rip = origin.0;
             thread.task.set_registers(&registers)?;
         }
+        thread.space.layout.borrow_mut().sites.note_resting_place(registers.ip());
         self.journal
             .log(thread, &Event::Fault { signal: signal.0, registers: registers.normalized() });
         self.deliver(thread, info)

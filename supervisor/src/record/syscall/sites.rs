@@ -1,7 +1,6 @@
 //! Reroutes syscall sites through `rrpage`, and keeps the stubs that this takes.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::rc::Rc;
 
 use anyhow::Result;
 use linux_raw_sys::general::{
@@ -10,7 +9,7 @@ use linux_raw_sys::general::{
 use syscalls::Sysno;
 use trace_format::{Addr, Backing, Bytes, Detour, Event, Pairs, Span};
 
-use crate::record::model::{Next, State, Thread};
+use crate::record::model::Thread;
 use crate::record::recorder::Recorder;
 use crate::rewrite::{self, Code, MAX_STUB};
 use crate::tracee::maps;
@@ -27,6 +26,9 @@ pub struct Sites {
     /// Each stub area, and where its free part starts.
     areas: Vec<(Span, Addr)>,
     origins: BTreeMap<Addr, Addr>,
+    /// Where threads have come to rest between syscalls. One may yet resume at any of them, if
+    /// only by returning from a signal handler.
+    resting_places: BTreeSet<Addr>,
 }
 
 impl Sites {
@@ -39,9 +41,14 @@ impl Sites {
         self.origins.get(&address).copied()
     }
 
+    pub fn note_resting_place(&mut self, address: Addr) {
+        self.resting_places.insert(address);
+    }
+
     /// For code that is no longer there.
     pub fn forget(&mut self, range: Span) {
         self.tried.extract_if(range.start..range.end(), |_| true).for_each(drop);
+        self.resting_places.extract_if(range.start..range.end(), |_| true).for_each(drop);
     }
 }
 
@@ -69,9 +76,7 @@ impl Recorder {
             (range.start, bytes)
         };
         let (start, bytes) = read(near);
-        let siblings = self.threads.values().filter(|other| Rc::ptr_eq(&other.space, space));
-        let busy: Vec<_> =
-            siblings.filter_map(|sibling| sibling.place_between_syscalls()).collect();
+        let busy: Vec<_> = sites.resting_places.range(near.start..near.end()).copied().collect();
         let window = Code { start, bytes: &bytes };
         let Some(plan) = rewrite::reroute_syscall(window, site, stub, || Some(read(code)), &busy)
         else {
@@ -129,19 +134,5 @@ impl Recorder {
         self.journal.log(thread, &Event::Map { range, protection, backing: Backing::Zeros });
         sites.areas.push((range, range.start));
         Ok(Some(sites.areas.len() - 1))
-    }
-}
-
-impl Thread {
-    /// Where it will resume, if that need not be just after a syscall.
-    fn place_between_syscalls(&self) -> Option<Addr> {
-        let at_rest = matches!(
-            self.state,
-            State::WantsBaton(Next::Proceed)
-                | State::JobStopped
-                | State::Suspended
-                | State::Delayed { .. }
-        );
-        at_rest.then(|| self.task.registers().ok())?.map(|registers| registers.ip())
     }
 }
