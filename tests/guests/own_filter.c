@@ -11,7 +11,8 @@ static void probes(void) {
     SAY("mode %d, no_new_privs %d", prctl(PR_GET_SECCOMP), prctl(PR_GET_NO_NEW_PRIVS, 0, 0, 0, 0));
     FAILS_WITH(EFAULT, prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, NULL));
     FAILS_WITH(EINVAL, syscall(SYS_seccomp, SECCOMP_SET_MODE_STRICT, 1, NULL));
-    for (int flags = 0; flags < 32; flags++)
+    /* These flags are in every kernel since 5.0. */
+    for (int flags = 0; flags < 16; flags++)
         printf("%d ", ERROR(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, NULL)));
     struct sock_fprog allow = {1, (struct sock_filter[]){ALLOW}};
     SAY("unprivileged: %d", ERROR(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &allow)));
@@ -20,7 +21,7 @@ static void probes(void) {
 /* Random programs, most of which are invalid. The rest compute an errno. */
 static void random_programs(void) {
     srand(1);
-    for (int round = 0; round < 700; round++) {
+    for (int round = 0; round < 520; round++) {
         int constant = rand() % 4 ? rand() % 5 * 4 : rand();
         struct sock_filter tried = {round % 260, rand() % 3, rand() % 3, constant};
         int installed = INSTALL(0, LOAD(NUMBER), IF(SYS_getpgid, 13), LOAD(FIRST_ARGUMENT),

@@ -30,7 +30,7 @@ int main(void) {
     raise(SIGSYS);
     CHECK(getppid() > 0 && !caught);
     sigprocmask(SIG_UNBLOCK, &set, &old);
-    CHECK(sigismember(&old, SIGSYS));
+    CHECK(sigismember(&old, SIGSYS) && caught);
 
     pid_t child = fork();
     if (child == 0)

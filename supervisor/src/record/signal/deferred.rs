@@ -133,12 +133,24 @@ impl Thread {
     /// Makes a thread at rest stop for its next deferred signal as soon as it is resumed.
     pub fn fetch_deferred_signal(&mut self) -> io::Result<()> {
         self.hold_signals_if_deferred()?;
+        if self.deferred.in_no_hurry && !self.left_handler && self.holds_others_back()? {
+            self.deferred.in_no_hurry = false;
+        }
         if self.signals_are_due() && !self.deferred.carrier_sent {
             self.deferred.carrier_sent = true;
             self.task.set_signal_mask(!CARRIER.bit())?;
             self.task.send(CARRIER)?;
         }
         Ok(())
+    }
+
+    /// Whether only the deferred signals keep another from being delivered. One that a call raises
+    /// or unblocks has to arrive before that call returns.
+    fn holds_others_back(&self) -> io::Result<bool> {
+        let Some(mask) = self.deferred.program_mask else { return Ok(false) };
+        let waiting = self.deferred.signals.iter().fold(0, |all, info| all | info.signal().bit());
+        let [own, shared] = self.task.status_masks(["SigPnd", "ShdPnd"])?;
+        Ok((own | shared) & !(mask | waiting | TIMERS) != 0)
     }
 
     /// If this is the carrier, replaces it with the signal that it stands for.
