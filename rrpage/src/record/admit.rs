@@ -4,8 +4,8 @@
 use core::sync::atomic::Ordering::Relaxed;
 
 use linux_raw_sys::general::{
-    AT_FDCWD, MADV_DONTNEED, MADV_FREE, MAP_FIXED, MAP_GROWSDOWN, MREMAP_FIXED, PROT_EXEC,
-    PROT_GROWSDOWN, SIGSEGV, SIGSYS,
+    AT_FDCWD, MADV_DONTFORK, MADV_DONTNEED, MADV_FREE, MAP_FIXED, MAP_GROWSDOWN, MREMAP_FIXED,
+    PROT_EXEC, PROT_GROWSDOWN, SIGSEGV, SIGSYS,
 };
 use trace_format::syscalls::{Args, FileChange, Handler};
 use trace_format::{Addr, Span, Stream};
@@ -35,7 +35,7 @@ pub fn has_fast_path(handler: Handler, args: &Args) -> bool {
         | Handler::Sigprocmask => true,
         Handler::Mmap => maps_private_zeros(args) && args[3] as u32 & MAP_GROWSDOWN == 0,
         Handler::Mprotect => args[2] as u32 & PROT_GROWSDOWN == 0,
-        Handler::Madvise => kernel_advice(args[2]) as u32 == MADV_DONTNEED,
+        Handler::Madvise => matches!(kernel_advice(args[2]) as u32, MADV_DONTNEED | MADV_DONTFORK),
         Handler::Sigaction => !TRAP_SIGNALS.contains(&(args[0] as u32)) || args[1] == 0,
         _ => false,
     }
@@ -112,6 +112,9 @@ pub(super) fn admit(
         }
         Handler::Mmap | Handler::Mprotect if args[2] as u32 & PROT_EXEC != 0 => {
             arena.space_of(thread).generates_code.load(Relaxed)
+        }
+        Handler::Madvise if args[2] as u32 == MADV_DONTFORK => {
+            arena.space_of(thread).has_fork_advice.load(Relaxed)
         }
         Handler::Madvise => args[2] as u32 != MADV_FREE || kernel::free_lazily(args),
         Handler::Close | Handler::Duplicate => !is_output(0),

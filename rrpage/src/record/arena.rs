@@ -81,6 +81,8 @@ pub struct Space {
     pub program_break: AtomicU64,
     /// The supervisor knows that it may hold generated code.
     pub generates_code: AtomicBool,
+    /// The supervisor knows that `MADV_DONTFORK` or `MADV_WIPEONFORK` has been asked for somewhere.
+    pub has_fork_advice: AtomicBool,
 }
 
 impl Space {

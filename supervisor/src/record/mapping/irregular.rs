@@ -1,6 +1,8 @@
 //! Changes to an address space that a call's arguments do not spell out: calls that fail part-way,
 //! mappings that grow down, and what a fork leaves out.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use anyhow::Result;
 use linux_raw_sys::errno::{EINVAL, ENOMEM};
 use linux_raw_sys::general::{
@@ -37,7 +39,7 @@ impl Recorder {
                 self.log_protection_below(thread, range.start)?
             }
             Handler::Madvise if matches!(third as u32, MADV_DONTFORK | MADV_WIPEONFORK) => {
-                thread.space.layout.borrow_mut().has_fork_advice = true
+                thread.space.slot.has_fork_advice.store(true, Relaxed)
             }
             Handler::Madvise if failed && result != -i64::from(ENOMEM) => {
                 if let Some(range) = advised_part(thread, range, third as u32)? {
@@ -115,7 +117,7 @@ impl Recorder {
 
     /// Replay's fork copies everything, so what the real one dropped or wiped is logged.
     pub fn log_fork_advice(&mut self, parent: &Thread, child: &Thread) -> Result<()> {
-        if !parent.space.layout.borrow().has_fork_advice {
+        if !parent.space.slot.has_fork_advice.load(Relaxed) {
             return Ok(());
         }
         for (mapping, details) in maps::read_in_detail(parent.task)? {

@@ -39,8 +39,6 @@ pub struct Layout {
     /// The part of the main stack's room to grow that replay has mapped.
     pub stack: Option<Span>,
     pub vdso: Option<Span>,
-    /// `MADV_DONTFORK` or `MADV_WIPEONFORK` has been asked for somewhere.
-    pub has_fork_advice: bool,
 }
 
 pub struct Space {
@@ -61,6 +59,7 @@ impl Space {
         tracking: Option<DirtyTracking>,
     ) -> io::Result<Self> {
         slot.generates_code.store(false, Relaxed);
+        slot.has_fork_advice.store(false, Relaxed);
         Ok(Self {
             slot,
             memory: Memory::open(task)?,
@@ -75,6 +74,7 @@ impl Space {
     pub fn inherit(&self, parent: &Self) -> io::Result<()> {
         self.layout.replace(parent.layout.borrow().clone());
         self.slot.program_break.store(parent.slot.program_break.load(Relaxed), Relaxed);
+        self.slot.has_fork_advice.store(parent.slot.has_fork_advice.load(Relaxed), Relaxed);
         self.memory.poke(PRIVATE.start + 8, &self.slot_address().0.to_ne_bytes())
     }
 
