@@ -16,7 +16,10 @@ impl Recorder {
         self.stats.count_stop("unrecorded");
         // A request fails only if the task has been killed, and then its next stop is on its way.
         let _ = match stop {
-            Stop::Dead(_) => Ok(drop(self.untracked.remove(&task))),
+            Stop::Dead(_) => {
+                self.untracked.remove(&task);
+                Ok(())
+            }
             Stop::GroupStop(_) => task.resume(Resume::Listen),
             Stop::Signal(Signal::SIGSEGV)
                 if emulate_trapped(self.options.cpu(), task).unwrap_or(false) =>

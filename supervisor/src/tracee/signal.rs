@@ -3,7 +3,6 @@
 use std::fmt;
 
 use linux_raw_sys::general as kernel;
-use trace_format::Addr;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Signal(pub u8);
@@ -70,11 +69,6 @@ impl SignalInfo {
     /// For a signal that a process sent.
     pub fn sender(&self) -> i32 {
         i32::from_ne_bytes(self.field(16))
-    }
-
-    /// For a fault.
-    pub fn address(&self) -> Addr {
-        Addr(u64::from_ne_bytes(self.field(16)))
     }
 
     /// Whether the thread's own instruction raised it.

@@ -42,6 +42,7 @@ pub enum Stop {
     /// Interrupted by the tracer, newly attached, or continued after job control.
     Interrupted,
     /// Stopped by job control.
+    #[allow(clippy::enum_variant_names, reason = "this is ptrace's own term")]
     GroupStop(Signal),
     /// Dead, with this `wait` status.
     Dead(i32),

@@ -51,7 +51,11 @@ fn main() -> Result<()> {
     let backspin = backspin_bench::find_or_build(arguments.backspin.clone())?;
     if arguments.load {
         for _ in 0..thread::available_parallelism()?.get() {
-            thread::spawn(|| std::iter::repeat(()).for_each(hint::black_box));
+            thread::spawn(|| {
+                loop {
+                    hint::spin_loop()
+                }
+            });
         }
     }
 

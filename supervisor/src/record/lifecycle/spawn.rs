@@ -7,9 +7,8 @@ use std::rc::Rc;
 use anyhow::{Result, bail};
 use linux_raw_sys::errno::EFAULT;
 use linux_raw_sys::general::{
-    __NR_clone, __NR_fork, __NR_vfork, CLONE_CHILD_CLEARTID, CLONE_CHILD_SETTID,
-    CLONE_CLEAR_SIGHAND, CLONE_FILES, CLONE_PARENT_SETTID, CLONE_PIDFD, CLONE_THREAD,
-    CLONE_UNTRACED, CLONE_VFORK, CLONE_VM,
+    self as kernel, CLONE_CHILD_CLEARTID, CLONE_CHILD_SETTID, CLONE_CLEAR_SIGHAND, CLONE_FILES,
+    CLONE_PARENT_SETTID, CLONE_PIDFD, CLONE_THREAD, CLONE_UNTRACED, CLONE_VFORK, CLONE_VM,
 };
 use trace_format::syscalls::{Args, Wait};
 use trace_format::{Addr, Event, Span, Spawn};
@@ -61,11 +60,11 @@ impl Call {
         let [first, _, third, fourth, ..] = self.args;
         self.wait = Wait::Never;
         self.clone = Some(match self.number {
-            __NR_fork => CloneRequest::default(),
-            __NR_vfork => {
+            kernel::__NR_fork => CloneRequest::default(),
+            kernel::__NR_vfork => {
                 CloneRequest { flags: (CLONE_VM | CLONE_VFORK).into(), ..Default::default() }
             }
-            __NR_clone => {
+            kernel::__NR_clone => {
                 let (pidfd, parent_tid, child_tid) = (Addr(third), Addr(third), Addr(fourth));
                 CloneRequest {
                     flags: first & 0xffff_ffff,

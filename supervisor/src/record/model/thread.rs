@@ -183,10 +183,6 @@ impl Thread {
         std::mem::replace(&mut self.state, State::Running)
     }
 
-    pub fn is_leader(&self) -> bool {
-        self.task.0 == self.process.pid
-    }
-
     /// Whether a thread that has stopped with these registers is at rest, having been so before.
     pub fn has_not_run(&self, registers: &Registers) -> bool {
         let leaving_syscall = registers.orig_rax as i32 >= 0;
