@@ -50,6 +50,14 @@ pub fn build(out: &Path) -> Result<()> {
 fn write_workspace(workspace: &Path, source: &Path) -> Result<()> {
     fs::create_dir_all(workspace)?;
     let main = source.join("image/main.rs");
+    // Packaged, `rrpage` names its sibling by version, and the nested build may know of no
+    // registry that has it. The outer build has unpacked it next door.
+    let format =
+        source.with_file_name(concat!("backspin-trace-format-", env!("CARGO_PKG_VERSION")));
+    let patch = match format.exists() {
+        true => format!("backspin-trace-format = {{ path = {format:?} }}"),
+        false => String::new(),
+    };
     let manifest = format!(
         r#"
         [workspace]
@@ -61,6 +69,8 @@ fn write_workspace(workspace: &Path, source: &Path) -> Result<()> {
         path = {main:?}
         [dependencies]
         rrpage = {{ package = "backspin-rrpage", path = {source:?} }}
+        [patch.crates-io]
+        {patch}
         [profile.release]
         codegen-units = 1
         lto = "fat"
