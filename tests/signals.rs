@@ -29,6 +29,11 @@ fn a_fast_timer_lets_the_program_finish() {
 }
 
 #[test]
+fn an_interrupt_that_overtakes_a_trap_kills_nothing() {
+    handlers("traps_under_a_timer").matches_native();
+}
+
+#[test]
 fn signals_are_read_and_waited_for() {
     handlers("signal_descriptor").matches_native();
 }

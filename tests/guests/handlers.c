@@ -102,6 +102,22 @@ static void timer_faster_than_its_handler(void) {
     SAY("finished");
 }
 
+/* The recorder's interrupts keep coming just as the thread meets one of the recorder's traps. */
+static void traps_under_a_timer(void) {
+    static char buffer[1 << 20];
+    handle(SIGALRM, count, 0);
+    tick_every(ITIMER_REAL, 300);
+    while (seen < 400) {
+        void *to = buffer;
+        long length = rand() % sizeof buffer;
+        asm volatile("rep stosb" : "+D"(to), "+c"(length) : "a"(0) : "memory");
+        if (rand() % 32 == 0)
+            laps = __rdtsc();
+    }
+    tick_every(ITIMER_REAL, 0);
+    SAY("finished");
+}
+
 static void signal_descriptor(void) {
     sigset_t set;
     sigemptyset(&set);
@@ -232,6 +248,7 @@ int main(int count, char **arguments) {
     CASE(queue_into_a_loop);
     CASE(timers);
     CASE(timer_faster_than_its_handler);
+    CASE(traps_under_a_timer);
     CASE(signal_descriptor);
     CASE(edited_context);
     CASE(jumping_out);

@@ -176,7 +176,8 @@ impl Recorder {
     }
 
     fn on_stop(&mut self, thread: &mut Thread, stop: Stop) -> Result<Fate> {
-        let string_end = thread.remove_string_trap();
+        let is_pause = matches!(stop, Stop::Interrupted | Stop::GroupStop(_));
+        let string_end = if is_pause { None } else { thread.remove_string_trap() };
         let parting_writes = std::mem::take(&mut thread.parting_writes);
         if matches!(stop, Stop::Exec | Stop::Dead(_)) {
             self.log_parting_writes(thread, &parting_writes);

@@ -1,5 +1,6 @@
 //! Stops that the thread did not ask for: the clock's interrupts, and job control.
 
+use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -10,7 +11,7 @@ use trace_format::{Addr, Event, Registers};
 
 use crate::record::model::{Next, State, Thread};
 use crate::record::recorder::Recorder;
-use crate::tracee::Resume;
+use crate::tracee::{Resume, Signal};
 
 /// Waiting this many times the cost of a point before naming one keeps that to a tenth of run time.
 const WAIT_PER_COST: u32 = 9;
@@ -36,6 +37,10 @@ impl Recorder {
         }
 
         let mut registers = thread.task.registers()?;
+        if !thread.has_not_run(&registers) && thread.has_unreported_fault()? {
+            return Ok(thread.task.resume(Resume::Continue)?);
+        }
+        thread.remove_string_trap();
         if IMAGE.contains(registers.ip()) {
             if job_stopped || thread.suspended {
                 // It may hold the baton or an output lock, which other processes need.
@@ -90,6 +95,13 @@ impl Thread {
     /// How long to wait for a syscall before naming a point.
     pub fn patience(&self, least: Duration) -> Duration {
         least + WAIT_PER_COST * self.space.point_cost.get()
+    }
+
+    /// A pause is reported ahead of a fault that came first. That fault may be a trap of the
+    /// recorder's, which would pass for the program's own if the thread were brought to rest.
+    fn has_unreported_fault(&self) -> io::Result<bool> {
+        let [pending, blocked] = self.task.status_masks(["SigPnd", "SigBlk"])?;
+        Ok(pending & !blocked & Signal::FAULTS != 0)
     }
 
     /// A `rep` instruction's middle is no point that replay can find, so it has to finish first.
