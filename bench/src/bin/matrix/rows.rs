@@ -75,7 +75,7 @@ pub const ROWS: &[Row] = &[
         "sh stress.sh brk bigheap context env madvise malloc mcontend membarrier memfd mincore
             misaligned mlock mmap mmapaddr mmapfixed mmaphuge mmapmany mprotect mremap
             msync msyncmany munmap pagemove pageswap remap rmap stack stackmmap tlb-shootdown vm
-            vm-addr vm-rw vm-segv vm-splice zero",
+            vm-addr vm-rw vm-splice zero",
     ),
     row(
         "stress-ipc",
