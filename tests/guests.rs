@@ -114,3 +114,8 @@ fn root_drops_its_privileges() {
     let both = sandbox.command("sh").uid(0).args(["-ec", script]).run();
     assert_eq!(both.succeeds().stdout, "65534\n65534\n");
 }
+
+#[test]
+fn mxcsr_survives_while_vector_registers_are_zero() {
+    Scenario::guest("mxcsr").matches_native();
+}

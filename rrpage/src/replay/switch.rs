@@ -96,6 +96,7 @@ pub unsafe fn run(registers: &mut Registers) {
 }
 
 /// Saves the CPU's vector and floating-point state at `save`, and takes the one at `load`.
+/// The SSE state is always marked as in use, or else the kernel would take MXCSR for its default.
 ///
 /// # Safety
 /// Both are aligned `xsave` areas that nothing else refers to.
@@ -103,7 +104,15 @@ pub unsafe fn run(registers: &mut Registers) {
 pub unsafe fn swap_extended(save: Addr, load: Addr) {
     // SAFETY: the areas are the caller's, and compiled code keeps nothing in these registers.
     unsafe {
-        asm!("xsave64 [{}]", "xrstor64 [{}]", in(reg) save.0, in(reg) load.0, in("eax") -1, in("edx") -1);
+        asm!(
+            "xsave64 [{save}]",
+            "or byte ptr [{load} + 512], 2",
+            "xrstor64 [{load}]",
+            save = in(reg) save.0,
+            load = in(reg) load.0,
+            in("eax") -1,
+            in("edx") -1,
+        );
     }
 }
 

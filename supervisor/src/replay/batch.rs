@@ -220,7 +220,7 @@ impl Replayer {
             if number as u64 != control.loaded {
                 let mut area = thread.extended.area().to_vec();
                 task.read(extended_area(number), &mut area)?;
-                thread.extended = ExtendedState::from_area(area).into();
+                thread.extended = ExtendedState::from_xsave(area).into();
                 continue;
             }
             thread.extended = task.extended_state()?.into();

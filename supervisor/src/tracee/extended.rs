@@ -17,6 +17,19 @@ impl ExtendedState {
         Self(area)
     }
 
+    /// From an area that the `xsave` instruction wrote. It may call the SSE state unused when the
+    /// XMM registers are zero, whatever MXCSR holds, and the kernel would then reset MXCSR.
+    pub fn from_xsave(mut area: Vec<u8>) -> Self {
+        const XMM: std::ops::Range<usize> = 160..416;
+        const PARTS_IN_USE: usize = 512;
+        const SSE: u8 = 2;
+        if area[PARTS_IN_USE] & SSE == 0 {
+            area[PARTS_IN_USE] |= SSE;
+            area[XMM].fill(0);
+        }
+        Self(area)
+    }
+
     /// The inverse of [`Self::trimmed`].
     pub fn from_trimmed(bytes: &[u8]) -> Self {
         let mut area = bytes.to_vec();
