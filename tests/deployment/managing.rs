@@ -80,8 +80,8 @@ fn completions_and_the_manual_know_the_options() {
     let sandbox = Sandbox::new();
     sandbox.write(
         "complete",
-        r#"source <(backspin completions bash); COMP_WORDS=(backspin record --max); COMP_CWORD=2
-           _backspin backspin --max record; echo "${COMPREPLY[@]}""#,
+        r#"source <(backspin completions bash); COMP_WORDS=(backspin record --max-s); COMP_CWORD=2
+           _backspin backspin --max-s record; echo "${COMPREPLY[@]}""#,
     );
     assert_eq!(sandbox.shell("bash complete").stdout, "--max-size\n");
     let page = sandbox.shell("backspin man").stdout;

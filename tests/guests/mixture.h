@@ -2,6 +2,7 @@
 #include "guest.h"
 #include <poll.h>
 #include <sched.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/time.h>
 #include <sys/uio.h>
@@ -82,5 +83,13 @@ static void reap(pid_t child) {
 }
 
 #define FORK(n) { pid_t c = fork(); if (!c) { kill(getppid(), SIGUSR1); SPIN_IN_SHARED(n) report(); _exit(sum & 7); } SPIN_IN_SHARED(n / 2) reap(c); }
-#define FORK_AND_KILL(n) { pid_t c = fork(); while (!c) { shared[1]++; if (n % 2) getppid(); } usleep(n); kill(c, n % 3 ? SIGKILL : SIGTERM); reap(c); mix(shared[1]); }
+/* It dies with its parent too, which may never get to kill it. */
+static pid_t fork_victim(void) {
+    pid_t parent = getpid(), child = fork();
+    if (child == 0 && (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent))
+        _exit(0);
+    return child;
+}
+
+#define FORK_AND_KILL(n) { pid_t c = fork_victim(); while (!c) { shared[1]++; if (n % 2) getppid(); } usleep(n); kill(c, n % 3 ? SIGKILL : SIGTERM); reap(c); mix(shared[1]); }
 #define EXEC(n) { pid_t c = vfork(); if (!c) { execl("/bin/echo", "echo", #n, NULL); _exit(1); } reap(c); }

@@ -9,7 +9,7 @@ enum { WORKERS = 2, TURNS = 3 };
 volatile long counters[4];
 
 static sem_t may_go[WORKERS], is_parked;
-static volatile int finished;
+static volatile int spinning, finished;
 static char *guarded;
 static int ends[2];
 
@@ -46,6 +46,8 @@ static void *work(void *argument) {
         take_turn(index, turn);
         sem_post(&may_go[1 - index]);
     }
+    while (!spinning)
+        usleep(1000);
     finished++;
     for (;;)
         pause();
@@ -65,6 +67,7 @@ int main(void) {
     *(volatile char *)guarded = 1;
     sem_post(&may_go[0]);
     /* Only preemption ends this. */
+    spinning = 1;
     while (finished < WORKERS)
         ;
     counters[3]++;

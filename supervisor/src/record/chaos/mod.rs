@@ -24,6 +24,10 @@ const LONGEST_DELAYS: [Duration; 3] =
     [Duration::from_millis(5), Duration::from_millis(50), Duration::from_secs(1)];
 /// Beyond this much in all, a run gets only the shortest delays.
 const DELAY_BUDGET: Duration = Duration::from_millis(2500);
+/// A large program must not crawl: after so many change points the next ones are half as likely,
+/// and after so many traps each is taken away at its next hit.
+const CHANGES_PER_HALVING: u32 = 24;
+const MOST_REPEATED_TRAPS: u32 = 5000;
 const LOWEST_PRIORITY: u8 = u8::MAX;
 
 /// One run's temperament. No setting suits every bug, so each run draws its own.
@@ -32,6 +36,8 @@ pub struct Chaos {
     /// That a trap is a change point.
     probability: f64,
     hits_per_trap: u8,
+    traps_hit: u32,
+    change_points: u32,
     longest_delay: Duration,
     delay_budget: Duration,
     slice_scale: f64,
@@ -45,6 +51,8 @@ impl Chaos {
             probability: log_uniform(&mut rng, 1.0 / 1000.0, 1.0 / 3.0),
             hits_per_trap: log_uniform(&mut rng, 2.0, 64.0) as u8,
             longest_delay: LONGEST_DELAYS[rng.usize(..LONGEST_DELAYS.len())],
+            traps_hit: 0,
+            change_points: 0,
             delay_budget: DELAY_BUDGET,
             slice_scale: 1.0,
             next_shuffle: Instant::now(),
@@ -86,9 +94,17 @@ impl Recorder {
         self.stats.count_stop("chaos");
         thread.undo_forced_sigsegv()?;
         let Some(chaos) = &mut self.chaos else { return Ok(thread.carry_on()?) };
+        chaos.traps_hit += 1;
+        if chaos.traps_hit == MOST_REPEATED_TRAPS {
+            chaos.hits_per_trap = 1;
+        }
         // What runs once is likelier to hold a rare race than what runs in a loop.
         if chaos.rng.f64() >= chaos.probability / f64::from(hits.div_ceil(2)) {
             return Ok(thread.carry_on()?);
+        }
+        chaos.change_points += 1;
+        if chaos.change_points.is_multiple_of(CHANGES_PER_HALVING) {
+            chaos.probability /= 2.0;
         }
         thread.delay = Some(chaos.draw_delay());
         self.name_point(thread, registers)
