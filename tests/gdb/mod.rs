@@ -2,6 +2,7 @@
 
 mod connecting;
 mod inspecting;
+mod jumping;
 mod moving;
 mod programs;
 mod symbols;

@@ -63,8 +63,23 @@ impl Remove {
     }
 }
 
-/// Lists the trace home, oldest first.
-pub fn list() -> Result<u8> {
+#[derive(clap::Args)]
+pub struct List {
+    /// List the newest first
+    #[arg(short = 't', long)]
+    sort_by_age: bool,
+    /// Reverse the order
+    #[arg(short, long)]
+    reverse: bool,
+}
+
+impl List {
+    pub fn run(self) -> Result<u8> {
+        list(self.sort_by_age != self.reverse)
+    }
+}
+
+fn list(newest_first: bool) -> Result<u8> {
     let home = home::home()?;
     let entries = match fs::read_dir(&home) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(0),
@@ -92,6 +107,9 @@ pub fn list() -> Result<u8> {
         });
     }
     rows.sort();
+    if newest_first {
+        rows.reverse();
+    }
     let width = rows.iter().map(|(_, name, _)| name.chars().count()).max().unwrap_or(0);
     let mut listing = String::new();
     rows.iter().try_for_each(|(_, name, rest)| writeln!(listing, "{name:width$}  {rest}"))?;

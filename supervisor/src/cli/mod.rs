@@ -7,6 +7,7 @@ mod hunt;
 mod info;
 mod manage;
 mod manuals;
+mod ps;
 mod record;
 mod replay;
 mod rr;
@@ -45,7 +46,9 @@ enum Command {
     /// Write a trace as one file, which every command accepts
     Pack(manage::Pack),
     /// List the traces in the trace home
-    Ls,
+    Ls(manage::List),
+    /// List a trace's processes
+    Ps(TraceArgument),
     /// Delete traces
     Rm(manage::Remove),
     /// Describe a trace, in JSON
@@ -100,7 +103,8 @@ pub fn run(arguments: Vec<OsString>) -> u8 {
         Command::Gdbinit => conclude(print(crate::gdb::SCRIPT), failure_status),
         Command::Pack(arguments) => conclude(arguments.run(), failure_status),
         Command::Timeline(arguments) => conclude(arguments.run(), failure_status),
-        Command::Ls => conclude(manage::list(), failure_status),
+        Command::Ls(arguments) => conclude(arguments.run(), failure_status),
+        Command::Ps(trace) => conclude(trace.open().and_then(|it| ps::run(&it)), failure_status),
         Command::Rm(arguments) => arguments.run(),
         Command::Traceinfo(trace) => {
             conclude(trace.open().and_then(|it| info::run(&it)), failure_status)

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::TraceArgument;
 use super::record::shell_status;
-use crate::{gdb, replay};
+use crate::{debugger, gdb, replay};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -26,6 +26,8 @@ pub struct Arguments {
     /// Replay even if this CPU lacks a feature that the program was offered
     #[arg(long)]
     ignore_cpu: bool,
+    #[command(flatten)]
+    options: debugger::Options,
     #[command(flatten)]
     client: gdb::ClientOptions,
     /// Run gdb's commands in FILE once it is connected
@@ -50,14 +52,14 @@ impl Arguments {
             replay::check_cpu(&trace.header())?;
         }
         if self.autopilot {
-            replay::run(&trace)?;
+            replay::run(&trace, self.options.output)?;
         } else if let Some(port) = self.dbgport {
             let address = SocketAddrV4::new(self.dbghost, port);
-            gdb::serve(&trace, &self.client, address, self.keep_listening)?;
+            gdb::serve(&trace, &self.options, &self.client, address, self.keep_listening)?;
         } else {
             let scripts = self.gdb_x.into_iter().flat_map(|file| ["-x".into(), file]);
             let arguments: Vec<_> = scripts.chain(self.gdb_arguments).collect();
-            return gdb::launch(&trace, &self.client, &arguments).map(shell_status);
+            return gdb::launch(&trace, &self.options, &self.client, &arguments).map(shell_status);
         }
         Ok(0)
     }

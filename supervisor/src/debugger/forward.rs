@@ -7,7 +7,7 @@ use rrpage::layout::ENTRY;
 use trace_format::{Addr, Event, ThreadId};
 
 use super::run::{Leg, Run};
-use super::timeline::Timeline;
+use super::start::{self, Origin};
 use super::traps::Traps;
 use super::{Motion, Stop, StopReason};
 use crate::tracee::SignalInfo;
@@ -145,8 +145,9 @@ impl Run<'_> {
 
     /// Passes an `Exec`, and starts a timeline at the new program's first instruction.
     fn enter_program(&mut self) -> Result<()> {
-        let reached = super::start::play_past_exec(self.replayer, self.process);
-        *self.timeline = Timeline::new(self.replayer)?;
+        let origin = Origin { process: self.process, index: self.replayer.state.index };
+        let reached = start::play_past(self.replayer, origin);
+        self.timeline.start_again(self.replayer)?;
         reached
     }
 }

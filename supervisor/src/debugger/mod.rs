@@ -6,6 +6,8 @@
 mod alarm;
 mod backward;
 mod forward;
+mod jumps;
+mod options;
 mod run;
 mod start;
 mod timeline;
@@ -14,10 +16,13 @@ mod travel;
 
 use anyhow::{Context, Result};
 use rrpage::layout::{ENTRY, RESERVED};
-use trace_format::{Addr, ObjectId, ProcessId, Registers, Span, ThreadId};
+use trace_format::{Addr, ObjectId, Registers, Span, ThreadId};
 
 use self::alarm::{Alarm, Interrupted};
+pub use self::jumps::Bookmark;
+pub use self::options::Options;
 use self::run::Run;
+use self::start::Origin;
 use self::timeline::{Moment, Timeline};
 use self::traps::Traps;
 use crate::replay::{Divergence, Replayer, Snapshot, Space, Thread};
@@ -104,34 +109,47 @@ pub struct Mapping {
 }
 
 pub struct Debugger {
+    trace: Trace,
     replayer: Replayer,
     timeline: Timeline,
-    /// The process's first instruction. The timeline starts again at each later `exec`.
+    /// Before the first event.
+    trace_start: Snapshot,
+    /// The first instruction after the origin. The timeline starts again at each later `exec`.
     beginning: Snapshot,
-    process: ProcessId,
+    origin: Origin,
     traps: Traps,
     /// Whether the last stop was for the signal that is the next event.
     is_at_signal: bool,
+    /// Whether going forward repeats the output, which it does not on the way to the first stop.
+    echoes: bool,
 }
 
 impl Debugger {
-    /// Stops at the first instruction of the trace's first process.
-    pub fn new(trace: &Trace) -> Result<Self> {
-        let process = ProcessId(1);
+    /// Stops where the options say: by default, at the first instruction of the first process.
+    pub fn new(trace: &Trace, options: &Options) -> Result<Self> {
+        let (origin, census) = options.origin(trace)?;
         let mut replayer = Replayer::new(trace)?;
+        replayer.output_options = options.output;
         let _pinned = replayer.pin();
-        start::play_past_exec(&mut replayer, process)?;
-        let (timeline, beginning) = (Timeline::new(&replayer)?, replayer.snapshot()?);
-        let traps = Traps::default();
-        Ok(Self { replayer, timeline, beginning, process, traps, is_at_signal: false })
-    }
-
-    /// Goes back to where [`Self::new`] stops, with no breakpoints or watchpoints.
-    pub fn restart(&mut self) -> Result<()> {
-        self.replayer.restore(&self.beginning)?;
-        self.timeline = Timeline::new(&self.replayer)?;
-        (self.traps, self.is_at_signal) = (Traps::default(), false);
-        Ok(())
+        let trace_start = replayer.snapshot()?;
+        start::play_past(&mut replayer, origin)?;
+        let mut debugger = Self {
+            trace: trace.clone(),
+            timeline: Timeline::new(&replayer, options.checkpoint_memory)?,
+            trace_start,
+            beginning: replayer.snapshot()?,
+            replayer,
+            origin,
+            traps: Traps::default(),
+            is_at_signal: false,
+            echoes: false,
+        };
+        if let Some(census) = census {
+            debugger.go_to_position(&census)?;
+        } else if options.end {
+            debugger.go_to_end()?;
+        }
+        Ok(Self { echoes: true, ..debugger })
     }
 
     /// Polls `interrupted` every few tens of milliseconds; each poll costs a syscall. After an error
@@ -144,9 +162,9 @@ impl Debugger {
     ) -> Result<Stop> {
         let _pinned = self.replayer.pin();
         let is_at_signal = std::mem::take(&mut self.is_at_signal);
-        self.replayer.echo = direction == Direction::Forward;
+        self.replayer.echo = self.echoes && direction == Direction::Forward;
         let (replayer, timeline) = (&mut self.replayer, &mut self.timeline);
-        let (process, alarm) = (self.process, Alarm::new(interrupted)?);
+        let (process, alarm) = (self.origin.process, Alarm::new(interrupted)?);
         let mut run = Run { replayer, timeline, process, alarm, takes_checkpoints: true };
         let result = match direction {
             Direction::Forward => run.forward(&self.traps, motion, is_at_signal),
@@ -169,6 +187,9 @@ impl Debugger {
             run.go_back_one()?;
         }
         drop(run);
+        if motion == Motion::Continue {
+            self.timeline.save_memory(&self.replayer);
+        }
         if !self.all_threads().any(|(id, _)| id == stop.thread) {
             stop.thread = self.oldest_thread().0;
         }
@@ -183,6 +204,17 @@ impl Debugger {
     /// The number of the latest stop event that was reached.
     pub fn event_number(&self) -> u64 {
         self.replayer.state.stops
+    }
+
+    /// How many automatic checkpoints there are, and the bytes that they hold.
+    pub fn checkpoint_memory(&self) -> (usize, u64) {
+        (self.timeline.checkpoint_count(), self.timeline.footprint(&self.replayer))
+    }
+
+    /// The thread that is running, or the oldest while another process is.
+    pub fn current_thread(&self) -> ThreadId {
+        let running = self.all_threads().find(|(id, _)| *id == self.replayer.state.current);
+        running.unwrap_or(self.oldest_thread()).0
     }
 
     /// As recorded.
@@ -266,7 +298,7 @@ impl Debugger {
     }
 
     fn all_threads(&self) -> impl Iterator<Item = (ThreadId, &Thread)> {
-        self.replayer.state.threads_of(self.process)
+        self.replayer.state.threads_of(self.origin.process)
     }
 
     fn oldest_thread(&self) -> (ThreadId, &Thread) {

@@ -7,6 +7,7 @@
 //! Going back drops the checkpoints that it passes. So all checkpoints lie on the path that led to
 //! the present, and on that path anchors are in the order in which they were made.
 
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -22,6 +23,10 @@ const INTERVAL_PER_COST: u32 = 40;
 
 /// Checkpoints are given up to keep one part in this many of the machine's memory available.
 const SPARE_MEMORY_SHARE: u64 = 8;
+
+/// Kept however short memory is: the first, the latest, which may be at the present moment, and the
+/// one that the present is then measured from.
+const FEWEST_CHECKPOINTS: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Moment {
@@ -59,12 +64,14 @@ impl Moment {
     }
 }
 
+#[derive(Clone)]
 struct Checkpoint {
     moment: Moment,
     clock: Duration,
-    snapshot: Snapshot,
+    snapshot: Rc<Snapshot>,
 }
 
+#[derive(Clone)]
 pub struct Timeline {
     now: Moment,
     /// How long it took to run from the start to now.
@@ -73,14 +80,42 @@ pub struct Timeline {
     checkpoints: Vec<Checkpoint>,
     anchors: u64,
     interval: Duration,
+    /// The bytes that checkpoints may hold, if the user has said.
+    budget: Option<u64>,
 }
 
 impl Timeline {
     /// Starts where the replayer is, which is between events.
-    pub fn new(replayer: &Replayer) -> Result<Self> {
+    pub fn new(replayer: &Replayer, budget: Option<u64>) -> Result<Self> {
         let (now, clock) = (Moment::at(replayer.state.index), Duration::ZERO);
-        let checkpoints = vec![Checkpoint { moment: now, clock, snapshot: replayer.snapshot()? }];
-        Ok(Self { now, clock, checkpoints, anchors: 0, interval: MIN_INTERVAL })
+        let checkpoints =
+            vec![Checkpoint { moment: now, clock, snapshot: replayer.snapshot()?.into() }];
+        Ok(Self { now, clock, checkpoints, anchors: 0, interval: MIN_INTERVAL, budget })
+    }
+
+    /// Forgets the past. The replayer is between events.
+    pub fn start_again(&mut self, replayer: &Replayer) -> Result<()> {
+        *self = Self::new(replayer, self.budget)?;
+        Ok(())
+    }
+
+    /// A copy that has the fewest checkpoints, of which the latest is at the present moment.
+    pub fn excerpt(&self, replayer: &Replayer) -> Result<Self> {
+        let mut excerpt = self.clone();
+        if self.latest().moment != self.now {
+            excerpt.add_checkpoint(replayer)?;
+        }
+        excerpt.drop_oldest_while(|_| true);
+        Ok(excerpt)
+    }
+
+    pub fn checkpoint_count(&self) -> usize {
+        self.checkpoints.len()
+    }
+
+    /// The bytes that the checkpoints hold.
+    pub fn footprint(&self, replayer: &Replayer) -> u64 {
+        replayer.footprint(self.checkpoints.iter().map(|checkpoint| &*checkpoint.snapshot))
     }
 
     pub fn now(&self) -> Moment {
@@ -127,14 +162,34 @@ impl Timeline {
             self.clock = self.latest().clock;
             return Ok(());
         }
-        let snapshot = replayer.snapshot()?;
-        self.checkpoints.push(Checkpoint { moment: self.now, clock: self.clock, snapshot });
+        self.add_checkpoint(replayer)?;
         if let Ok((_, space)) = replayer.current() {
             space.host()?;
         }
         self.interval = MIN_INTERVAL.max(began.elapsed() * INTERVAL_PER_COST);
         self.thin();
+        self.save_memory(replayer);
         Ok(())
+    }
+
+    /// Each checkpoint may hold a copy of all that the program writes, and the oldest share the least.
+    pub fn save_memory(&mut self, replayer: &Replayer) {
+        self.drop_oldest_while(|it| {
+            is_memory_short() == Some(true)
+                || it.budget.is_some_and(|budget| it.footprint(replayer) > budget)
+        });
+    }
+
+    fn add_checkpoint(&mut self, replayer: &Replayer) -> Result<()> {
+        let snapshot = replayer.snapshot()?.into();
+        self.checkpoints.push(Checkpoint { moment: self.now, clock: self.clock, snapshot });
+        Ok(())
+    }
+
+    fn drop_oldest_while(&mut self, are_too_many: impl Fn(&Self) -> bool) {
+        while self.checkpoints.len() > FEWEST_CHECKPOINTS && are_too_many(self) {
+            self.checkpoints.remove(1);
+        }
     }
 
     /// Drops checkpoints while no gap grows longer than its distance from the present. That leaves
@@ -145,10 +200,6 @@ impl Timeline {
             if after - before < self.clock - after {
                 self.checkpoints.remove(middle);
             }
-        }
-        // Each may hold a copy of all that the program writes, and the oldest share the least.
-        while self.checkpoints.len() > 2 && is_memory_short() == Some(true) {
-            self.checkpoints.remove(1);
         }
     }
 

@@ -14,3 +14,44 @@ end
 document when
 Print the number of the latest event, as `backspin dump` counts them.
 end
+
+# gdb would keep the event or checkpoint for the next plain `run`.
+define hookpost-run
+  set args
+end
+
+# These replace gdb's own commands, which it would ask about.
+set $_backspin_confirm = $_gdb_setting("confirm")
+set confirm off
+
+define checkpoint
+  monitor checkpoint
+end
+document checkpoint
+Remember the present moment, for `restart`.
+end
+
+define info checkpoints
+  monitor info checkpoints
+end
+document info checkpoints
+List the checkpoints, each with its event and address.
+end
+
+define delete checkpoint
+  monitor delete checkpoint $arg0
+end
+document delete checkpoint
+Forget checkpoint N.
+end
+
+define restart
+  run c$arg0
+end
+document restart
+Go to checkpoint N, which may be earlier or later.
+end
+
+if $_backspin_confirm
+  set confirm on
+end

@@ -33,6 +33,7 @@ use self::client::Invocation;
 pub use self::client::{ClientOptions, SCRIPT};
 use self::listener::Listener;
 use self::target::Inferior;
+use crate::debugger::Options;
 use crate::sys::process::block_signals;
 use crate::trace::Trace;
 use crate::tracee::Signal;
@@ -43,11 +44,12 @@ const GDB_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 /// Waits for a debugger, and serves it until it goes. The next one finds the replay where it was.
 pub fn serve(
     trace: &Trace,
+    options: &Options,
     client: &ClientOptions,
     address: SocketAddrV4,
     keep_listening: bool,
 ) -> Result<()> {
-    let mut inferior = Inferior::new(trace)?;
+    let mut inferior = Inferior::new(trace, options)?;
     let listener = Listener::bind(address)?;
     loop {
         let line = Invocation::new(client, &mut inferior, listener.address()?)?.shell_line();
@@ -63,8 +65,13 @@ pub fn serve(
 }
 
 /// Starts gdb, connected to a replay, and returns when gdb does.
-pub fn launch(trace: &Trace, client: &ClientOptions, arguments: &[OsString]) -> Result<ExitStatus> {
-    let mut inferior = Inferior::new(trace)?;
+pub fn launch(
+    trace: &Trace,
+    options: &Options,
+    client: &ClientOptions,
+    arguments: &[OsString],
+) -> Result<ExitStatus> {
+    let mut inferior = Inferior::new(trace, options)?;
     let listener = Listener::bind(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0))?;
     let mut gdb = Invocation::new(client, &mut inferior, listener.address()?)?.start(arguments)?;
     let served = serve_child(inferior, listener, &mut gdb);

@@ -10,8 +10,8 @@ use anyhow::Result;
 use trace_format::{Addr, ThreadId};
 
 use super::breakpoints::Inserted;
-use super::signals;
 use super::target::Inferior;
+use super::{commands, signals};
 use crate::debugger::{Direction, Motion, Stop, StopReason};
 use crate::tracee::Signal;
 
@@ -43,6 +43,8 @@ pub struct Plan {
     pub request: Request,
     /// The thread of the latest `Hc`, if that named one.
     pub sole_thread: Option<ThreadId>,
+    /// Why `run` did not go where it was told to, until the user has heard.
+    pub complaint: Option<anyhow::Error>,
     /// What the next requests get in place of any motion, if they go this way.
     owed: VecDeque<(Direction, Report)>,
 }
@@ -50,7 +52,7 @@ pub struct Plan {
 impl Default for Plan {
     fn default() -> Self {
         let request = Request::new(Direction::Forward);
-        Self { request, sole_thread: None, owed: VecDeque::new() }
+        Self { request, sole_thread: None, complaint: None, owed: VecDeque::new() }
     }
 }
 
@@ -145,11 +147,16 @@ impl Inferior {
 
     /// A debugger resumes a program as soon as it has started it. That gets a stop at once, after
     /// the news that the program is another, if it is.
-    pub fn go_to_start(&mut self) -> Result<()> {
+    pub fn start_at(&mut self, place: &str) -> Result<()> {
         let program = self.debugger.executable();
-        self.debugger.restart()?;
-        let thread = self.debugger.threads()[0].id;
-        (self.inserted, self.plan, self.is_alive) = (Inserted::default(), Plan::default(), true);
+        let (thread, complaint) = match commands::jump(self, place) {
+            Ok(thread) => (thread, None),
+            // gdb shows no reason for a refusal, and would be left with no process.
+            Err(error) if self.files.client_is_gdb => (self.debugger.current_thread(), Some(error)),
+            Err(error) => return Err(error),
+        };
+        self.remove_all_breakpoints();
+        (self.plan, self.is_alive) = (Plan { complaint, ..Plan::default() }, true);
         (self.stop, self.selected) = (Stop { thread, reason: StopReason::Step }, thread);
         if self.debugger.executable() != program {
             let exec = Report::Stop(Stop { thread, reason: StopReason::Exec });

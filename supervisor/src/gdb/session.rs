@@ -13,6 +13,8 @@ use super::stub::{Answer, Stub};
 use super::target::Inferior;
 use super::{commands, documents, stops};
 use crate::debugger::{Stop, StopReason};
+use crate::replay::Divergence;
+use crate::trace::Damaged;
 
 const ERROR: &[u8] = b"E01";
 const READ_ONLY: &[u8] = b"E.a replay cannot be changed";
@@ -137,6 +139,12 @@ impl Session<'_> {
     }
 
     fn run(&mut self) -> Vec<u8> {
+        if let Some(error) = self.inferior.plan.complaint.take() {
+            self.say(&format!("backspin: {error:#}"));
+            if error.is::<Divergence>() || error.is::<Damaged>() {
+                self.failure.get_or_insert(error);
+            }
+        }
         let outcome = self.inferior.run_to_stop(&mut || self.link.interrupted());
         let report = outcome.unwrap_or_else(|error| {
             self.say(&format!("backspin: {error:#}"));

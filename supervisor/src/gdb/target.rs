@@ -17,11 +17,12 @@ use gdbstub::target::{Target, TargetError, TargetResult};
 use trace_format::{Addr, ThreadId};
 
 use super::breakpoints::Inserted;
+use super::commands::Checkpoints;
 use super::files::Files;
 use super::registers::{RIP, RegisterTable};
 use super::running::{Plan, Request};
 use crate::cpu::this_cpu;
-use crate::debugger::{Debugger, Direction, Stop, StopReason};
+use crate::debugger::{Debugger, Direction, Options, Stop, StopReason};
 use crate::trace::Trace;
 
 pub struct Inferior {
@@ -31,6 +32,7 @@ pub struct Inferior {
     pub register_table: RegisterTable,
     pub inserted: Inserted,
     pub plan: Plan,
+    pub checkpoints: Checkpoints,
     /// The latest stop that the debugger was told of.
     pub stop: Stop,
     /// The thread that the debugger last showed an interest in.
@@ -44,9 +46,9 @@ pub struct Inferior {
 }
 
 impl Inferior {
-    pub fn new(trace: &Trace) -> Result<Self> {
-        let debugger = Debugger::new(trace)?;
-        let thread = debugger.threads()[0].id;
+    pub fn new(trace: &Trace, options: &Options) -> Result<Self> {
+        let debugger = Debugger::new(trace, options)?;
+        let thread = debugger.current_thread();
         Ok(Self {
             debugger,
             files: Files::new(trace.clone()),
@@ -54,6 +56,7 @@ impl Inferior {
             register_table: RegisterTable::new(&trace.header().cpu, &this_cpu()),
             inserted: Inserted::default(),
             plan: Plan::default(),
+            checkpoints: Checkpoints::default(),
             stop: Stop { thread, reason: StopReason::Step },
             selected: thread,
             passed_signals: HashSet::new(),
@@ -259,16 +262,14 @@ impl ReverseStep<Tid> for Inferior {
 }
 
 impl ExtendedMode for Inferior {
-    fn run(&mut self, _: Option<&[u8]>, mut arguments: Args<'_, '_>) -> TargetResult<Pid, Self> {
-        if arguments.any(|argument| !argument.is_empty()) {
-            return Err(TargetError::NonFatal);
-        }
-        self.restart().map_err(TargetError::Fatal)?;
+    fn run(&mut self, _: Option<&[u8]>, arguments: Args<'_, '_>) -> TargetResult<Pid, Self> {
+        let words: Vec<_> = arguments.map(String::from_utf8_lossy).collect();
+        self.start_at(words.join(" ").trim()).map_err(|_| TargetError::NonFatal)?;
         Ok(to_gdb_id(self.debugger.pid()))
     }
 
     fn restart(&mut self) -> Result<()> {
-        self.go_to_start()
+        self.start_at("")
     }
 
     fn attach(&mut self, _: Pid) -> TargetResult<(), Self> {

@@ -33,7 +33,7 @@ use crate::cpu::{Level, Shown};
 use crate::points::DirtyTracking;
 use crate::trace::Settings;
 pub use lifecycle::launch::CannotStart;
-pub use options::parse_duration;
+pub use options::{parse_duration, size};
 use recorder::Recorder;
 pub use stats::Stats;
 
@@ -52,7 +52,7 @@ pub struct Options {
     #[arg(long, value_name = "LEVEL", value_parser = options::level())]
     cpu: Option<Level>,
     /// Stop recording, and let the program run on, before the trace exceeds SIZE (such as 500M)
-    #[arg(long, value_name = "SIZE", value_parser = options::size)]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
     max_size: Option<u64>,
     /// Vary the schedule to bring races out
     #[arg(long, value_name = "SEED", require_equals = true)]

@@ -44,14 +44,15 @@ struct Plan {
     bytes: usize,
     events: u64,
     stops: u64,
-    /// By slot, each with the index of its last stop.
-    threads: Vec<(ThreadId, Option<u64>)>,
+    /// By slot, each with the index and the number of its last stop.
+    threads: Vec<(ThreadId, Option<(u64, u64)>)>,
     current: usize,
     /// In the order in which they are mapped.
     objects: Vec<ObjectId>,
     remapped: Vec<Span>,
     vacated: Vec<Span>,
-    outputs: Vec<(Stream, usize)>,
+    /// Each with its length, and the event that wrote it.
+    outputs: Vec<(Stream, usize, u64)>,
     output_length: u64,
     output_time: Option<u64>,
 }
@@ -80,7 +81,8 @@ impl Plan {
             Event::Switch(id) => self.current = self.slot(state, id)?,
             Event::Enter(_) if starts_with(event) => {
                 self.stops += 1;
-                self.threads[self.current].1 = Some(state.index + self.events);
+                self.threads[self.current].1 =
+                    Some((state.index + self.events, state.stops + self.stops));
             }
             Event::Return(_) | Event::Write { .. } => {}
             Event::Clock(now) if self.output_length > 0 => {
@@ -92,10 +94,10 @@ impl Plan {
                 if length <= OUTPUT.length - self.output_length =>
             {
                 self.output_length += length;
-                match self.outputs.last_mut() {
-                    Some((last, total)) if *last == stream => *total += length as usize,
-                    _ => self.outputs.push((stream, length as usize)),
-                }
+                let (id, last_stop) = self.threads[self.current];
+                let earlier = || Some(state.threads.get(&id)?.last_event);
+                let event = last_stop.map(|(_, number)| number).or_else(earlier);
+                self.outputs.push((stream, length as usize, event.unwrap_or(0)));
             }
             _ if changes_mappings(event) => {
                 if let Event::Map { backing, .. } = *event
@@ -245,13 +247,19 @@ impl Replayer {
         state.stops += plan.stops;
         state.current = plan.threads[plan.current].0;
         for (id, last_stop) in &plan.threads {
-            state.threads.entry(*id).and_modify(|it| it.last_stop = last_stop.or(it.last_stop));
+            if let (Some(thread), Some((index, number))) = (state.threads.get_mut(id), *last_stop) {
+                (thread.last_stop, thread.last_event) = (Some(index), number);
+            }
         }
         let mut source = OUTPUT.start;
-        for &(stream, length) in plan.outputs.iter().filter(|_| self.echo) {
+        let is_marked = self.output_options.is_marked;
+        let runs = plan.outputs.chunk_by(|a, b| a.0 == b.0 && (!is_marked || a.2 == b.2));
+        for pieces in runs.filter(|_| self.echo) {
+            let (stream, _, event) = pieces[0];
+            let length = pieces.iter().map(|(_, length, _)| length).sum();
             let mut bytes = vec![0; length];
             task.read(source, &mut bytes)?;
-            self.repeat(stream, &bytes);
+            self.repeat_from(event, stream, &bytes);
             source = source + length as u64;
         }
         Ok(())

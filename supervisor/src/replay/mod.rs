@@ -9,6 +9,7 @@ mod counted;
 mod effects;
 mod error;
 mod fitness;
+mod footprint;
 mod host;
 mod objects;
 mod observer;
@@ -28,6 +29,7 @@ pub use self::effects::ranges;
 pub use self::error::Divergence;
 pub use self::fitness::{UnfitCpu, check_cpu, check_layout};
 pub use self::observer::{Observer, Played, Unobserved};
+pub use self::output::OutputOptions;
 pub use self::patches::Patches;
 pub use self::replayer::{Replayer, Snapshot};
 pub use self::space::Space;
@@ -37,10 +39,10 @@ use crate::progress::Progress;
 use crate::trace::Trace;
 
 /// Replays a whole trace with no debugger.
-pub fn run(trace: &Trace) -> Result<()> {
+pub fn run(trace: &Trace, output_options: OutputOptions) -> Result<()> {
     let mut replayer = Replayer::new(trace)?;
     let _pinned = replayer.pin();
-    replayer.echo = true;
+    (replayer.echo, replayer.output_options) = (true, output_options);
     replayer.progress = Some(Progress::new("replaying"));
     let mut watchdog = Watchdog::default();
     while replayer.peek()?.is_some() {

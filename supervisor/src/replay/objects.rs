@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::rc::Rc;
 
@@ -38,6 +38,13 @@ struct Object {
 
 /// Copies of the objects that may have changed.
 pub struct Contents(BTreeMap<ObjectId, File>);
+
+impl Contents {
+    /// In bytes, without holes.
+    pub fn size(&self) -> u64 {
+        self.0.values().filter_map(|copy| copy.metadata().ok()).map(|it| it.blocks() * 512).sum()
+    }
+}
 
 impl Objects {
     pub fn add(

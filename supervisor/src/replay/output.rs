@@ -14,6 +14,16 @@ const MAX_TRANSFER: u64 = 0x7fff_f000;
 
 static STDOUT_IS_TERMINAL: LazyLock<bool> = LazyLock::new(|| io::stdout().is_terminal());
 
+#[derive(clap::Args, Clone, Copy, Default)]
+pub struct OutputOptions {
+    /// Do not repeat the program's output
+    #[arg(short = 'q', long = "no-redirect-output")]
+    is_quiet: bool,
+    /// Put `[backspin PID EVENT]` before each piece of the program's output
+    #[arg(short = 'M', long = "mark-stdio")]
+    pub(super) is_marked: bool,
+}
+
 impl Replayer {
     /// Checks that the program's memory holds what it sent while recording, and repeats that.
     pub(super) fn output(&mut self, stream: Stream, source: Span, digest: u32) -> Result<()> {
@@ -34,7 +44,20 @@ impl Replayer {
     }
 
     pub(super) fn repeat(&self, stream: Stream, bytes: &[u8]) {
-        if self.echo {
+        self.repeat_from(self.thread().map_or(0, |thread| thread.last_event), stream, bytes);
+    }
+
+    /// Repeats what the current process wrote at an event.
+    pub(super) fn repeat_from(&self, event: u64, stream: Stream, bytes: &[u8]) {
+        if self.output_options.is_marked {
+            let pid = self.thread().map_or(0, |thread| thread.process.pid);
+            self.show(stream, format!("[backspin {pid} {event}]").as_bytes());
+        }
+        self.show(stream, bytes);
+    }
+
+    fn show(&self, stream: Stream, bytes: &[u8]) {
+        if self.echo && !self.output_options.is_quiet {
             if let Some(progress) = &self.progress
                 && (stream == Stream::Stderr || *STDOUT_IS_TERMINAL)
             {

@@ -10,6 +10,7 @@ use super::channel::Channel;
 use super::host::Host;
 use super::objects::{Contents, Objects};
 use super::observer::{Observer, Played};
+use super::output::OutputOptions;
 use super::space::{Space, SpaceId};
 use super::threads::Thread;
 use super::{batch, effects};
@@ -32,6 +33,7 @@ pub struct Replayer {
     pub(super) batch_size: usize,
     /// Whether the program's output is repeated.
     pub echo: bool,
+    pub output_options: OutputOptions,
     pub(super) progress: Option<Progress>,
     pub(super) relayout: Relayout,
     pub state: State,
@@ -78,8 +80,8 @@ impl State {
 
 /// A state that a replay can return to, any number of times.
 pub struct Snapshot {
-    state: State,
-    contents: Contents,
+    pub(super) state: State,
+    pub(super) contents: Contents,
 }
 
 impl Replayer {
@@ -112,6 +114,7 @@ impl Replayer {
             warned_of_core: false,
             batch_size,
             echo: false,
+            output_options: OutputOptions::default(),
             progress: None,
             relayout,
             state,
@@ -156,7 +159,9 @@ impl Replayer {
         let state = &mut self.state;
         if entry.event().is_stop() {
             state.stops += 1;
-            state.threads.entry(state.current).and_modify(|it| it.last_stop = Some(state.index));
+            if let Some(thread) = state.threads.get_mut(&state.current) {
+                (thread.last_stop, thread.last_event) = (Some(state.index), state.stops);
+            }
         }
         state.index += 1;
         state.cursor.advance(entry);

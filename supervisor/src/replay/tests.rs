@@ -8,7 +8,7 @@ use trace_format::{
     Addr, Backing, Bytes, Call, Event, Exec, ObjectId, ProcessId, Registers, Span, Spawn, ThreadId,
 };
 
-use super::{Divergence, Replayer, Unobserved, run};
+use super::{Divergence, OutputOptions, Replayer, Unobserved, run};
 use crate::trace::{Damaged, Trace, TraceWriter};
 
 const CODE: Addr = Addr(0x10_0000);
@@ -107,7 +107,7 @@ fn trace(code: &[u8], events: &[Event]) -> (Trace, tempfile::TempDir) {
 }
 
 fn replay(code: &[u8], events: &[Event]) -> anyhow::Result<()> {
-    run(&trace(code, events).0)
+    run(&trace(code, events).0, OutputOptions::default())
 }
 
 #[test]

@@ -31,6 +31,8 @@ pub struct Thread {
     pub extended: Rc<ExtendedState>,
     /// The index of the latest stop that it reached in its present program.
     pub last_stop: Option<u64>,
+    /// That stop's event number.
+    pub last_event: u64,
 }
 
 /// A process while it runs one program.
@@ -105,6 +107,7 @@ impl Replayer {
             registers: Registers { cs: USER_CODE, ss: USER_DATA, ..Registers::default() },
             extended: ExtendedState::from_trimmed(&[]).into(),
             last_stop: None,
+            last_event: 0,
         };
         thread.rename(path.rsplit(|byte| *byte == b'/').next().unwrap_or_default());
         let before = self.state.threads.insert(self.state.current, thread);

@@ -1,5 +1,6 @@
 //! Writes and reads traces. `docs/trace-format.md` describes their bytes.
 
+pub mod census;
 mod chunks;
 mod contents;
 mod cursor;
