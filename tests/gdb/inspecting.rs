@@ -51,6 +51,34 @@ fn vector_registers_are_shown() {
 }
 
 #[test]
+fn functions_are_called_in_a_copy() {
+    debug(
+        &recorded("stepping"),
+        &[
+            &["break square if number == 3"],
+            &["continue", "square (number=3)"],
+            &["print square(square(2))", "= 16"],
+            &["print (add(10), total)", "= 105"],
+            &["print total", "= 5"],
+            &["set variable total = 1", "Cannot access memory"],
+            &[r#"print ((double (*)(char *))atof)("2.5")"#, "= 2.5"],
+            &["print ((double (*)(double, int))ldexp)(1.5, 2)", "= 6"],
+            &[r#"call (long)write(1, "aside", 5)"#, "aside", "= 5"],
+            &["print (int)puts(8)", "SIGSEGV"],
+            &["print square(3)", "stopped while in a function called from GDB"],
+            &["next", "return result"],
+            &["continue"],
+            &["backtrace", "square (number=3)", "add (number=3)", "!called from gdb"],
+            &["delete"],
+            &["reverse-stepi"],
+            &["break add if square(number) == 16"],
+            &["continue", "add (number=4)"],
+            &["continue", "total 55", "exited with 3"],
+        ],
+    );
+}
+
+#[test]
 fn memory_is_read_and_nothing_can_be_changed() {
     debug(
         &recorded("stepping"),
@@ -65,7 +93,6 @@ fn memory_is_read_and_nothing_can_be_changed() {
             &["info auxv", "AT_EXECFN", "./stepping"],
             &["set variable total = 1", "Cannot access memory"],
             &["set variable $rbx = 1", "a replay cannot be changed"],
-            &["print square(2)", "!= 4"],
             &["print total", "= 55"],
             &["continue", "exited with 3"],
         ],

@@ -9,6 +9,7 @@ mod forward;
 mod jumps;
 mod options;
 mod run;
+mod scratch;
 mod start;
 mod timeline;
 mod traps;
@@ -22,6 +23,7 @@ use self::alarm::{Alarm, Interrupted};
 pub use self::jumps::Bookmark;
 pub use self::options::Options;
 use self::run::Run;
+use self::scratch::Original;
 use self::start::Origin;
 use self::timeline::{Moment, Timeline};
 use self::traps::Traps;
@@ -118,6 +120,8 @@ pub struct Debugger {
     beginning: Snapshot,
     origin: Origin,
     traps: Traps,
+    /// The replay, while a throwaway copy is in its place.
+    original: Option<Original>,
     /// Whether the last stop was for the signal that is the next event.
     is_at_signal: bool,
     /// Whether going forward repeats the output, which it does not on the way to the first stop.
@@ -142,6 +146,7 @@ impl Debugger {
             origin,
             traps: Traps::default(),
             is_at_signal: false,
+            original: None,
             echoes: false,
         };
         if let Some(census) = census {

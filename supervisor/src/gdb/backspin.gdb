@@ -8,6 +8,27 @@ define hook-quit
   set confirm off
 end
 
+# A function that gdb calls runs in a copy of the process, which these throw away.
+define backspin-end-calls
+  if $_thread
+    monitor end-calls
+  end
+end
+define hook-print
+  backspin-end-calls
+end
+define hookpost-print
+  backspin-end-calls
+end
+define hookpost-call
+  backspin-end-calls
+end
+if $_gdb_major < 15
+  set unwindonsignal on
+else
+  set unwind-on-signal on
+end
+
 define when
   monitor when
 end

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use trace_format::ThreadId;
 
 use super::target::Inferior;
@@ -48,6 +48,8 @@ pub fn run(inferior: &mut Inferior, line: &str) -> String {
 }
 
 fn add_checkpoint(inferior: &mut Inferior, mut note: String) -> Result<String> {
+    inferior.end_calls()?;
+    ensure!(!inferior.debugger.is_in_copy(), "a function that gdb called is still running");
     let (debugger, thread) = (&mut inferior.debugger, inferior.selected);
     if note.is_empty() {
         note = debugger.registers(thread)?.ip().to_string();

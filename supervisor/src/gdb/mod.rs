@@ -5,6 +5,7 @@
 //! `running`, and `stops` words the result.
 
 mod breakpoints;
+mod calls;
 mod client;
 mod commands;
 mod documents;
@@ -60,7 +61,7 @@ pub fn serve(
             return session::run(&mut inferior, stream);
         }
         session::run(&mut inferior, stream)?;
-        inferior.forget_client();
+        inferior.forget_client()?;
     }
 }
 

@@ -20,6 +20,7 @@ const XMM: usize = 160;
 const XSTATE_BV: usize = 512;
 
 // Bits of XCR0.
+const X87_AND_SSE: u8 = 0b11;
 const AVX: u8 = 2;
 const OPMASK: u8 = 5;
 const ZMM_HIGH_HALVES: u8 = 6;
@@ -176,6 +177,32 @@ impl RegisterTable {
                 .ok()?;
         }
         Some(xml + "</feature>")
+    }
+
+    /// The inverse of [`Self::values`], for one register. The x87 tags stay as they are.
+    pub fn set(
+        &self,
+        number: usize,
+        value: &[u8],
+        general: &mut Registers,
+        area: &mut [u8],
+    ) -> Option<()> {
+        let register = self.0.get(number).filter(|register| register.size == value.len())?;
+        let (offset, length, components) = match register.source {
+            Source::General(offset) => {
+                general
+                    .as_mut_bytes()
+                    .get_mut(offset..offset + value.len())?
+                    .copy_from_slice(value);
+                return Some(());
+            }
+            Source::X87Tags => return Some(()),
+            Source::Legacy { offset, length } => (offset, length, X87_AND_SSE),
+            Source::Component { bit, offset } => (offset, value.len(), 1 << bit),
+        };
+        area.get_mut(offset..offset + length)?.copy_from_slice(value.get(..length)?);
+        *area.get_mut(XSTATE_BV)? |= components;
+        Some(())
     }
 
     /// The value of each register, in order.

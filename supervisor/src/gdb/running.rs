@@ -79,6 +79,10 @@ impl Report {
 impl Inferior {
     /// Carries out the latest request.
     pub fn run_to_stop(&mut self, interrupted: &mut dyn FnMut() -> bool) -> Result<Report> {
+        if let Some(outcome) = self.run_call(interrupted) {
+            return outcome;
+        }
+        self.abandon_calls()?;
         let request = self.plan.request.clone();
         match self.plan.owed.pop_front() {
             Some((direction, report))
@@ -148,6 +152,7 @@ impl Inferior {
     /// A debugger resumes a program as soon as it has started it. That gets a stop at once, after
     /// the news that the program is another, if it is.
     pub fn start_at(&mut self, place: &str) -> Result<()> {
+        self.abandon_calls()?;
         let program = self.debugger.executable();
         let (thread, complaint) = match commands::jump(self, place) {
             Ok(thread) => (thread, None),

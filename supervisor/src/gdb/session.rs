@@ -89,7 +89,15 @@ impl Session<'_> {
 
     fn answer_by_prefix(&mut self, packet: &[u8]) -> Option<Vec<u8>> {
         match packet {
-            [b'G' | b'P' | b'M' | b'X', ..] => return Some(READ_ONLY.into()),
+            [b'P', request @ ..] if self.inferior.accepts_writes() => {
+                return self.inferior.write_register(request).map(|()| b"OK".into());
+            }
+            [b'M', request @ ..] if self.inferior.accepts_writes() => {
+                return self.inferior.write_memory(request).map(|()| b"OK".into());
+            }
+            [b'G' | b'P' | b'M', ..] => return Some(READ_ONLY.into()),
+            // A debugger then uses `M`.
+            [b'X', ..] => return Some(Vec::new()),
             [b'p', register @ ..] => {
                 let values = self.inferior.register_values(self.inferior.selected).ok()?;
                 return Some(hex(values.get(number(register)? as usize)?).into());
@@ -165,6 +173,7 @@ impl Session<'_> {
         }
         let thread = report.thread();
         self.inferior.stop = match report {
+            _ if self.inferior.debugger.is_in_copy() => self.inferior.stop,
             Report::Stop(stop) => stop,
             _ => Stop { thread, reason: StopReason::Step },
         };
@@ -195,6 +204,7 @@ impl Session<'_> {
         if !documents::OBJECTS.iter().any(|known| known.as_bytes() == object) {
             return Some(Vec::new());
         }
+        self.inferior.expects_call |= object == b"siginfo";
         let (offset, length) = split(range, b',');
         let document = documents::read(self.inferior, object, annex)?;
         let rest = document.get(number(offset)? as usize..).unwrap_or_default();
@@ -233,6 +243,9 @@ impl Session<'_> {
 
     fn monitor(&mut self, line: &[u8]) -> Option<Vec<u8>> {
         let line = String::from_utf8(unhex(line)?).ok()?;
+        if line == "end-calls" {
+            return self.inferior.end_calls().ok().map(|()| b"OK".into());
+        }
         let text = commands::run(self.inferior, &line);
         self.say(&text);
         Some(b"OK".into())

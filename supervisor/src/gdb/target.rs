@@ -39,6 +39,8 @@ pub struct Inferior {
     pub selected: ThreadId,
     /// Signals that the debugger would only resume from.
     pub passed_signals: HashSet<Signal>,
+    /// Whether gdb seems about to call a function.
+    pub expects_call: bool,
     /// False between the debugger's `kill` and its `run`.
     pub is_alive: bool,
     /// Whether the debugger names a thread by its process as well.
@@ -60,19 +62,21 @@ impl Inferior {
             stop: Stop { thread, reason: StopReason::Step },
             selected: thread,
             passed_signals: HashSet::new(),
+            expects_call: false,
             is_alive: true,
             multiprocess: false,
         })
     }
 
     /// Leaves the replay where it is, for another debugger.
-    pub fn forget_client(&mut self) {
+    pub fn forget_client(&mut self) -> Result<()> {
         self.remove_all_breakpoints();
         self.open_files.clear();
         self.passed_signals.clear();
         self.stop.reason = StopReason::Step;
         (self.plan, self.is_alive) = (Plan::default(), true);
         (self.multiprocess, self.files.client_is_gdb) = (false, false);
+        self.abandon_calls()
     }
 
     pub fn thread_with(&self, tid: u64) -> Option<ThreadId> {

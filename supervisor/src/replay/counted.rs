@@ -34,7 +34,8 @@ impl Replayer {
         outcome
     }
 
-    fn execute(&mut self, request: Request, search: Option<&mut Search>) -> Result<Outcome> {
+    /// Runs the current thread with no regard to the trace.
+    pub fn execute(&mut self, request: Request, search: Option<&mut Search>) -> Result<Outcome> {
         let (thread, space) = self.current()?;
         thread.registers.rip = space.patches.origin(thread.registers.ip()).0;
         let (host, executor, patches) = space.parts()?;
