@@ -24,6 +24,8 @@ enum Role {
     Runs,
     /// The same, on getting its turn back after `Preempted`. A forward step does not end here.
     Resumes,
+    /// It is about to run `rdtsc`, which is an event: its turn may end once that is done.
+    ReadsClock,
     Preempted,
     GetsSignal,
 }
@@ -81,6 +83,7 @@ impl Session {
                     log.push((Role::Preempted, state.clone()));
                     log.push((Role::Resumes, State { event: next.event, ..state.clone() }));
                 }
+                _ if code == "0f31" => log.push((Role::ReadsClock, state.clone())),
                 _ => log.push((Role::Runs, state.clone())),
             }
         }
@@ -113,7 +116,8 @@ impl Log {
     /// Where a command from entry `from` stops, unless it leaves the log.
     fn expect(&self, from: usize, command: &Command) -> Option<usize> {
         let entries = &self.0;
-        let runs = |at: usize| matches!(entries[at].0, Role::Runs | Role::Resumes);
+        let runs =
+            |at: usize| matches!(entries[at].0, Role::Runs | Role::Resumes | Role::ReadsClock);
         let is_breakpoint = |at| runs(at) && command.breakpoints.contains(&entries[at].1.ip);
         let is_stepped = |at: usize| command.step.as_ref() == Some(&entries[at].1.thread);
         let stores = |at: usize| {
@@ -133,8 +137,13 @@ impl Log {
                 false => is_breakpoint(at) || stores(at),
             })
         } else {
+            // A thread that lost its turn after `rdtsc` already stands at its next entry.
+            let last = (0..=from).rfind(|at| is_stepped(*at));
+            let waits = last.is_some_and(|at| at < from && entries[at].0 == Role::ReadsClock);
+            let stands = (from + 1..entries.len()).find(|at| is_stepped(*at)).filter(|_| waits);
             (from + 1..entries.len()).find(|&at| match entries[at].0 {
                 Role::GetsSignal => true,
+                _ if stands == Some(at) => false,
                 Role::Resumes if is_stepped(at) => false,
                 _ => is_stepped(at) || is_breakpoint(at) || stores(at - 1),
             })

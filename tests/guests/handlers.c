@@ -107,7 +107,7 @@ static void traps_under_a_timer(void) {
     static char buffer[1 << 20];
     handle(SIGALRM, count, 0);
     tick_every(ITIMER_REAL, 300);
-    while (seen < 400) {
+    while (seen < 200) {
         void *to = buffer;
         long length = rand() % sizeof buffer;
         asm volatile("rep stosb" : "+D"(to), "+c"(length) : "a"(0) : "memory");

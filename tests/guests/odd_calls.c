@@ -64,6 +64,7 @@ static void terminal(void) {
     int master = posix_openpt(O_RDWR | O_NOCTTY), waiting;
     CHECK(master >= 0 && grantpt(master) == 0 && unlockpt(master) == 0 && setsid() > 0);
     signal(SIGHUP, SIG_IGN);
+    signal(SIGINT, SIG_DFL);
     int slave = open(ptsname(master), O_RDWR);
     struct termios modes;
     struct winsize size = {24, 100};
