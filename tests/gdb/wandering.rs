@@ -189,7 +189,8 @@ fn wander(options: &[&str], seed: u64) {
     }
     let log = Log::new(entries);
     let count = |wanted| log.0.iter().filter(|(role, _)| *role == wanted).count();
-    assert!(count(Role::Runs) > 1000 && count(Role::Preempted) > 0);
+    let (runs, preemptions) = (count(Role::Runs), count(Role::Preempted));
+    assert!(runs > 1000 && preemptions > 0, "{runs} instructions, {preemptions} preemptions");
     assert_eq!(count(Role::GetsSignal), 4);
 
     let (mut random, mut at) = (fastrand::Rng::with_seed(seed), 0);

@@ -25,7 +25,7 @@ static void on_signal(int signal, siginfo_t *info, void *context) {
 
 static void take_turn(long index, int turn) {
     static char buffer[300];
-    for (int lap = 0; lap < 12; lap++)
+    for (int lap = 0; lap < 30; lap++)
         counters[index] += lap + 1;
     for (int call = 0; call < 4; call++) {
         CHECK(write(ends[1], &call, 1) == 1 && read(ends[0], buffer, 1) == 1);
