@@ -16,6 +16,13 @@ impl Task {
         self.stat_text(3).map_or(true, |state| state == "Z" || state == "X")
     }
 
+    pub fn private_resident_pages(self) -> io::Result<u64> {
+        let statm = self.proc_text("statm")?;
+        let field = |index| statm.split(' ').nth(index)?.parse::<u64>().ok();
+        let (resident, shared) = field(1).zip(field(2)).ok_or(io::ErrorKind::InvalidData)?;
+        Ok(resident.saturating_sub(shared))
+    }
+
     /// Signal masks from `status`, such as `SigCgt`.
     pub fn status_masks<const N: usize>(self, names: [&str; N]) -> io::Result<[u64; N]> {
         let status = self.proc_text("status")?;

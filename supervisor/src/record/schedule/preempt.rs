@@ -15,6 +15,8 @@ use crate::tracee::{Resume, Signal};
 
 /// Waiting this many times the cost of a point before naming one keeps that to a tenth of run time.
 const WAIT_PER_COST: u32 = 9;
+/// What it takes to read and hash a page of another process, on a fast machine.
+const LEAST_NANOSECONDS_PER_PAGE: u64 = 500;
 const HLT: u8 = 0xf4;
 
 impl Recorder {
@@ -94,7 +96,15 @@ impl Recorder {
 impl Thread {
     /// How long to wait for a syscall before naming a point.
     pub fn patience(&self, least: Duration) -> Duration {
-        least + WAIT_PER_COST * self.space.point_cost.get()
+        let cost = match self.space.point_cost.get() {
+            // The first point hashes all memory.
+            Duration::ZERO => {
+                let pages = self.task.private_resident_pages().unwrap_or(0);
+                Duration::from_nanos(pages * LEAST_NANOSECONDS_PER_PAGE)
+            }
+            cost => cost,
+        };
+        least + WAIT_PER_COST * cost
     }
 
     /// A pause is reported ahead of a fault that came first. That fault may be a trap of the
