@@ -32,7 +32,7 @@ use crate::sys::process::{block_signals, set_signal_mask};
 /// checkpoint of a replay keeps one.
 const CHUNK_TARGET: usize = 256 << 10;
 /// How many buffers may wait for the thread. With the one being filled, they are all there are.
-const SPARE_BUFFERS: usize = 5;
+const SPARE_BUFFERS: usize = 2;
 /// A queued copy holds a descriptor.
 const MAX_QUEUED_JOBS: usize = 64;
 /// The fastest level that still models its input: the recorder must keep up with the program.
