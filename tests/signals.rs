@@ -91,6 +91,16 @@ fn a_process_is_killed_at_any_moment() {
 }
 
 #[test]
+fn a_process_is_killed_while_the_recorder_deals_with_it() {
+    Scenario::guest("cut_off").argument("in_a_stop").replays();
+}
+
+#[test]
+fn the_last_output_of_a_killed_thread_is_replayed() {
+    Scenario::guest("cut_off").argument("in_a_write").replays();
+}
+
+#[test]
 fn signals_for_the_recorder_reach_the_program_once() {
     for options in PATHS {
         let sandbox = Sandbox::new();

@@ -23,9 +23,14 @@ impl OutputLock {
         (self.0.load(SeqCst) >> 32) as u32
     }
 
+    #[inline]
+    pub fn is_held_by(&self, thread: &Thread) -> bool {
+        self.0.load(SeqCst) as u32 == thread.index().wrapping_add(1)
+    }
+
     /// Does nothing unless `thread` holds the lock.
     pub fn unlock(&self, thread: &Thread) {
-        if self.0.load(SeqCst) as u32 == thread.index().wrapping_add(1) {
+        if self.is_held_by(thread) {
             self.0.store(u64::from(thread.group()) << 32, SeqCst);
         }
     }

@@ -20,7 +20,7 @@ use super::signal::Relay;
 use super::syscall::Streams;
 use super::{Options, Recorded, Stats};
 use crate::trace::TraceWriter;
-use crate::tracee::{Signal, Stop, Task, is_gone};
+use crate::tracee::{Signal, Stop, Task};
 
 pub struct Recorder {
     pub options: Options,
@@ -61,7 +61,7 @@ pub enum Fate {
 
 impl Recorder {
     pub fn start(command: &[OsString], directory: &Path, options: &Options) -> Result<Self> {
-        let streams = Streams::inherited()?;
+        let streams = Streams::inherited();
         // First, so that a limit on file size is an error and not a fatal signal.
         let (relay, inherited) = Relay::install()?;
         let slots = Slots::new()?;
@@ -214,7 +214,7 @@ impl Recorder {
                 self.backlog.push_back((task, stop));
                 Ok(Fate::Lives)
             }
-            Ok(None) if self.is_being_killed(task) => Ok(Fate::Lives),
+            Ok(None) if self.is_being_killed(task) && !thread.is_held_at_exit() => Ok(Fate::Lives),
             Ok(None) => Err(error.context(format!("cannot record thread {}", task.0))),
             Err(_) if self.backlog.iter().any(|(other, _)| *other == task) => Ok(Fate::Lives),
             Err(_) => Ok(Fate::Gone { status: Signal::SIGKILL.0.into() }),
@@ -227,8 +227,7 @@ impl Recorder {
     }
 
     pub fn is_being_killed(&self, task: Task) -> bool {
-        self.backlog.iter().any(|(other, _)| *other == task)
-            || task.user_word(0).is_err_and(|error| is_gone(&error))
+        self.backlog.iter().any(|(other, _)| *other == task) || task.is_exiting()
     }
 
     pub fn drain_all(&mut self) {

@@ -20,6 +20,7 @@ impl Recorder {
                 self.untracked.remove(&task);
                 Ok(())
             }
+            Stop::Exiting => task.let_die(),
             Stop::GroupStop(_) => task.resume(Resume::Listen),
             Stop::Signal(Signal::SIGSEGV)
                 if emulate_trapped(self.options.cpu(), task).unwrap_or(false) =>

@@ -72,7 +72,7 @@ impl Task {
                 Stop::Signal(signal) => postponed.push(signal),
                 Stop::GroupStop(_) => job_stopped = true,
                 Stop::Exiting => {
-                    self.resume(Resume::Continue)?;
+                    self.let_die()?;
                     return Err(io::Error::from_raw_os_error(ESRCH as i32));
                 }
                 Stop::Dead(_) => return Err(io::Error::from_raw_os_error(ESRCH as i32)),

@@ -6,6 +6,7 @@ use std::{fmt, io};
 
 use linux_raw_sys::elf_uapi::{NT_PRSTATUS, NT_X86_XSTATE};
 use linux_raw_sys::ptrace as kernel;
+use rustix::io::Errno;
 use trace_format::Registers;
 use zerocopy::IntoBytes;
 
@@ -17,10 +18,14 @@ use crate::sys::ptrace::{self, Command, Item};
 const DEBUG_REGISTERS: usize = 848;
 
 static EVERY_SYSCALL_STOPS: AtomicBool = AtomicBool::new(false);
+static EXITS_STOP: AtomicBool = AtomicBool::new(false);
 static STOPS_SEEN: AtomicU64 = AtomicU64::new(0);
 
 /// A thread that this thread traces. `SIGKILL` can end it at any moment, even during a stop, so any
 /// request may fail with an error for which [`is_gone`] holds.
+///
+/// It may also move unseen from the stop that was reported to a [`Stop::Exiting`]. The requests that
+/// would mistake one for the other fail in the same way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Task(pub i32);
 
@@ -37,7 +42,7 @@ pub enum Stop {
     Spawned,
     /// Inside a successful `exec`; the event message is the former tid.
     Exec,
-    /// About to die; the event message is the status.
+    /// About to die.
     Exiting,
     /// Interrupted by the tracer, newly attached, or continued after job control.
     Interrupted,
@@ -95,6 +100,7 @@ impl Task {
             | kernel::PTRACE_O_EXITKILL
             | more_options;
         ptrace::command(Command::Seize, pid, 0, options as usize)?;
+        EXITS_STOP.fetch_or(options & kernel::PTRACE_O_TRACEEXIT != 0, Relaxed);
         Ok(Self(pid))
     }
 
@@ -140,7 +146,13 @@ impl Task {
             Resume::Step => Command::Step,
             Resume::Listen => Command::Listen,
         };
+        self.fail_if_exiting()?;
         ptrace::command(command, self.0, 0, signal.0.into())
+    }
+
+    /// Resumes from a [`Stop::Exiting`].
+    pub fn let_die(self) -> io::Result<()> {
+        ptrace::command(Command::Continue, self.0, 0, 0)
     }
 
     /// Asks for a [`Stop::Interrupted`]. Another stop may come first, or in its place.
@@ -182,13 +194,19 @@ impl Task {
     pub fn signal_info(self) -> io::Result<SignalInfo> {
         let mut info = [0; 128];
         ptrace::get(Item::SignalInfo, self.0, &mut info)?;
-        Ok(SignalInfo(info))
+        let info = SignalInfo(info);
+        let at_exit = info.signal() == Signal::SIGTRAP
+            && info.code() as u32 >> 8 == kernel::PTRACE_EVENT_EXIT;
+        if at_exit { Err(Errno::SRCH.into()) } else { Ok(info) }
     }
 
     /// For a task that was stopped: whether it is now in a [`Stop::Exiting`], or on its way there.
     pub fn is_exiting(self) -> bool {
-        let at_exit = |info: SignalInfo| info.code() as u32 >> 8 == kernel::PTRACE_EVENT_EXIT;
-        self.signal_info().map_or_else(|error| is_gone(&error), at_exit)
+        self.signal_info().is_err_and(|error| is_gone(&error))
+    }
+
+    fn fail_if_exiting(self) -> io::Result<()> {
+        if EXITS_STOP.load(Relaxed) && self.is_exiting() { Err(Errno::SRCH.into()) } else { Ok(()) }
     }
 
     pub fn set_signal_info(self, info: &SignalInfo) -> io::Result<()> {
@@ -205,7 +223,13 @@ impl Task {
     }
 
     pub fn event_message(self) -> io::Result<u64> {
-        self.word(Item::EventMessage)
+        let message = self.word(Item::EventMessage)?;
+        self.fail_if_exiting().map(|()| message)
+    }
+
+    /// In a [`Stop::Exiting`], its `wait` status.
+    pub fn exit_status(self) -> io::Result<i32> {
+        Ok(self.word(Item::EventMessage)? as i32)
     }
 
     pub fn debug_register(self, index: usize) -> io::Result<u64> {

@@ -16,17 +16,23 @@ use crate::record::model::{Next, State, Thread};
 use crate::record::recorder::{Fate, Recorder};
 use crate::record::syscall::{Call, writable_start};
 use crate::sys;
-use crate::tracee::{Resume, Task};
+use crate::tracee::Task;
 
 impl Recorder {
     pub fn on_exiting(&mut self, thread: &mut Thread) -> Result<Fate> {
         self.stats.count_stop("exit");
-        let status = thread.task.event_message()? as i32;
+        thread.exiting = true;
+        let status = thread.task.exit_status()?;
         let state = thread.take_state();
-        let alone = matches!(&state, State::InCall(call) if call.row.handler() == Handler::Exit);
-        let was_running = matches!(state, State::Running)
+        let last_call =
+            if let State::InCall(call) = &state { Some(call.row.handler()) } else { None };
+        let alone = last_call == Some(Handler::Exit);
+        // A call that keeps the baton writes straight to the program's memory.
+        let was_running = matches!(state, State::Running | State::InCall(_))
+            && !matches!(last_call, Some(Handler::Exit | Handler::ExitGroup))
             && !thread.doomed
             && thread.group.baton.holder() == Holder::Firm(thread.slot.index);
+        self.log_last_call(thread, state)?;
         self.unlock_output(thread);
 
         // Does anyone who shares memory with it run on?
@@ -45,7 +51,7 @@ impl Recorder {
             self.with_baton(thread, Next::Die { status, was_running })?;
             return Ok(Fate::Lives);
         }
-        thread.task.resume(Resume::Continue)?;
+        thread.task.let_die()?;
         Ok(Fate::Gone { status })
     }
 
@@ -66,7 +72,7 @@ impl Recorder {
         self.log_parting_writes(thread, &parting_writes(thread.task, thread.clear_child_tid)?);
         thread.state = State::Dying { status };
         self.clock.hurry();
-        Ok(thread.task.resume(Resume::Continue)?)
+        Ok(thread.task.let_die()?)
     }
 
     /// `exec` makes the same writes as an exit does, which other processes may see.
@@ -123,12 +129,17 @@ impl Recorder {
 }
 
 impl Thread {
-    /// A thread that is killed just before it is resumed is resumed from its exit stop, unseen.
+    /// A thread that is killed in the instant of being resumed passes its exit stop unseen.
     pub fn foresee_sudden_death(&mut self) -> io::Result<()> {
         if self.group.size() > 1 && self.space.may_share_memory() {
             self.parting_writes = parting_writes(self.task, Addr::NULL)?;
         }
         Ok(())
+    }
+
+    /// Whether it waits in an exit stop that will not be reported again.
+    pub fn is_held_at_exit(&self) -> bool {
+        self.exiting && self.task.exit_status().is_ok()
     }
 
     pub fn fate_on_death(&self, reported: i32) -> Fate {

@@ -145,6 +145,10 @@ fn run_to_exec(task: Task, name: &OsStr) -> Result<()> {
                 task.resume_with(Resume::Continue, signal)?;
                 continue;
             }
+            Stop::Exiting => {
+                task.let_die()?;
+                continue;
+            }
             _ => {
                 task.resume(Resume::Continue)?;
                 continue;
@@ -165,6 +169,6 @@ fn run_to_exec(task: Task, name: &OsStr) -> Result<()> {
 fn kill(task: Task) {
     let _ = task.send(Signal::SIGKILL);
     while task.wait().is_ok_and(|stop| !matches!(stop, Stop::Dead(_))) {
-        let _ = task.resume(Resume::Continue);
+        let _ = task.let_die();
     }
 }

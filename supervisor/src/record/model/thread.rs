@@ -93,6 +93,8 @@ pub struct Thread {
     pub left_handler: bool,
     /// It was given a fatal signal, and runs no further.
     pub doomed: bool,
+    /// Its exit stop has been reported.
+    pub exiting: bool,
     pub job_stopped: bool,
     /// How long it is to be held up when it is next at rest.
     pub delay: Option<Duration>,
@@ -147,6 +149,7 @@ impl Thread {
             interrupted_call: None,
             left_handler: false,
             doomed: false,
+            exiting: false,
             job_stopped: false,
             delay: None,
             interrupt_sent: false,

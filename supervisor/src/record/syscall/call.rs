@@ -4,6 +4,7 @@ use trace_format::syscalls::{self, Args, Plan, Syscall, Wait};
 use trace_format::{Registers, Span, Stream};
 use zerocopy::FromZeros;
 
+use super::scratch::TaskMemory;
 use crate::record::lifecycle::spawn::CloneRequest;
 use crate::record::mapping::changes::Target;
 use crate::record::signal::Action;
@@ -59,6 +60,14 @@ impl Call {
 
     pub fn argument(&self, position: u8) -> u64 {
         self.args[usize::from(position)]
+    }
+
+    /// The memory that it has written out, given its result.
+    pub fn sent(&self, task: Task, result: i64) -> Vec<Span> {
+        let (mut spans, memory) = (Vec::new(), &mut TaskMemory::new(task));
+        // It fails only if another thread has unmapped the vectors since, and then so has the output.
+        let _ = syscalls::sent(self.row, &self.args, result, memory, &mut |span| spans.push(span));
+        spans
     }
 
     pub fn enter_event(&self) -> trace_format::Event<'static> {

@@ -35,9 +35,9 @@ const LONGEST_WRITE: i64 = 0x7fff_f000;
 
 /// A write that is being finished by further calls.
 pub struct Remainder {
-    call: Box<Call>,
+    pub(super) call: Box<Call>,
     /// The registers with which it would return now.
-    registers: Registers,
+    pub(super) registers: Registers,
 }
 
 impl Thread {

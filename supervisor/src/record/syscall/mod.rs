@@ -5,6 +5,7 @@ mod call;
 mod complete;
 mod descriptors;
 mod disturbed;
+mod last_call;
 mod legacy;
 mod output;
 mod ptrace;

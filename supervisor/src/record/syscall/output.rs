@@ -1,18 +1,14 @@
 //! What the program writes to the recorder's stdout and stderr, which replay repeats.
 
-use std::io;
-use std::os::fd::IntoRawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use rrpage::record::{Arena, Class};
-use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{FileType, fstat, makedev};
-use trace_format::syscalls::{self, FileChange};
+use trace_format::syscalls::{FileChange, Handler};
 use trace_format::{Bytes, Event, Stream, digest_bytes};
 
 use super::Call;
-use super::scratch::TaskMemory;
 use crate::record::mapping::files::{self, FileId};
 use crate::record::model::Thread;
 use crate::record::recorder::Recorder;
@@ -27,7 +23,7 @@ pub struct Streams {
 }
 
 impl Streams {
-    pub fn inherited() -> io::Result<Self> {
+    pub fn inherited() -> Self {
         let mut streams = Self { open: Vec::new(), files: Vec::new() };
         for ((fd, stream), handle) in
             STREAMS.into_iter().zip([rustix::stdio::stdout(), rustix::stdio::stderr()])
@@ -42,14 +38,7 @@ impl Streams {
                     .push((FileId { device: status.st_dev, inode: status.st_ino }, stream));
             }
         }
-        // None of the recorder's files may take a closed stream's number, or warnings would land in it.
-        loop {
-            let filler = eventfd(0, EventfdFlags::CLOEXEC)?;
-            if std::os::fd::AsRawFd::as_raw_fd(&filler) > 2 {
-                return Ok(streams);
-            }
-            let _ = filler.into_raw_fd();
-        }
+        streams
     }
 
     pub fn watch(&self, arena: &Arena) {
@@ -65,6 +54,16 @@ impl Streams {
 
     pub fn stream_of(&self, file: FileId) -> Option<Stream> {
         self.files.iter().find(|(known, _)| *known == file).map(|(_, stream)| *stream)
+    }
+}
+
+impl Thread {
+    pub fn stream_written_by(&self, call: &Call) -> Option<Stream> {
+        let Handler::ChangeFile { fd, .. } = call.row.handler() else { return None };
+        match self.descriptors.class(call.argument(fd) as u32) {
+            Class::Output(stream) => Some(stream),
+            _ => None,
+        }
     }
 }
 
@@ -109,11 +108,7 @@ impl Recorder {
             })?;
             return Ok(());
         }
-        let mut spans = Vec::new();
-        let memory = &mut TaskMemory::new(thread.task);
-        // It fails only if another thread has unmapped the vectors since, and then so has the output.
-        let _ = syscalls::sent(call.row, &call.args, result, memory, &mut |span| spans.push(span));
-        for span in spans {
+        for span in call.sent(thread.task, result) {
             let mut bytes = vec![0; span.length as usize];
             let length = thread.task.read_some(span.start, &mut bytes)?;
             let digest = digest_bytes(&bytes[..length]);

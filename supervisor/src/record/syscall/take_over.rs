@@ -2,9 +2,8 @@
 
 use anyhow::Result;
 use rrpage::layout::ARENA;
-use rrpage::record::{Class, Phase};
+use rrpage::record::Phase;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use trace_format::syscalls::Handler;
 use trace_format::{Addr, Registers};
 
 use super::Call;
@@ -18,9 +17,7 @@ impl Recorder {
     pub fn take_over(&mut self, thread: &mut Thread, live: Registers) -> Result<()> {
         let (slot, ip) = (&thread.slot, live.ip());
         slot.needs_help.store(false, SeqCst);
-        let entering =
-            ip == image::ENTRY || (image::RECORD_ENTRY..image::RECORD_SAVED).contains(&ip);
-        let mut registers = if entering {
+        let mut registers = if is_entering(ip) {
             let switched_stacks = ARENA.contains(Addr(live.rsp));
             let rsp = if switched_stacks { slot.saved.get().rsp } else { live.rsp };
             Registers { rip: live.rcx, rsp, ..live }
@@ -32,13 +29,7 @@ impl Recorder {
         (registers.rcx, registers.r11, registers.orig_rax) =
             (registers.rip, registers.eflags, UNMOVED);
 
-        let (phase, result) = if entering {
-            (Phase::Fresh, 0)
-        } else if (image::RECORD_RETURNED..image::RECORD_STORED).contains(&ip) {
-            (Phase::Returned, live.rax)
-        } else {
-            (slot.progress(&thread.group.log), slot.result.load(Relaxed) as u64)
-        };
+        let (phase, result) = thread.fast_progress(&live);
         let mut call = Call::new(registers.rax as u32, &registers);
         self.wake_holder(&thread.group);
         if phase != Phase::Returned {
@@ -52,12 +43,7 @@ impl Recorder {
             Phase::Entered => self.with_baton(thread, Next::Rewind(Box::new(registers))),
             Phase::Returned => {
                 call.plan = thread.slot.plan.get();
-                if let Handler::ChangeFile { fd, .. } = call.row.handler()
-                    && let Class::Output(stream) =
-                        thread.descriptors.class(call.argument(fd) as u32)
-                {
-                    call.output = Some(stream);
-                }
+                call.output = thread.stream_written_by(&call);
                 if ip == image::RECORD_RETURNED && live.orig_rax as i32 >= 0 {
                     // It is still on its way out of the kernel, which may yet restart the call.
                     registers.orig_rax = live.orig_rax;
@@ -71,4 +57,22 @@ impl Recorder {
             }
         }
     }
+}
+
+impl Thread {
+    /// How far the call of a thread that is stopped in `rrpage` has got, and its result if any.
+    pub(super) fn fast_progress(&self, live: &Registers) -> (Phase, u64) {
+        if is_entering(live.ip()) {
+            (Phase::Fresh, 0)
+        } else if (image::RECORD_RETURNED..image::RECORD_STORED).contains(&live.ip()) {
+            (Phase::Returned, live.rax)
+        } else {
+            (self.slot.progress(&self.group.log), self.slot.result.load(Relaxed) as u64)
+        }
+    }
+}
+
+/// Whether the slot does not have the program's registers yet.
+fn is_entering(ip: Addr) -> bool {
+    ip == image::ENTRY || (image::RECORD_ENTRY..image::RECORD_SAVED).contains(&ip)
 }
