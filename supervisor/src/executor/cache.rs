@@ -42,6 +42,8 @@ pub struct Cache {
     hooks: Hooks,
     probe_routine: Vec<u8>,
     has_x87_code: bool,
+    /// The count of conditional branches, once somebody has asked for one.
+    pub branches: Option<u64>,
     pieces: Vec<scatter::Piece>,
     piece_bytes: Vec<u8>,
 }
@@ -69,7 +71,7 @@ impl Cache {
     }
 
     fn start_afresh(&mut self, task: Task) -> io::Result<()> {
-        *self = Self::default();
+        *self = Self { branches: self.branches, ..Self::default() };
         let protection = PROT_READ | PROT_WRITE | PROT_EXEC;
         let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE;
         let Span { start, length } = layout::ALL;
@@ -79,11 +81,18 @@ impl Cache {
         Ok(())
     }
 
+    pub fn count_branches_from(&mut self, count: u64) {
+        // Blocks that were made before do not count.
+        self.mapped &= self.branches.replace(count).is_some();
+    }
+
     pub fn set_hooks(&mut self, request: &Request) {
         let mut breakpoints = request.breakpoints.addresses.to_vec();
         breakpoints.sort();
         let on_hit = request.breakpoints.on_hit;
-        let new = Hooks { probe: request.probe.map(Probe::site), breakpoints, on_hit };
+        let counts_branches = self.branches.is_some();
+        let new =
+            Hooks { probe: request.probe.map(Probe::site), breakpoints, on_hit, counts_branches };
         let old = std::mem::replace(&mut self.hooks, new.clone());
         for (one, other) in [(&old, &new), (&new, &old)] {
             let kept = |address: &&Addr| {

@@ -9,7 +9,9 @@ use trace_format::{Addr, Span};
 use super::Gpr::{self, Rax, Rbp, Rbx, Rcx, Rdi, Rdx, Rsi, Rsp};
 use super::assembler::*;
 use super::block::{Block, Ip, Mark, Role, State, Trap};
-use super::layout::{COUNTER, LATEST_HIT, MAX_BLOCK_BYTES, MISS, REPETITIONS, TABLE, TARGET};
+use super::layout::{
+    BRANCHES, COUNTER, LATEST_HIT, MAX_BLOCK_BYTES, MISS, REPETITIONS, TABLE, TARGET,
+};
 use super::path::{End, Kind, Path, Step};
 use super::probe::Site;
 use super::{OnHit, verify};
@@ -24,6 +26,7 @@ pub struct Hooks {
     /// In order.
     pub breakpoints: Vec<Addr>,
     pub on_hit: OnHit,
+    pub counts_branches: bool,
 }
 
 /// The hooks that the first instruction goes without.
@@ -128,6 +131,7 @@ impl Emitter<'_> {
                 self.count_repetitions(state);
             }
             self.run_hooks(step.fetched.address(), state, std::mem::take(&mut skip));
+            self.count_branch(step);
             self.step(step, state);
         }
         let done = path.steps.len() as u8;
@@ -163,6 +167,18 @@ impl Emitter<'_> {
                 self.code.store(LATEST_HIT, Rcx);
                 self.code.restore(&[Rcx]);
             }
+        }
+    }
+
+    /// Nothing can stop the thread between this and the branch itself.
+    fn count_branch(&mut self, step: &Step) {
+        let is_conditional = matches!(step.kind, Kind::Conditional | Kind::ShortConditional);
+        if is_conditional && self.hooks.counts_branches {
+            self.code.save(&[Rcx]);
+            self.code.load(Rcx, BRANCHES);
+            self.code.add(Rcx, 1);
+            self.code.store(BRANCHES, Rcx);
+            self.code.restore(&[Rcx]);
         }
     }
 

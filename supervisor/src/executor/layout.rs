@@ -30,6 +30,8 @@ pub struct Variables {
     pub target: u64,
     /// How many more times the probe may fail after its first test.
     pub patience: u64,
+    /// Conditional branches, if they are being counted.
+    pub branches: u64,
     /// The values of registers that translated code has borrowed.
     pub saved: [u64; 16],
 }
@@ -44,6 +46,7 @@ pub const REPETITIONS: Addr = variable(offset_of!(Variables, repetitions));
 pub const LATEST_HIT: Addr = variable(offset_of!(Variables, latest_hit));
 pub const TARGET: Addr = variable(offset_of!(Variables, target));
 pub const PATIENCE: Addr = variable(offset_of!(Variables, patience));
+pub const BRANCHES: Addr = variable(offset_of!(Variables, branches));
 
 pub const fn saved(register: Gpr) -> Addr {
     variable(offset_of!(Variables, saved) + 8 * register as usize)

@@ -27,6 +27,7 @@ use trace_format::{Addr, Span};
 
 pub use self::assembler::Gpr;
 use self::cache::Cache;
+pub use self::layout::BRANCHES;
 pub use self::probe::{Place, Probe, Test};
 use crate::tracee::{Memory, Signal, Task};
 
@@ -108,6 +109,17 @@ impl Executor {
     /// not even one that the task is stopped in, and it drops signals that others send.
     pub fn run(&mut self, task: Task, memory: &Memory, request: Request) -> io::Result<Outcome> {
         run::run(Arc::make_mut(&mut self.cache), task, memory, request)
+    }
+
+    /// From now on, runs add their conditional branches (`jcc`, `loop` and `jrcxz`) to `count`, as
+    /// a CPU's counter does. A probe finds the sum in the word at [`BRANCHES`].
+    pub fn count_branches_from(&mut self, count: u64) {
+        Arc::make_mut(&mut self.cache).count_branches_from(count);
+    }
+
+    /// That sum.
+    pub fn branches(&self) -> u64 {
+        self.cache.branches.unwrap_or(0)
     }
 
     /// To be called when memory is mapped, unmapped or protected, and when memory that is neither

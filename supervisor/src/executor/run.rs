@@ -106,6 +106,7 @@ impl<'a> Run<'a> {
             repetitions: -REPETITIONS_PER_SLICE,
             latest_hit: NO_HIT,
             patience: self.patience,
+            branches: self.cache.branches.unwrap_or(0),
             ..Default::default()
         };
         self.cache.write(VARIABLES, variables.as_bytes());
@@ -121,6 +122,7 @@ impl<'a> Run<'a> {
         }
         self.executed = count_at(variables.counter) + u64::from(state.uncounted);
         self.patience = variables.patience;
+        self.cache.branches = self.cache.branches.and(Some(variables.branches));
         self.registers = state.recover(registers, &variables);
         if self.cache.has_x87_code() {
             x87::fix_instruction_pointer(self.task, |place| {

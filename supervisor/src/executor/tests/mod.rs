@@ -1,5 +1,6 @@
 //! The executor against the CPU: one copy of a program runs from the cache, and another natively.
 
+mod branches;
 mod programs;
 mod random;
 
