@@ -87,11 +87,6 @@ fn syscalls_clobber_nothing() {
 }
 
 #[test]
-fn cpuid_in_generated_code() {
-    Scenario::guest("generated_cpuid").replays();
-}
-
-#[test]
 fn mappings_that_the_recorder_forbids() {
     let sandbox = Sandbox::new();
     sandbox.add_guest("forbidden_mappings", &[]);

@@ -3,10 +3,12 @@
 use std::fs;
 use std::path::Path;
 
+use linux_raw_sys::errno::ENODEV;
+use syscalls::Sysno;
 use trace_format::{Addr, Bytes, Event, Point, XsaveComponent};
 
-use super::{edit, info, replay};
-use crate::harness::{Run, Sandbox, forge};
+use super::{confined, edit, info, refusal_if, replay};
+use crate::harness::{Finished, PATHS, Run, Sandbox, forge};
 
 #[test]
 fn a_level_is_all_that_the_program_sees_and_the_trace_needs() {
@@ -26,6 +28,45 @@ fn a_level_is_all_that_the_program_sees_and_the_trace_needs() {
         let cpu = &info(&sandbox, level)["cpu"];
         assert!(cpu["level"] == level && cpu["needs"].as_array().unwrap().len() == needed, "{cpu}");
     }
+}
+
+fn without_cpuid_faulting(sandbox: &Sandbox, arguments: &[&str]) -> Finished {
+    const ARCH_SET_CPUID: u32 = 0x1012;
+    let refusal = refusal_if(Sysno::arch_prctl, ENODEV, 0, !0, ARCH_SET_CPUID);
+    confined(sandbox, &[refusal], &["backspin"]).args(arguments).run().succeeds()
+}
+
+fn is_bound_to_a_core(sandbox: &Sandbox) -> bool {
+    sandbox.backspin(&["dump"]).run().succeeds().stdout.contains("bound to core")
+}
+
+#[test]
+fn generated_cpuid_is_recorded_with_faulting_and_replays_without() {
+    let sandbox = Sandbox::new();
+    ["confine", "generated_cpuid"].into_iter().for_each(|guest| sandbox.add_guest(guest, &[]));
+    if !sandbox.backspin(&["doctor"]).run().stdout.contains("ok       CPUID faulting") {
+        return eprintln!("skipped: this machine lacks CPUID faulting");
+    }
+    for options in PATHS {
+        let recorded = sandbox.record(options, &["./generated_cpuid"]).succeeds();
+        assert_eq!(recorded.stdout.matches("rdrand 0").count(), 10, "{recorded}");
+        assert!(!is_bound_to_a_core(&sandbox));
+        without_cpuid_faulting(&sandbox, &["replay", "-a"]).prints_the_same_as(&recorded);
+    }
+}
+
+#[test]
+fn generated_cpuid_binds_a_trace_to_a_core_without_faulting() {
+    let sandbox = Sandbox::new();
+    ["confine", "generated_cpuid"].into_iter().for_each(|guest| sandbox.add_guest(guest, &[]));
+    for options in PATHS {
+        let arguments = [&["record"], options, &["./generated_cpuid"]].concat();
+        let recorded = without_cpuid_faulting(&sandbox, &arguments);
+        assert!(is_bound_to_a_core(&sandbox));
+        sandbox.replay().succeeds().prints_the_same_as(&recorded);
+    }
+    let report = without_cpuid_faulting(&sandbox, &["doctor"]);
+    assert!(report.stdout.contains("absent   CPUID faulting"), "{report}");
 }
 
 #[test]

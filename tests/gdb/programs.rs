@@ -1,6 +1,6 @@
-//! gdb on Redis, Go and CPython.
+//! gdb on Redis, Go, CPython and generated code.
 
-use super::debug;
+use super::{debug, recorded};
 use crate::harness::Sandbox;
 
 /// Runs the tutorial's commands. In what it shows them printing, `…` stands for anything.
@@ -27,6 +27,26 @@ fn the_tutorial() {
     let rest = expected.try_fold(&*session.stdout, |rest, it| Some(rest.split_once(it)?.1));
     assert!(rest.is_some(), "{session}");
     debug(&sandbox, &at("(gdb)").collect::<Vec<_>>());
+}
+
+/// Where the CPU trapped a generated `cpuid`, only the executor can replay the way to it.
+#[test]
+fn generated_cpuid() {
+    debug(
+        &recorded("generated_cpuid"),
+        &[
+            &["break visit_cores"],
+            &["continue", "visit_cores"],
+            &["break ask"],
+            &["continue", "ask ()"],
+            &["finish", "Value returned"],
+            &["delete 2"],
+            &["continue", "spinner: rdrand", "visit_cores"],
+            &["print (char *)who", "reader"],
+            &["reverse-continue", "visit_cores"],
+            &["print (char *)who", "spinner"],
+        ],
+    );
 }
 
 #[test]

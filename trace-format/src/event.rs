@@ -142,8 +142,8 @@ pub enum Event<'a> {
     End {
         early: Option<&'a str>,
     },
-    /// The address space may hold generated code, whose `cpuid` does not trap. From here on it ran
-    /// only on this core, whose answers to `cpuid` had this digest.
+    /// The address space may hold generated code, whose `cpuid` the CPU could not trap. From here on
+    /// it ran only on this core, whose answers to `cpuid` had this digest.
     BindToCore {
         core: u32,
         identity: u32,

@@ -40,7 +40,7 @@ pub(super) fn record(arena: &Arena, thread: &Thread) -> bool {
     let call = FastCall { arena, thread, row, args, wait: row.wait(&args), output };
     let recorded = call.enter(Call::new(number, row.arity(), &registers)).map(|kernel_args| {
         let result = call.run(number, kernel_args);
-        if call.complete(result).is_none() {
+        if thread.needs_help.load(Relaxed) || call.complete(result).is_none() {
             thread.needs_help.store(true, SeqCst);
             ring_doorbell();
         }

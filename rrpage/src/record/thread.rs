@@ -57,7 +57,7 @@ pub struct Thread {
     pub declines: AtomicBool,
     /// The calls that the program's own seccomp filters have to judge.
     pub filtered: CallSet,
-    /// It rang the doorbell to have the supervisor finish its call.
+    /// The supervisor is to finish its call, at the doorbell. Either side may ask for that.
     pub needs_help: AtomicBool,
     /// A trap while its signal is blocked unblocks it, and the supervisor must undo that.
     pub signal_mask: AtomicU64,

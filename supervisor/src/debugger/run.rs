@@ -117,12 +117,10 @@ impl Run<'_> {
             self.play(traps, horizon, None, &Planted::default())?;
             return Ok(traps.changed_by(event).map(StopReason::Watchpoint));
         }
+        let needs_executor = self.replayer.needs_executor(event)?;
         let (_, space) = self.replayer.current()?;
         let task = space.host()?.task();
-        let planted = match event {
-            Event::Point(_) => None,
-            _ => Planted::new(&traps.breakpoints, space),
-        };
+        let planted = if needs_executor { None } else { Planted::new(&traps.breakpoints, space) };
         let Some(planted) = planted else { return self.advance_counted(traps, Leg::default()) };
 
         let space = self.replayer.thread()?.space;

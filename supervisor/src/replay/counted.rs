@@ -4,17 +4,33 @@
 
 use anyhow::{Result, bail};
 use rrpage::layout::ENTRY;
-use trace_format::{Bytes, Event, Point, Registers};
+use trace_format::{Addr, Bytes, Event, Instruction, Point, Registers, Span};
 
 use super::Replayer;
 use super::host::KERNEL_SPACE;
 use super::stops::Arrival;
-use crate::executor::{Outcome, Reason, Request};
+use crate::executor::{Executor, Outcome, Reason, Request};
 use crate::points::{self, DirtyTracking, Namer, PageHashes, Search, SearchError};
 
 const SYSCALL_LENGTH: u64 = 2;
 
 impl Replayer {
+    /// Whether a thread that ran natively would run past this event.
+    pub fn needs_executor(&mut self, event: &Event) -> Result<bool> {
+        Ok(matches!(event, Event::Point(_)) || self.untrapped_cpuid(event)?.is_some())
+    }
+
+    /// The address of a `cpuid` that the recording's CPU trapped by itself. This one may be unable
+    /// to, and the thread may have yet to write the instruction, so the executor is shown a trap.
+    fn untrapped_cpuid(&mut self, event: &Event) -> Result<Option<Addr>> {
+        let Event::Instruction { kind: Instruction::Cpuid, address, .. } = *event else {
+            return Ok(None);
+        };
+        let mut first = [0];
+        self.current()?.1.view().memory.peek(address, &mut first);
+        Ok((first != [Instruction::CPUID_TRAP]).then_some(address))
+    }
+
     /// Runs towards the next event, a stop, and leaves passing that to [`Self::arrive`]. The run
     /// ends with [`Reason::Probe`] at `goal`, or at the stop if that is a point.
     pub fn run_counted(&mut self, request: Request, goal: Option<&mut Search>) -> Result<Outcome> {
@@ -36,16 +52,28 @@ impl Replayer {
 
     /// Runs the current thread with no regard to the trace.
     pub fn execute(&mut self, request: Request, search: Option<&mut Search>) -> Result<Outcome> {
+        let cpuid = match self.peek() {
+            Ok(Some(entry)) => self.untrapped_cpuid(&entry.event())?,
+            _ => None,
+        };
         let (thread, space) = self.current()?;
         thread.registers.rip = space.patches.origin(thread.registers.ip()).0;
         let (host, executor, patches) = space.parts()?;
         host.load(thread)?;
-        let overlay = |address, bytes: &mut [u8]| patches.hide_detours(address, bytes);
+        let overlay = |address, bytes: &mut [u8]| {
+            patches.hide_detours(address, bytes);
+            cpuid.inspect(|cpuid| show_trap(*cpuid, address, bytes));
+        };
+        let forget_cpuid = |executor: &mut Executor| {
+            cpuid.inspect(|&start| executor.invalidate(Span { start, length: 1 }));
+        };
+        forget_cpuid(executor);
         let request = Request { overlay: Some(&overlay), ..request };
         let outcome = match search {
             Some(search) => search.run(executor, host.task(), &host.memory, request),
             None => executor.run(host.task(), &host.memory, request).map_err(SearchError::Io),
         };
+        forget_cpuid(executor);
         host.save(thread)?;
         outcome.map_err(|error| match error {
             SearchError::NotFound(found) => {
@@ -111,5 +139,13 @@ impl Replayer {
         })?;
         self.state.page_hashes = PageHashes::default();
         Ok(())
+    }
+}
+
+/// Puts a trap over the `cpuid` at `place`, if it is among the bytes that were read at `start`.
+fn show_trap(place: Addr, start: Addr, bytes: &mut [u8]) {
+    let offset = place.0.wrapping_sub(start.0) as usize;
+    if let Some([first @ 0x0f] | [first @ 0x0f, 0xa2, ..]) = bytes.get_mut(offset..) {
+        *first = Instruction::CPUID_TRAP;
     }
 }

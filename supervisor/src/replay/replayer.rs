@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use trace_format::{Event, ProcessId, Registers, ThreadId};
+use trace_format::{ProcessId, Registers, ThreadId};
 
 use super::channel::Channel;
 use super::host::Host;
@@ -141,7 +141,7 @@ impl Replayer {
         if batch::starts_with(&event) {
             return self.play_batch(observer);
         }
-        if let Event::Point(_) = event {
+        if self.needs_executor(&event)? {
             let outcome = self.run_counted(Request::default(), None)?;
             return self.arrive(outcome.reason).map(|()| Played::Events);
         }

@@ -1,6 +1,14 @@
 //! The CPU's control registers.
 
 use std::arch::x86_64::_xgetbv;
+use std::io;
+
+use syscalls::{Sysno, syscall};
+
+use super::checked;
+
+/// The option of `arch_prctl` that makes a thread's `cpuid` fault (with 0) or work (with 1).
+pub const ARCH_SET_CPUID: u64 = 0x1012;
 
 /// The state components that the kernel has enabled; none on a CPU without `xsave`.
 pub fn xcr0() -> u64 {
@@ -20,4 +28,10 @@ pub fn has_base_instructions() -> bool {
         safe fn getauxval(key: u64) -> u64;
     }
     getauxval(linux_raw_sys::auxvec::AT_HWCAP2.into()) & HWCAP2_FSGSBASE != 0
+}
+
+/// Succeeds if the CPU, the kernel and any sandbox let `cpuid` be made to fault.
+pub fn probe_cpuid_faulting() -> io::Result<()> {
+    // SAFETY: it takes no pointer, and asks for the setting that this thread has.
+    checked(unsafe { syscall!(Sysno::arch_prctl, ARCH_SET_CPUID, 1) }).map(drop)
 }

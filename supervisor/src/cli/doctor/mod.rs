@@ -51,6 +51,8 @@ const CHECKS: &[Check] = &[
         remedy: "replay makes a syscall at each thread switch; use Linux 5.9" },
     Check { name: "close_range", probe: probes::close_range, loss: Loss::Speed,
         remedy: "replay starts slowly under a high `ulimit -n`; lower that, or use Linux 5.9" },
+    Check { name: "CPUID faulting", probe: probes::cpuid_faulting, loss: Loss::Convenience,
+        remedy: "a JVM's trace may replay only on this machine; record on a CPU that has it" },
     Check { name: "a trace home", probe: probes::trace_home, loss: Loss::Convenience,
         remedy: "point XDG_DATA_HOME at a writable directory, or use `record -o DIR`" },
     Check { name: "gdb", probe: probes::gdb, loss: Loss::Convenience,

@@ -112,6 +112,10 @@ pub fn fsgsbase() -> Result<()> {
     Ok(())
 }
 
+pub fn cpuid_faulting() -> Result<()> {
+    Ok(sys::cpu::probe_cpuid_faulting()?)
+}
+
 pub fn close_range() -> Result<()> {
     in_child(|| blank::close_from(u32::MAX))
 }

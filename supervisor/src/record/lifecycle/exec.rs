@@ -91,6 +91,7 @@ impl Recorder {
         thread.process.trap_actions.set(thread.process.trap_actions.get().without_handlers());
         thread.process.dumpable.set(true);
         thread.clear_child_tid = Addr::NULL;
+        thread.cpuid_faults = false;
         thread.former_groups.clear();
         self.leave_baton(thread, &thread.group);
         if let Some(group) = self.new_group() {
@@ -128,7 +129,7 @@ impl Recorder {
         self.journal.log(thread, &Event::Exec(exec));
         self.log_address_space(thread, &mappings, Addr(registers.rsp))?;
         if mappings.iter().any(|it| !it.protection & (PROT_WRITE | PROT_EXEC) == 0) {
-            self.bind_to_core(thread);
+            self.expect_generated_code(thread);
         }
         self.journal.log_all_registers(thread, &registers)?;
         self.catch_refused_calls(thread)

@@ -175,8 +175,8 @@ impl Recorder {
             }
             if !request.has(CLONE_VM) {
                 child.space.inherit(&parent.space)?;
-                if parent.space.bound_core.get().is_some() {
-                    recorder.bind_to_core(child);
+                if parent.space.may_hold_generated_code() {
+                    recorder.expect_generated_code(child);
                 }
                 recorder.log_fork_advice(parent, child)?;
             }
@@ -236,6 +236,7 @@ impl Recorder {
         let mut child =
             Thread::new(self.new_thread_id(), task, slot, process, space, descriptors, group);
         child.affinity = parent.affinity;
+        child.cpuid_faults = parent.cpuid_faults;
         child.policy = parent.policy.clone();
         child.slot.filtered.copy_from(&parent.slot.filtered);
         if request.has(CLONE_CHILD_CLEARTID) {

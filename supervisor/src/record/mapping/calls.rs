@@ -57,7 +57,7 @@ impl Recorder {
             }
             None => {
                 if protection & PROT_EXEC != 0 {
-                    self.bind_to_core(thread);
+                    self.expect_generated_code(thread);
                 }
                 thread.space.remove_views(range);
                 self.journal
@@ -99,7 +99,7 @@ impl Recorder {
         if private && placement.protection & PROT_EXEC != 0 {
             let hazards = object.hazards(link, self.options.cpu())?;
             if !hazards.is_elf || placement.protection & PROT_WRITE != 0 {
-                self.bind_to_core(thread);
+                self.expect_generated_code(thread);
             }
             for (address, bytes) in hazards.patches(placement.range, placement.offset) {
                 self.journal.poke(thread, address, &bytes)?;
@@ -189,7 +189,7 @@ impl Recorder {
         let (maps::Mapping { range, protection, .. }, details) =
             mapping.context("an attached segment is not mapped")?;
         if protection & PROT_EXEC != 0 {
-            self.bind_to_core(thread);
+            self.expect_generated_code(thread);
         }
         let known = self.objects.segments.get(&segment).cloned();
         let object = match known.filter(|object| self.is_in_use(thread, object)) {

@@ -48,7 +48,7 @@ pub struct Space {
     pub namer: RefCell<Namer>,
     /// What naming a point has lately cost here.
     pub point_cost: Cell<Duration>,
-    /// The one core that it may run on, once it may hold generated code.
+    /// The one core that it may run on, if it may hold a `cpuid` that cannot be trapped.
     pub bound_core: Cell<Option<usize>>,
 }
 

@@ -114,6 +114,8 @@ pub struct Thread {
     pub parting_writes: Vec<(Addr, u32)>,
     /// The affinity that the program sees, while the real one is its group's core.
     pub affinity: Option<CpuSet>,
+    /// The CPU traps its every `cpuid`.
+    pub cpuid_faults: bool,
 }
 
 impl Thread {
@@ -161,6 +163,7 @@ impl Thread {
             clear_child_tid: Addr::NULL,
             parting_writes: Vec::new(),
             affinity: None,
+            cpuid_faults: false,
         });
         thread.publish_links();
         thread

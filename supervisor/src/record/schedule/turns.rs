@@ -127,6 +127,7 @@ impl Recorder {
             self.release_baton(thread);
             return self.with_baton(thread, Next::Proceed);
         }
+        thread.make_cpuid_fault_if_needed()?;
         thread.fetch_deferred_signal()?;
         thread.foresee_sudden_death()?;
         self.update_fast_path(thread);
