@@ -79,8 +79,15 @@ fn the_ends_of_the_trace_are_worded_as_rr_words_them() {
     assert!(start.starts_with("T00") && start.contains("replaylog:begin"), "{start}");
     let when: String = b"Completed event: 0\n".iter().map(|byte| format!("{byte:02x}")).collect();
     assert_eq!(client.ask("qRRCmd:when:-1"), when);
-    assert!(client.ask("vRun;").starts_with('T'));
-    assert!(client.ask("vCont;c").starts_with("T00"));
+    assert_eq!(client.ask("qRRCmd:7768656e"), when);
+    client.ask("vCont;s");
+    client.ask("qRRCmd:checkpoint:-1");
+    let registers = client.ask("g");
+    for resume in ["vCont;c", "bc"] {
+        assert!(client.ask("vRun;;6331").starts_with('T'));
+        assert!(client.ask(resume).starts_with("T00"));
+        assert_eq!(client.ask("g"), registers);
+    }
     drop(client);
     server.finish().succeeds();
 }
@@ -122,18 +129,4 @@ fn damage_is_a_stop_and_then_the_status() {
 fn a_gdb_that_never_connects_is_not_waited_for() {
     let session = recorded("stepping").backspin(&["replay", "--", "--version"]).run().succeeds();
     assert!(session.stdout.starts_with("GNU gdb"), "{session}");
-}
-
-#[test]
-fn a_link_named_rr_behaves_as_rr() {
-    let sandbox = Sandbox::new();
-    let run = sandbox.shell(
-        r#"ln -s backspin bin/rr; export _RR_TRACE_DIR="$HOME/traces"
-        rr --version | head -n 1
-        rr record --print-trace-dir=3 true 3>where
-        test "$(cat where)" = "$(realpath traces/latest-trace)"
-        rr gdbinit >script; echo when >>script
-        rr replay -d /usr/bin/gdb -x script -- -batch 2>&1 | tail -n 1"#,
-    );
-    assert_eq!(run.stdout, "rr version 5.9.0\nCompleted event: 0\n");
 }

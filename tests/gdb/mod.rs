@@ -1,5 +1,6 @@
-//! Real gdb on real recordings.
+//! Real debuggers on real recordings.
 
+mod clients;
 mod connecting;
 mod inspecting;
 mod jumping;

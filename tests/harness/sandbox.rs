@@ -96,7 +96,7 @@ impl Sandbox {
     }
 
     /// Another process copies: a child forked while this one had the file open would keep it busy.
-    fn copy_in(&self, file: &Path, name: &str) {
+    pub fn copy_in(&self, file: &Path, name: &str) {
         Command::new("cp").arg(file).arg(self.path(name)).run().succeeds();
         self.give_away(name);
     }

@@ -10,7 +10,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 
-use super::{TraceArgument, complain, home, text};
+use super::{TraceArgument, complain, home, rr, text};
 use crate::sys::query;
 use crate::trace::{self, Trace};
 use crate::tracee::Signal;
@@ -71,18 +71,48 @@ pub struct List {
     /// Reverse the order
     #[arg(short, long)]
     reverse: bool,
+    /// Start with a heading
+    #[arg(short, long)]
+    long_listing: bool,
+}
+
+struct Row {
+    started: u64,
+    name: String,
+    details: String,
 }
 
 impl List {
     pub fn run(self) -> Result<u8> {
-        list(self.sort_by_age != self.reverse)
+        let (mut rows, as_rr) = (rows()?, rr::is_linked());
+        rows.sort_by(|a, b| a.name.cmp(&b.name));
+        if self.sort_by_age || !as_rr {
+            rows.sort_by_key(|row| row.started);
+        }
+        // rr's `-t` puts the oldest first, whatever its help says, and tools count on that.
+        if self.reverse != (self.sort_by_age && !as_rr) {
+            rows.reverse();
+        }
+        if self.long_listing {
+            let details = format!("{:>14} {:>12}  CMD", "WHEN", "SIZE");
+            rows.insert(0, Row { started: 0, name: "NAME".into(), details });
+        }
+        let width = rows.iter().map(|row| row.name.chars().count()).max().unwrap_or(0);
+        let mut listing = String::new();
+        for Row { name, details, .. } in rows {
+            match as_rr && !self.long_listing {
+                true => writeln!(listing, "{name}")?,
+                false => writeln!(listing, "{name:width$}  {details}")?,
+            }
+        }
+        super::print(&listing)
     }
 }
 
-fn list(newest_first: bool) -> Result<u8> {
+fn rows() -> Result<Vec<Row>> {
     let home = home::home()?;
     let entries = match fs::read_dir(&home) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(0),
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
         entries => entries.with_context(|| format!("cannot list {home:?}"))?,
     };
     let latest = home::find_trace(None).ok().and_then(|link| link.canonicalize().ok());
@@ -96,24 +126,16 @@ fn list(newest_first: bool) -> Result<u8> {
                 let age = age(now.saturating_sub(Duration::from_nanos(header.started)));
                 let mark = if latest.as_deref() == Some(trace.path()) { "  (latest)" } else { "" };
                 let command = text::words(header.command.0);
-                (
-                    header.started,
-                    name,
-                    format!("{age:>10} ago {megabytes:>9.1} MB  {command}{mark}"),
-                )
+                let details = format!("{age:>10} ago {megabytes:>9.1} MB  {command}{mark}");
+                Row { started: header.started, name, details }
             }
-            Err(error) if error.is::<trace::Damaged>() => (0, name, "damaged".into()),
+            Err(error) if error.is::<trace::Damaged>() => {
+                Row { started: 0, name, details: "damaged".into() }
+            }
             Err(_) => continue,
         });
     }
-    rows.sort();
-    if newest_first {
-        rows.reverse();
-    }
-    let width = rows.iter().map(|(_, name, _)| name.chars().count()).max().unwrap_or(0);
-    let mut listing = String::new();
-    rows.iter().try_for_each(|(_, name, rest)| writeln!(listing, "{name:width$}  {rest}"))?;
-    super::print(&listing)
+    Ok(rows)
 }
 
 fn age(age: Duration) -> String {

@@ -3,13 +3,14 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
+use clap::builder::Resettable;
 use clap::{Arg, ArgAction, Command};
 
 /// Tools choose their arguments and their dialect of the protocol by this. Delve fails to parse it
 /// if anything follows.
 const VERSION: &str = "version 5.9.0";
 
-fn is_linked() -> bool {
+pub fn is_linked() -> bool {
     env::args_os().next().is_some_and(|name| Path::new(&name).ends_with("rr"))
 }
 
@@ -17,10 +18,27 @@ pub fn adapt(command: Command) -> Command {
     if !is_linked() {
         return command;
     }
-    command.name("rr").version(VERSION).mut_subcommand("replay", |replay| {
-        let help = Arg::new("help").long("help").action(ArgAction::Help).help("Print help");
-        replay.disable_help_flag(true).arg(help).mut_arg("dbghost", |host| host.short('h'))
-    })
+    let record = |record| with_h_for("chaos", record).arg(needless('w', "wait"));
+    let replay = |replay| {
+        with_h_for("dbghost", replay)
+            .arg(needless('u', "cpu-unbound"))
+            .mut_arg("keep_listening", |keep| keep.requires(Resettable::Reset))
+    };
+    command
+        .name("rr")
+        .version(VERSION)
+        .mut_subcommand("record", record)
+        .mut_subcommand("replay", replay)
+}
+
+fn with_h_for(option: &str, command: Command) -> Command {
+    let help = Arg::new("help").long("help").action(ArgAction::Help).help("Print help");
+    command.disable_help_flag(true).arg(help).mut_arg(option, |option| option.short('h'))
+}
+
+/// A flag that asks for what Backspin does anyway.
+fn needless(short: char, long: &'static str) -> Arg {
+    Arg::new(long).short(short).long(long).action(ArgAction::SetTrue).hide(true)
 }
 
 pub fn trace_home() -> Option<PathBuf> {

@@ -1,4 +1,4 @@
-//! gdb's command line, to start it or to show the user.
+//! The command line of gdb or lldb, to start it or to show the user.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -17,65 +17,93 @@ pub const SCRIPT: &str = include_str!("backspin.gdb");
 
 #[derive(clap::Args)]
 pub struct ClientOptions {
-    /// The gdb to start
+    /// The gdb or lldb to start
     #[arg(short, long, value_name = "PROGRAM", default_value = "gdb")]
     debugger: PathBuf,
+    /// Run the debugger's commands in FILE once it is connected
+    #[arg(short = 'x', long, value_name = "FILE")]
+    gdb_x: Vec<OsString>,
+    /// Pass an argument to the debugger
+    #[arg(short = 'o', long = "debugger-option", value_name = "ARG", allow_hyphen_values = true)]
+    pub arguments: Vec<OsString>,
+    /// Have gdb use this interpreter, such as `mi`
+    #[arg(short, long, value_name = "NAME")]
+    interpreter: Option<OsString>,
+    /// Have gdb print file names for Emacs
+    #[arg(long)]
+    fullname: bool,
     /// Have gdb read every library from the trace, even one that is unchanged on this machine
     #[arg(long)]
     serve_files: bool,
 }
 
-/// How to connect gdb to a replay. Nothing from the trace is ever part of a gdb command.
-pub struct Invocation {
-    program: PathBuf,
-    options: Vec<String>,
-    executable: PathBuf,
+impl ClientOptions {
+    fn is_lldb(&self) -> bool {
+        self.debugger.file_name().is_some_and(|name| name.to_string_lossy().contains("lldb"))
+    }
 }
 
-impl Invocation {
+/// How to connect a debugger to a replay. Nothing from the trace is ever part of one of its commands.
+pub struct Invocation<'a> {
+    client: &'a ClientOptions,
+    arguments: Vec<OsString>,
+}
+
+impl<'a> Invocation<'a> {
     pub fn new(
-        client: &ClientOptions,
+        client: &'a ClientOptions,
         inferior: &mut Inferior,
         server: SocketAddr,
     ) -> Result<Self> {
-        // Restarting a large replay can outlast gdb's usual patience of two seconds.
-        let mut options = vec!["-l", "10000"];
-        if !client.serve_files && inferior.files.loader_is_unchanged(&mut inferior.debugger) {
-            options.extend(["-ex", "set sysroot /"]);
+        let mut arguments = Vec::new();
+        let mut add = |option: &str, value: &dyn AsRef<OsStr>| {
+            arguments.extend([option.into(), value.as_ref().to_owned()])
+        };
+        // Both run commands in the order given, so the user's come after the connection is made.
+        if client.is_lldb() {
+            add("-o", &format!("gdb-remote {server}"));
+            client.gdb_x.iter().for_each(|script| add("-s", script));
+        } else {
+            // Restarting a large replay can outlast gdb's usual patience of two seconds.
+            add("-l", &"10000");
+            if !client.serve_files && inferior.files.loader_is_unchanged(&mut inferior.debugger) {
+                add("-ex", &"set sysroot /");
+            }
+            add("-ex", &"set exec-file-mismatch off");
+            add("-ex", &format!("target extended-remote {server}"));
+            client.gdb_x.iter().for_each(|script| add("-x", script));
+            client.interpreter.iter().for_each(|name| add("-i", name));
+            arguments.extend(client.fullname.then(|| "--fullname".into()));
         }
-        let connect = format!("target extended-remote {server}");
-        options.extend(["-ex", "set exec-file-mismatch off", "-ex", &connect]);
-        Ok(Self {
-            program: client.debugger.clone(),
-            options: options.into_iter().map(Into::into).collect(),
-            executable: inferior.files.local_executable(&inferior.debugger)?,
-        })
+        arguments.extend_from_slice(&client.arguments);
+        arguments
+            .push(inferior.files.local_executable(&inferior.debugger, client.is_lldb())?.into());
+        Ok(Self { client, arguments })
     }
 
     /// In the form that rr prints, which other tools parse.
-    pub fn shell_line(&self) -> String {
+    pub fn announcement(&self) -> String {
         let quote = |word: &OsStr| format!("'{}'", word.to_string_lossy().replace('\'', r"'\''"));
-        let words = [self.program.as_os_str()].into_iter().chain(self.arguments());
-        format!("  {}", words.map(quote).collect::<Vec<_>>().join(" "))
-            .replace(char::is_control, "?")
+        let words = self.arguments.iter().map(OsString::as_os_str);
+        let words: Vec<_> =
+            [self.client.debugger.as_os_str()].into_iter().chain(words).map(quote).collect();
+        let name = if self.client.is_lldb() { "lldb" } else { "gdb" };
+        format!("Launch {name} with\n  {}\n", words.join(" ").replace(char::is_control, "?"))
     }
 
-    fn arguments(&self) -> impl Iterator<Item = &OsStr> {
-        self.options.iter().map(OsStr::new).chain([self.executable.as_os_str()])
-    }
-
-    /// gdb runs commands in the order given, so the user's come after the connection is made.
-    pub fn start(&self, user_arguments: &[OsString]) -> Result<Child> {
+    pub fn start(&self) -> Result<Child> {
+        let program = &self.client.debugger;
+        let mut command = Command::new(program);
         // gdb inherits the script's descriptor, so that no temporary directory is needed.
         let mut script = File::from(memfd_create("backspin.gdb", MemfdFlags::empty())?);
-        script.write_all(SCRIPT.as_bytes())?;
-        let mut gdb = Command::new(&self.program);
-        gdb.args(["-q", "-x", &format!("/proc/self/fd/{}", script.as_raw_fd())]);
-        gdb.args(self.arguments()).args(user_arguments).spawn().map_err(|error| {
+        if !self.client.is_lldb() {
+            script.write_all(SCRIPT.as_bytes())?;
+            command.args(["-q", "-x", &format!("/proc/self/fd/{}", script.as_raw_fd())]);
+        }
+        command.args(&self.arguments).spawn().map_err(|error| {
             anyhow!(
-                "cannot start {:?}: {error}; install gdb, name one with -d, or use `replay -s PORT` \
-                 and connect another debugger",
-                self.program
+                "cannot start {program:?}: {error}; install gdb, name one with -d, or use \
+                 `replay -s PORT` and connect another debugger"
             )
         })
     }

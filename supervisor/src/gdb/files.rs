@@ -76,14 +76,15 @@ impl Files {
 
     /// A local file with the executable's contents. The trace's copy survives a rebuild during the
     /// session, but only beside the original can gdb find a separate file of debug info, or the
-    /// script that a distribution installs for the program, such as CPython's.
-    pub fn local_executable(&mut self, debugger: &Debugger) -> Result<PathBuf> {
+    /// script that a distribution installs for the program, such as CPython's. lldb puts the file's
+    /// name in every frame.
+    pub fn local_executable(&mut self, debugger: &Debugger, is_lldb: bool) -> Result<PathBuf> {
         let (object, path) = debugger.executable();
         let stored = self.trace.stored_object(object)?;
         let is_split = links_to_debug_info(&stored.file).unwrap_or(false);
         let script = [&b"/usr/share/gdb/auto-load"[..], &path, b"-gdb.py"].concat();
         let has_script = std::fs::exists(OsStr::from_bytes(&script)).unwrap_or(false);
-        Ok(match (is_split || has_script) && self.is_unchanged(&path, object) {
+        Ok(match (is_lldb || is_split || has_script) && self.is_unchanged(&path, object) {
             true => OsStr::from_bytes(&path).into(),
             false => stored.path,
         })

@@ -22,7 +22,6 @@ mod stops;
 mod stub;
 mod target;
 
-use std::ffi::OsString;
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::process::{Child, ExitStatus};
@@ -53,8 +52,8 @@ pub fn serve(
     let mut inferior = Inferior::new(trace, options)?;
     let listener = Listener::bind(address)?;
     loop {
-        let line = Invocation::new(client, &mut inferior, listener.address()?)?.shell_line();
-        let _ = io::stderr().write_all(format!("Launch gdb with\n{line}\n").as_bytes());
+        let invocation = Invocation::new(client, &mut inferior, listener.address()?)?;
+        let _ = io::stderr().write_all(invocation.announcement().as_bytes());
         let stream = listener.accept()?;
         if !keep_listening {
             drop(listener);
@@ -66,15 +65,10 @@ pub fn serve(
 }
 
 /// Starts gdb, connected to a replay, and returns when gdb does.
-pub fn launch(
-    trace: &Trace,
-    options: &Options,
-    client: &ClientOptions,
-    arguments: &[OsString],
-) -> Result<ExitStatus> {
+pub fn launch(trace: &Trace, options: &Options, client: &ClientOptions) -> Result<ExitStatus> {
     let mut inferior = Inferior::new(trace, options)?;
     let listener = Listener::bind(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0))?;
-    let mut gdb = Invocation::new(client, &mut inferior, listener.address()?)?.start(arguments)?;
+    let mut gdb = Invocation::new(client, &mut inferior, listener.address()?)?.start()?;
     let served = serve_child(inferior, listener, &mut gdb);
     let status = gdb.wait()?;
     served.map(|()| status)

@@ -45,8 +45,8 @@ pub struct Plan {
     pub sole_thread: Option<ThreadId>,
     /// Why `run` did not go where it was told to, until the user has heard.
     pub complaint: Option<anyhow::Error>,
-    /// What the next requests get in place of any motion, if they go this way.
-    owed: VecDeque<(Direction, Report)>,
+    /// What the next requests get in place of any motion, if they go this way; `None` is for either.
+    owed: VecDeque<(Option<Direction>, Report)>,
 }
 
 impl Default for Plan {
@@ -86,7 +86,8 @@ impl Inferior {
         let request = self.plan.request.clone();
         match self.plan.owed.pop_front() {
             Some((direction, report))
-                if direction == request.direction && !request.holds(report.thread()) =>
+                if direction.is_none_or(|it| it == request.direction)
+                    && !request.holds(report.thread()) =>
             {
                 return Ok(report);
             }
@@ -102,7 +103,7 @@ impl Inferior {
                     if request.holds(stop.thread) =>
                 {
                     if let Some(report) = step_over.and_then(|it| self.cut_short(it)) {
-                        self.plan.owed.push_back((request.direction, Report::Stop(stop)));
+                        self.plan.owed.push_back((Some(request.direction), Report::Stop(stop)));
                         return Ok(report);
                     }
                 }
@@ -149,8 +150,8 @@ impl Inferior {
             && (direction, step) != (Direction::Forward, Some(thread))
     }
 
-    /// A debugger resumes a program as soon as it has started it. That gets a stop at once, after
-    /// the news that the program is another, if it is.
+    /// A debugger resumes a program as soon as it has started it, Delve in the direction that it
+    /// last went. That gets a stop at once, after the news that the program is another, if it is.
     pub fn start_at(&mut self, place: &str) -> Result<()> {
         self.abandon_calls()?;
         let program = self.debugger.executable();
@@ -165,9 +166,9 @@ impl Inferior {
         (self.stop, self.selected) = (Stop { thread, reason: StopReason::Step }, thread);
         if self.debugger.executable() != program {
             let exec = Report::Stop(Stop { thread, reason: StopReason::Exec });
-            self.plan.owed.push_back((Direction::Forward, exec));
+            self.plan.owed.push_back((None, exec));
         }
-        self.plan.owed.push_back((Direction::Forward, Report::Halt(thread)));
+        self.plan.owed.push_back((None, Report::Halt(thread)));
         Ok(())
     }
 }

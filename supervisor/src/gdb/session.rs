@@ -251,11 +251,13 @@ impl Session<'_> {
         Some(b"OK".into())
     }
 
-    /// `NAME:TID[:ARGUMENT]…`, with the arguments and the reply in hexadecimal.
+    /// `NAME:TID[:ARGUMENT]…`, with the arguments and the reply in hexadecimal. Older tools put
+    /// the name in hexadecimal too, and give no thread.
     fn rr_command(&mut self, request: &[u8]) -> Option<Vec<u8>> {
-        let (name, rest) = split(request, b':');
-        let mut line = name.to_vec();
-        for argument in rest.split(|byte| *byte == b':').skip(1) {
+        let mut fields = request.split(|byte| *byte == b':');
+        let name = fields.next()?;
+        let (mut line, threads) = unhex(name).map_or((name.to_vec(), 1), |name| (name, 0));
+        for argument in fields.skip(threads) {
             line.push(b' ');
             line.extend(unhex(argument)?);
         }
