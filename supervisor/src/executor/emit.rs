@@ -358,6 +358,8 @@ impl Emitter<'_> {
                 self.indirect(&step, before);
             }
             Cold::Literal(reference, value) => {
+                // The program may have set the flag that checks alignment.
+                self.code.raw(&[INT3; 7][..self.code.here().0.wrapping_neg() as usize % 8]);
                 self.code.bind(reference);
                 self.code.raw(&value.0.to_le_bytes());
             }

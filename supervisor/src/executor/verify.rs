@@ -73,14 +73,16 @@ impl Check {
         code.flags_to_rax();
         for (start, run) in &self.0 {
             code.set(Rcx, start.0);
-            // cmp dword, word or byte [rcx + offset], immediate
-            let (opcode, width): (&[u8], _) = match run.len() {
-                4.. => (&[0x81], 4),
-                2.. => (&[0x66, 0x81], 2),
-                _ => (&[0x80], 1),
-            };
-            for offset in (0..run.len()).step_by(width) {
-                let offset = offset.min(run.len() - width);
+            let mut offset = 0;
+            while offset < run.len() {
+                // cmp dword, word or byte [rcx + offset], immediate
+                // Each is aligned, since the program may have set the flag that checks for that.
+                let (opcode, width): (&[u8], _) =
+                    match ((start.0 + offset as u64) % 4, run.len() - offset) {
+                        (0, 4..) => (&[0x81], 4),
+                        (0 | 2, 2..) => (&[0x66, 0x81], 2),
+                        _ => (&[0x80], 1),
+                    };
                 code.raw(opcode);
                 if offset < 0x80 {
                     code.raw(&[0x79, offset as u8]);
@@ -90,6 +92,7 @@ impl Check {
                 }
                 code.raw(&run[offset..offset + width]);
                 differences.push(code.forward(JNE));
+                offset += width;
             }
         }
         finish(code);

@@ -182,6 +182,29 @@ fn code_that_changes_itself() {
     assert_eq!(reason, Reason::Syscall);
 }
 
+/// HotSpot sets that flag for a moment, to tell a 486 from a 386.
+#[test]
+fn the_program_may_have_its_alignment_checked() {
+    let reason = check(
+        "   push 0x40202
+            popf
+            mov r12d, 3
+            jmp lap
+        .section .jit
+            nop
+        lap:
+            call function
+            lea rax, [rip + function]
+            call rax
+            dec r12d
+            jnz lap
+            mov eax, [rip + data + 1]
+        function: inc rdx
+            ret",
+    );
+    assert_eq!(reason, Reason::Fault(Signal::SIGBUS));
+}
+
 #[test]
 fn invalidation_and_overlays_change_what_runs() {
     let mut guest = Guest::assemble("xor eax, eax; lap: add eax, 1; jmp lap");
