@@ -4,6 +4,7 @@ mod harness;
 
 mod bad_traces;
 mod command_line;
+mod counter;
 mod deployment;
 mod fast_path;
 mod gdb;

@@ -2,6 +2,7 @@
 #![cfg_attr(not(test), no_main)]
 
 mod cli;
+mod counter;
 mod cpu;
 mod debugger;
 mod executor;

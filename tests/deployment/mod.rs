@@ -16,7 +16,7 @@ use syscalls::Sysno;
 use crate::harness::{Finished, Run, Sandbox};
 
 /// An option for `guests/confine.c` that fails a call whatever its arguments.
-fn refusal(call: Sysno, errno: u32) -> String {
+pub fn refusal(call: Sysno, errno: u32) -> String {
     refusal_if(call, errno, 0, 0, 0)
 }
 
@@ -25,13 +25,13 @@ fn refusal_if(call: Sysno, errno: u32, argument: u32, mask: u32, value: u32) -> 
 }
 
 /// The sandbox must have the guest `confine`.
-fn confined(sandbox: &Sandbox, options: &[String], words: &[&str]) -> Command {
+pub fn confined(sandbox: &Sandbox, options: &[String], words: &[&str]) -> Command {
     let mut command = sandbox.command("./confine");
     command.args(options).arg("--").args(words);
     command
 }
 
-fn edit(sandbox: &Sandbox, name: &str, change: impl FnOnce(&mut Vec<u8>)) {
+pub fn edit(sandbox: &Sandbox, name: &str, change: impl FnOnce(&mut Vec<u8>)) {
     let mut bytes = fs::read(sandbox.path(name)).unwrap();
     change(&mut bytes);
     sandbox.write(name, bytes);

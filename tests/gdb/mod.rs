@@ -32,7 +32,7 @@ fn gdb_command(sandbox: &Sandbox, options: &[&str], commands: &[&str]) -> Comman
 
 /// Each step is a command, then what it must print, in order; `!` marks what it must not.
 #[track_caller]
-fn debug(sandbox: &Sandbox, steps: &[&[&str]]) -> Vec<String> {
+pub fn debug(sandbox: &Sandbox, steps: &[&[&str]]) -> Vec<String> {
     debug_with(sandbox, &[], steps)
 }
 

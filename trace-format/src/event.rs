@@ -152,6 +152,9 @@ pub enum Event<'a> {
     Chaos {
         seed: u64,
     },
+    /// The next `Point` is the moment at its address at which the thread has completed this many
+    /// conditional branches (`jcc`, `loop` and `jrcxz`) since its last stop. It needs no hashes.
+    Branches(u64),
 }
 
 impl Event<'_> {
@@ -280,7 +283,8 @@ pub struct Detour<'a> {
     pub origins: Pairs<'a>,
 }
 
-/// A moment between syscalls, named by the state of the thread and its memory.
+/// A moment between syscalls, named by the state of the thread and its memory, or by
+/// [`Event::Branches`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Point<'a> {
     pub registers: Registers,

@@ -49,11 +49,14 @@ global_asm!(
     "    mov rcx, [r11 + {rip}]",
     "    test al, al",
     "    mov rax, [r11 + {result}]",
-    "    jnz 2f",
+    "    jnz rr_record_leaving",
     // Declined: the program's own `syscall` instruction is still there, and traps.
     "    mov rax, [r11 + {rax}]",
     "    sub rcx, 2",
-    "2:  mov rbx, [r11 + {rbx}]",
+    // No conditional branch may follow: `--points=rcb` counts the program's from here.
+    ".globl rr_record_leaving",
+    "rr_record_leaving:",
+    "    mov rbx, [r11 + {rbx}]",
     "    mov rdx, [r11 + {rdx}]",
     "    mov rsi, [r11 + {rsi}]",
     "    mov rdi, [r11 + {rdi}]",

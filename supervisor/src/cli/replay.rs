@@ -27,6 +27,9 @@ pub struct Arguments {
     /// Replay even if this CPU lacks a feature that the program was offered
     #[arg(long)]
     ignore_cpu: bool,
+    /// With -a, reach the points of `record --points=rcb` without this CPU's branch counter
+    #[arg(long, requires = "autopilot")]
+    no_counter: bool,
     #[command(flatten)]
     options: debugger::Options,
     #[command(flatten)]
@@ -51,7 +54,7 @@ impl Arguments {
         }
         self.client.arguments.append(&mut self.gdb_arguments);
         if self.autopilot {
-            replay::run(&trace, self.options.output)?;
+            replay::run(&trace, self.options.output, !self.no_counter)?;
         } else if self.dbgport.is_some() || self.dbghost.is_some() {
             let host = self.dbghost.unwrap_or(Ipv4Addr::LOCALHOST);
             let address = SocketAddrV4::new(host, self.dbgport.unwrap_or(0));

@@ -1,8 +1,9 @@
-//! Names a moment between syscalls by its state, and finds it again.
+//! Names a moment between syscalls by its state or by a count of branches, and finds it again.
 //!
 //! Two moments that agree in all registers and all memory have the same future, so the first that
 //! matches is as good as the one that was meant. `docs/points.md` has the details.
 
+mod by_count;
 mod dirty;
 mod hashes;
 mod name;
@@ -15,6 +16,7 @@ mod tests;
 mod vectors;
 mod witnesses;
 
+pub use by_count::{count_is_unique_at, name_by_count};
 pub use dirty::DirtyTracking;
 pub use hashes::{PageHashes, verify_checksum};
 pub use name::{Namer, checksum};

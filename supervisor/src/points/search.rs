@@ -12,7 +12,9 @@ use trace_format::{Addr, Point};
 
 use super::hashes::PageHashes;
 use super::target::{Mismatch, Target};
-use crate::executor::{Breakpoints, Executor, Outcome, Place, Probe, Reason, Request, Test};
+use crate::executor::{
+    BRANCHES, Breakpoints, Executor, Outcome, Place, Probe, Reason, Request, Test,
+};
 use crate::tracee::{Memory, Task};
 
 /// No CPU completes this many instructions in a nanosecond, so the point is not beyond them.
@@ -35,6 +37,8 @@ const PAGE_TESTS: usize = 4;
 pub struct Search {
     target: Arc<Target>,
     probe: Probe,
+    /// The executor's count of branches at the point, if that names it.
+    branches: Option<u64>,
     /// For each test that has failed at a stop, how often.
     failures: Vec<(Test, u32)>,
     executed: u64,
@@ -60,6 +64,8 @@ pub struct NotFound {
     /// Why the thread could not go on, and where.
     ended: (Reason, Addr),
     nearest: Option<(u64, Mismatch)>,
+    /// For a counted point: the count that names it, and the count that was reached.
+    branches: Option<(u64, u64)>,
 }
 
 impl Search {
@@ -71,12 +77,20 @@ impl Search {
         Self {
             target: Arc::new(target),
             probe: Probe { address, tests, patience: FIRST_PATIENCE, skip_start: false },
+            branches: None,
             failures: Vec::new(),
             executed: 0,
             max_executed: instructions.saturating_add(SPARE_INSTRUCTIONS),
             time_left: time.saturating_add(SPARE_TIME),
             nearest: None,
         }
+    }
+
+    /// Makes it a search for the one moment at the point's address at which the executor has counted
+    /// `branches`. The rest of the state must then match.
+    pub fn by_count(mut self, branches: u64) -> Self {
+        self.probe.tests = vec![Test { place: Place::Word(BRANCHES), value: branches }];
+        Self { branches: Some(branches), ..self }
     }
 
     /// Like [`Executor::run`], where [`Reason::Probe`] means that the thread is at the point. After
@@ -102,7 +116,9 @@ impl Search {
         memory: &Memory,
         request: Request,
     ) -> Result<Outcome, SearchError> {
-        let is_late = || cpu_time(task) > deadline;
+        let branches = self.branches;
+        let is_past = |goal| task.read_value::<u64>(BRANCHES).is_ok_and(|count| count > goal);
+        let is_late = || branches.is_some_and(is_past) || cpu_time(task) > deadline;
         let interrupt = || is_late() || request.interrupt.is_some_and(|interrupt| interrupt());
         let mut total = Outcome { executed: 0, reason: Reason::Budget, latest_hit: None };
         self.probe.skip_start = false;
@@ -126,16 +142,18 @@ impl Search {
             if reason == Reason::Probe {
                 let Some(mismatch) = self.target.compare(task, memory)? else { return Ok(total) };
                 self.learn(mismatch);
-                if !interrupt() {
-                    continue;
+                if self.branches.is_none() {
+                    if !interrupt() {
+                        continue;
+                    }
+                    total.reason = Reason::Interrupted;
                 }
-                total.reason = Reason::Interrupted;
             }
             let is_lost = match total.reason {
-                Reason::Syscall | Reason::Fault(_) => true,
+                Reason::Syscall | Reason::Fault(_) | Reason::Probe => true,
                 Reason::Budget => executed < wanted,
                 Reason::Interrupted => is_late(),
-                Reason::Probe | Reason::Breakpoint | Reason::Watchpoint { .. } => false,
+                Reason::Breakpoint | Reason::Watchpoint { .. } => false,
             };
             if !is_lost {
                 return Ok(total);
@@ -145,6 +163,7 @@ impl Search {
                 executed: self.executed,
                 ended: (total.reason, task.registers()?.ip()),
                 nearest: self.nearest.clone(),
+                branches: self.branches.map(|goal| (goal, executor.branches())),
             })));
         }
     }
@@ -201,12 +220,17 @@ fn cpu_time(task: Task) -> Duration {
 
 impl fmt::Display for NotFound {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { address, executed, ended: (reason, end), nearest } = self;
+        let Self { address, executed, ended: (reason, end), nearest, branches } = self;
         write!(f, "the thread never reached its recorded state at {address}: ")?;
         match reason {
             Reason::Syscall => write!(f, "it came to a syscall at {end}")?,
             Reason::Fault(signal) => write!(f, "it got {signal} at {end}")?,
+            Reason::Probe => write!(f, "it was there in another state")?,
             _ => write!(f, "the search gave up")?,
+        }
+        if let Some((goal, reached)) = branches {
+            write!(f, " after {reached} of {goal} branches")?;
+            return nearest.iter().try_for_each(|(_, mismatch)| write!(f, ", where {mismatch}"));
         }
         write!(f, " after {executed} instructions")?;
         match nearest {

@@ -280,3 +280,18 @@ fn the_kernel_reports_just_the_written_pages() {
         assert_eq!(written(), [touched[1]]);
     }
 }
+
+#[test]
+fn a_count_is_unique_only_on_the_way_to_a_conditional_branch() {
+    let guest = Guest::assemble(
+        "straight: inc rax; jz straight
+        roundabout: call 1f; 1: jmp straight
+        endless: inc qword ptr [rip + data]; jmp endless
+        leaf: inc qword ptr [rip + data]; ret; jz leaf
+        dispatch: jmp rax; jz dispatch
+        trapped: hlt; jz trapped",
+    );
+    let places = ["straight", "roundabout", "endless", "leaf", "dispatch", "trapped"];
+    let unique = places.map(|place| count_is_unique_at(&guest.memory, guest.symbol(place)));
+    assert_eq!(unique, [true, true, false, false, false, false]);
+}

@@ -25,10 +25,12 @@ mod untracked;
 
 use std::ffi::OsString;
 use std::path::Path;
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Result;
 
+use crate::counter::{self, Counter, Unusable};
 use crate::cpu::{Level, Shown};
 use crate::points::DirtyTracking;
 use crate::trace::Settings;
@@ -45,6 +47,11 @@ pub struct Options {
     /// Store hashes of memory at each slow syscall and each signal, for replay to check
     #[arg(long)]
     checksum: bool,
+    /// How to name the moment of a signal or a thread switch that falls between syscalls
+    #[arg(long, value_name = "KIND", default_value = "state")]
+    points: Points,
+    #[arg(skip)]
+    counter: Option<Rc<dyn Counter>>,
     /// How to find the pages that a thread has written [default: the fastest that works]
     #[arg(long, value_name = "METHOD")]
     dirty_pages: Option<DirtyTracking>,
@@ -62,7 +69,21 @@ pub struct Options {
     timeout: Option<Duration>,
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Points {
+    /// By registers and hashes of memory, which works anywhere
+    State,
+    /// By the CPU's count of retired conditional branches, which needs a PMU and no hashing
+    Rcb,
+}
+
 impl Options {
+    /// Finds and tests the branch counter, if these options ask for it.
+    pub fn find_counter(&mut self) -> Result<(), Unusable> {
+        self.counter = (self.points == Points::Rcb).then(counter::find).transpose()?;
+        Ok(())
+    }
+
     /// Gives each run of a hunt a seed of its own.
     pub fn vary_for_attempt(&mut self, number: u64) {
         self.chaos = self.chaos.map(|seed| seed.map(|seed| seed.wrapping_add(number)));

@@ -10,6 +10,7 @@ pub struct Stats {
     /// The stops that the main loop saw. The rest ended code that the supervisor injected.
     causes: BTreeMap<&'static str, u64>,
     pub(super) points: u64,
+    pub(super) counted_points: u64,
     pub(super) trace_bytes: u64,
 }
 
@@ -31,6 +32,7 @@ impl fmt::Display for Stats {
             writeln!(f, "  {cause}: {count}")?;
         }
         writeln!(f, "points named by state: {}", self.points)?;
+        writeln!(f, "points named by count: {}", self.counted_points)?;
         writeln!(f, "recorder's peak resident bytes: {}", peak_resident_bytes().unwrap_or(0))?;
         writeln!(f, "trace bytes: {}", self.trace_bytes)
     }

@@ -35,19 +35,29 @@ impl Replayer {
     /// ends with [`Reason::Probe`] at `goal`, or at the stop if that is a point.
     pub fn run_counted(&mut self, request: Request, goal: Option<&mut Search>) -> Result<Outcome> {
         let entry = self.peek()?;
-        if let Some(Event::Point(mut point)) = entry.as_ref().map(|entry| entry.event())
+        if let Some(Event::Point(point)) = entry.as_ref().map(|entry| entry.event())
             && self.state.search.is_none()
         {
-            point.registers.rip = self.current()?.1.patches.origin(point.registers.ip()).0;
-            let hashes = std::mem::take(&mut self.state.page_hashes);
-            let area = self.relayout.apply(point.extended.0);
-            let point = Point { extended: Bytes(&area), ..point };
-            self.state.search = Some(Search::new(&point, hashes));
+            self.begin_search(point, 0)?;
         }
         let mut own_search = self.state.search.take();
         let outcome = self.execute(request, goal.or(own_search.as_mut()));
         self.state.search = own_search;
         outcome
+    }
+
+    /// For the next event, from `branches_passed` conditional branches after the thread's last stop.
+    pub(super) fn begin_search(&mut self, mut point: Point, branches_passed: u64) -> Result<()> {
+        point.registers.rip = self.current()?.1.patches.origin(point.registers.ip()).0;
+        let hashes = std::mem::take(&mut self.state.page_hashes);
+        let area = self.relayout.apply(point.extended.0);
+        let mut search = Search::new(&Point { extended: Bytes(&area), ..point }, hashes);
+        if let Some(branches) = self.state.branches.take() {
+            self.current()?.1.parts()?.1.count_branches_from(branches_passed);
+            search = search.by_count(branches);
+        }
+        self.state.search = Some(search);
+        Ok(())
     }
 
     /// Runs the current thread with no regard to the trace.

@@ -138,6 +138,7 @@ impl Replayer {
                 ensure!(count <= MAX_PAGE_HASHES, senseless("a point has too many hashes"));
                 self.state.page_hashes.extend(pairs);
             }
+            Event::Branches(count) => self.state.branches = Some(count),
             Event::Checksum => self.verify_checksum()?,
 
             Event::Map { .. }

@@ -2,6 +2,7 @@
 //!
 //! A thread runs only when the next event is one of its stops, so the trace is the schedule.
 
+mod approach;
 mod batch;
 mod binding;
 mod channel;
@@ -25,6 +26,7 @@ mod watchdog;
 
 use anyhow::Result;
 
+use self::approach::LazyCounter;
 pub use self::effects::ranges;
 pub use self::error::Divergence;
 pub use self::fitness::{UnfitCpu, check_cpu, check_layout};
@@ -35,12 +37,16 @@ pub use self::replayer::{Replayer, Snapshot};
 pub use self::space::Space;
 pub use self::threads::{MAX_THREADS, Thread};
 use self::watchdog::Watchdog;
+use crate::counter;
 use crate::progress::Progress;
 use crate::trace::Trace;
 
 /// Replays a whole trace with no debugger.
-pub fn run(trace: &Trace, output_options: OutputOptions) -> Result<()> {
+pub fn run(trace: &Trace, output_options: OutputOptions, may_use_counter: bool) -> Result<()> {
     let mut replayer = Replayer::new(trace)?;
+    if may_use_counter {
+        replayer.counter = LazyCounter::new(|| counter::find().ok());
+    }
     let _pinned = replayer.pin();
     (replayer.echo, replayer.output_options) = (true, output_options);
     replayer.progress = Some(Progress::new("replaying"));

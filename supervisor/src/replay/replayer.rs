@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use trace_format::{ProcessId, Registers, ThreadId};
+use trace_format::{Event, ProcessId, Registers, ThreadId};
 
+use super::approach::LazyCounter;
 use super::channel::Channel;
 use super::host::Host;
 use super::objects::{Contents, Objects};
@@ -36,6 +37,7 @@ pub struct Replayer {
     pub output_options: OutputOptions,
     pub(super) progress: Option<Progress>,
     pub(super) relayout: Relayout,
+    pub(super) counter: LazyCounter,
     pub state: State,
 }
 
@@ -54,6 +56,8 @@ pub struct State {
     pub objects: Objects,
     /// For the next `Point` or `Checksum`.
     pub(super) page_hashes: PageHashes,
+    /// For the next `Point`, if a count names it.
+    pub(super) branches: Option<u64>,
     /// For the next event, once its thread has started towards that point.
     pub(super) search: Option<Search>,
 }
@@ -102,6 +106,7 @@ impl Replayer {
             spaces: BTreeMap::new(),
             objects: Objects::default(),
             page_hashes: PageHashes::default(),
+            branches: None,
             search: None,
         };
         let relayout = Relayout::new(&trace.header().cpu, &this_cpu());
@@ -117,6 +122,7 @@ impl Replayer {
             output_options: OutputOptions::default(),
             progress: None,
             relayout,
+            counter: LazyCounter::new(|| None),
             state,
         })
     }
@@ -140,6 +146,10 @@ impl Replayer {
         effects::check_ranges(&event)?;
         if batch::starts_with(&event) {
             return self.play_batch(observer);
+        }
+        if let (Event::Point(point), None) = (&event, &self.state.search) {
+            let branches_passed = self.approach_point()?;
+            self.begin_search(point.clone(), branches_passed)?;
         }
         if self.needs_executor(&event)? {
             let outcome = self.run_counted(Request::default(), None)?;

@@ -107,7 +107,7 @@ fn trace(code: &[u8], events: &[Event]) -> (Trace, tempfile::TempDir) {
 }
 
 fn replay(code: &[u8], events: &[Event]) -> anyhow::Result<()> {
-    run(&trace(code, events).0, OutputOptions::default())
+    run(&trace(code, events).0, OutputOptions::default(), false)
 }
 
 #[test]

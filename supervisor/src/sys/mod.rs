@@ -7,6 +7,7 @@ pub mod blank;
 pub mod cpu;
 pub mod descriptor;
 pub mod pagemap;
+pub mod perf;
 pub mod process;
 pub mod ptrace;
 pub mod query;

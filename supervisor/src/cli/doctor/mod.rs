@@ -6,6 +6,8 @@ use std::fmt::Write;
 
 use anyhow::Result;
 
+use crate::counter::{self, Unusable};
+
 /// What it means for a probe to fail.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Loss {
@@ -73,6 +75,13 @@ pub fn run() -> Result<u8> {
         };
         writeln!(report, "{verdict}   {name}: {error:#}\n         {remedy}")?;
         can_record &= *loss != Loss::Recording;
+    }
+    let name = "the counter of retired conditional branches, for --points=rcb";
+    match counter::find() {
+        Ok(_) => writeln!(report, "ok       {name}")?,
+        Err(Unusable { cause, remedy }) => {
+            writeln!(report, "absent   {name}: {cause}\n         {remedy}")?
+        }
     }
     writeln!(report, "This host {} record.", if can_record { "can" } else { "cannot" })?;
     super::print(&report)?;

@@ -65,6 +65,7 @@ pub fn describe(event: &Event) -> String {
             format!("fault {} at {}", Signal(*signal), registers.ip())
         }
         Event::PageHashes(hashes) => format!("hashes of {} pages", hashes.iter().len()),
+        Event::Branches(count) => format!("{count} conditional branches"),
         Event::Point(point) => format!("interrupted at {}", point.registers.ip()),
         Event::Checksum => "checksum".into(),
         Event::Signal { signal, fatal, .. } => {

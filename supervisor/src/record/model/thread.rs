@@ -13,6 +13,7 @@ use trace_format::{Addr, ProcessId, Registers, ThreadId};
 
 use super::{Group, Slot, Space};
 use crate::record::mapping::objects::Object;
+use crate::record::schedule::Branches;
 use crate::record::seccomp::Policy;
 use crate::record::signal::{Deferred, TrapActions};
 use crate::record::syscall::{Attached, Call, Remainder};
@@ -85,6 +86,7 @@ pub struct Thread {
     /// The signal of the delivery stop that it is held in.
     pub arrived: Option<SignalInfo>,
     pub deferred: Deferred,
+    pub branches: Branches,
     /// The kernel will restart its last call unless a handler runs first.
     pub restarting: bool,
     /// That call, for `restart_syscall`.
@@ -147,6 +149,7 @@ impl Thread {
             state: State::Running,
             arrived: None,
             deferred: Deferred::default(),
+            branches: Branches::default(),
             restarting: false,
             interrupted_call: None,
             left_handler: false,

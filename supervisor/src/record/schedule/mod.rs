@@ -1,6 +1,7 @@
 //! Who runs when.
 
 mod affinity;
+mod branches;
 mod clock;
 mod generated_code;
 mod groups;
@@ -9,4 +10,5 @@ mod spinning;
 mod time_limit;
 mod turns;
 
+pub use branches::Branches;
 pub use clock::Clock;

@@ -9,6 +9,7 @@ use iced_x86::{Decoder, DecoderOptions};
 use rrpage::layout::IMAGE;
 use trace_format::{Addr, Event, Registers};
 
+use crate::points::name_by_count;
 use crate::record::model::{Next, State, Thread};
 use crate::record::recorder::Recorder;
 use crate::tracee::{Resume, Signal};
@@ -18,6 +19,7 @@ const WAIT_PER_COST: u32 = 9;
 /// What it takes to read and hash a page of another process, on a fast machine.
 const LEAST_NANOSECONDS_PER_PAGE: u64 = 500;
 const HLT: u8 = 0xf4;
+const SYSCALL: [u8; 2] = [0x0f, 0x05];
 
 impl Recorder {
     pub fn on_pause(&mut self, thread: &mut Thread, job_stopped: bool) -> Result<()> {
@@ -68,7 +70,9 @@ impl Recorder {
         if must_yield {
             baton.overdue.store(true, Relaxed);
         }
-        if signal_due || must_yield || thread.suspended || self.timed_out.is_some() {
+        let is_urgent = thread.suspended || self.timed_out.is_some();
+        let is_due = signal_due || must_yield;
+        if is_urgent || (is_due && (job_stopped || !thread.postpones_point(registers.ip()))) {
             return self.name_point(thread, registers);
         }
         Ok(thread.carry_on()?)
@@ -77,16 +81,23 @@ impl Recorder {
     /// Brings a thread to rest between syscalls, here or very soon after.
     pub fn name_point(&mut self, thread: &mut Thread, registers: Registers) -> Result<()> {
         let in_stub = thread.space.layout.borrow().sites.is_stub(registers.ip());
-        if in_stub || thread.trap_after_string_instruction(registers.ip()) {
+        // `rrpage` may have just declined this call, leaving registers that replay never has.
+        let at_syscall = thread.task.read_value(registers.ip()).ok() == Some(SYSCALL);
+        if in_stub || at_syscall || thread.trap_after_string_instruction(registers.ip()) {
             // Even under job control: these few instructions are the way to a place to stop.
             return Ok(thread.task.resume(Resume::Continue)?);
         }
         let (started, quiet) = (Instant::now(), thread.group.quiet_for().as_nanos() as u64);
-        let space = thread.space.clone();
+        let (space, branches) = (thread.space.clone(), self.branches_to(thread, registers.ip()));
         let mut log = |event: &Event| self.journal.log(thread, event);
-        space.namer.borrow_mut().name(thread.task, &space.memory, quiet, &mut log)?;
+        if let Some(branches) = branches {
+            name_by_count(thread.task, branches, quiet, &mut log)?;
+            self.stats.counted_points += 1;
+        } else {
+            space.namer.borrow_mut().name(thread.task, &space.memory, quiet, &mut log)?;
+            self.stats.points += 1;
+        }
         space.point_cost.set(started.elapsed());
-        self.stats.points += 1;
         thread.left_handler = false;
         thread.rest_with(&thread.task.registers()?.normalized())?;
         self.proceed(thread)
@@ -98,7 +109,7 @@ impl Thread {
     pub fn patience(&self, least: Duration) -> Duration {
         let cost = match self.space.point_cost.get() {
             // The first point hashes all memory.
-            Duration::ZERO => {
+            Duration::ZERO if !self.branches.are_counted() => {
                 let pages = self.task.private_resident_pages().unwrap_or(0);
                 Duration::from_nanos(pages * LEAST_NANOSECONDS_PER_PAGE)
             }

@@ -100,6 +100,7 @@ impl Recorder {
 
     /// Lets a thread that is at rest, and has the baton, do whatever comes next for it.
     pub fn proceed(&mut self, thread: &mut Thread) -> Result<()> {
+        self.count_branches_afresh(thread);
         if let Some(object) = thread.must_join.take()
             && self.join_mappers(thread, &object)
         {
