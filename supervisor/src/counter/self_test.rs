@@ -9,7 +9,7 @@ use trace_format::{Addr, PAGE_SIZE, Registers, Span};
 use super::{ALARM, Counter, Unusable};
 use crate::sys::perf::Event;
 use crate::sys::{blank, process};
-use crate::tracee::{Resume, Signal, Stop, Task};
+use crate::tracee::{Child, Resume, Signal, Stop, Task};
 
 /// The loop stores here before each conditional branch, for the software counter's sake.
 pub const TALLY: Addr = RESERVED.end();
@@ -33,7 +33,7 @@ fn code() -> Vec<u8> {
 }
 
 pub fn run(counter: &dyn Counter) -> Result<(), Unusable> {
-    let (child, skid) = (Child::at_loop()?, counter.max_skid());
+    let (child, skid) = (child_with_loop()?, counter.max_skid());
     let (task, laps, alarm) = (child.0, skid, skid / 2);
     task.set_registers(
         &Registers { rip: IMAGE.start.0, rbx: laps, ..task.registers()? }.normalized(),
@@ -66,41 +66,27 @@ pub fn run(counter: &dyn Counter) -> Result<(), Unusable> {
     })
 }
 
-struct Child(Task);
-
-impl Child {
-    /// Stopped, with the loop in its memory.
-    fn at_loop() -> io::Result<Self> {
-        let (code, (ready, announce), parent) = (code(), rustix::pipe::pipe()?, own::getpid());
-        let child = Self(Task(process::fork(|| {
-            let prepare = || {
-                set_parent_process_death_signal(Some(own::Signal::KILL))?;
-                process::set_signal_mask(!(Signal::FAULTS | ALARM.bit()))?;
-                blank::map_code(IMAGE, &code)?;
-                blank::map_data(Span { start: TALLY, length: PAGE_SIZE })?;
-                rustix::io::write(&announce, &[0])?;
-                io::Result::Ok(())
-            };
-            if prepare().is_ok() && own::getppid() == Some(parent) {
-                rustix::event::pause();
-            }
-            1
-        })?));
-        drop(announce);
-        rustix::io::read(&ready, &mut [0])?;
-        let task = Task::seize(child.0.0, 0)?;
-        task.interrupt()?;
-        task.wait()?;
-        Ok(child)
-    }
-}
-
-impl Drop for Child {
-    fn drop(&mut self) {
-        // The id of a child that has been reaped may be in use again.
-        if !matches!(self.0.poll(), Err(_) | Ok(Some(Stop::Dead(_)))) {
-            let _ = self.0.send(Signal::SIGKILL);
-            while !matches!(self.0.wait(), Ok(Stop::Dead(_)) | Err(_)) {}
+/// Stopped, with the loop in its memory.
+fn child_with_loop() -> io::Result<Child> {
+    let (code, (ready, announce), parent) = (code(), rustix::pipe::pipe()?, own::getpid());
+    let child = Child(Task(process::fork(|| {
+        let prepare = || {
+            set_parent_process_death_signal(Some(own::Signal::KILL))?;
+            process::set_signal_mask(!(Signal::FAULTS | ALARM.bit()))?;
+            blank::map_code(IMAGE, &code)?;
+            blank::map_data(Span { start: TALLY, length: PAGE_SIZE })?;
+            rustix::io::write(&announce, &[0])?;
+            io::Result::Ok(())
+        };
+        if prepare().is_ok() && own::getppid() == Some(parent) {
+            rustix::event::pause();
         }
-    }
+        1
+    })?));
+    drop(announce);
+    rustix::io::read(&ready, &mut [0])?;
+    let task = Task::seize(child.0.0, 0)?;
+    task.interrupt()?;
+    task.wait()?;
+    Ok(child)
 }

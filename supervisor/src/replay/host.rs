@@ -15,7 +15,7 @@ use trace_format::Addr;
 use super::channel::Channel;
 use super::threads::Thread;
 use crate::sys::{blank, process};
-use crate::tracee::{Memory, Resume, Signal, Stop, Task, image, maps};
+use crate::tracee::{Child, Memory, Resume, Signal, Stop, Task, image, maps};
 
 const _: () = assert!(SOCKET == 0, "the blank task keeps its socket as stdin");
 
@@ -26,19 +26,6 @@ pub const KERNEL_SPACE: Addr = Addr(1 << 63);
 pub struct Host {
     child: Child,
     pub memory: Memory,
-}
-
-struct Child(Task);
-
-impl Drop for Child {
-    fn drop(&mut self) {
-        // A task that has been reaped already must not be signalled: its id may be in use again.
-        if matches!(self.0.poll(), Err(_) | Ok(Some(Stop::Dead(_)))) {
-            return;
-        }
-        let _ = self.0.send(Signal::SIGKILL);
-        while !matches!(self.0.wait(), Ok(Stop::Dead(_)) | Err(_)) {}
-    }
 }
 
 /// A container's filter outranks replay's own, so a call that it refuses would make no stop. Syscall

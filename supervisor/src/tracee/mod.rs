@@ -1,5 +1,6 @@
 //! A traced thread and its memory, as both the recorder and the replayer see them.
 
+mod child;
 mod extended;
 pub mod image;
 mod inject;
@@ -9,6 +10,7 @@ mod procfs;
 mod signal;
 mod task;
 
+pub use child::Child;
 pub use extended::ExtendedState;
 pub use memory::Memory;
 pub use signal::{Signal, SignalInfo};
