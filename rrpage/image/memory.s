@@ -7,14 +7,18 @@ memcpy:
     mov rax, rdi
     cmp rdx, 128
     ja 4f
-2:  cmp rdx, 8
+    cmp rdx, 8
     jb 3f
-    mov rcx, [rsi]
+    mov r8, [rsi + rdx - 8]
+    lea r9, [rdi + rdx - 8]
+2:  mov rcx, [rsi]
     mov [rdi], rcx
     add rsi, 8
     add rdi, 8
-    sub rdx, 8
-    jmp 2b
+    cmp rdi, r9
+    jb 2b
+    mov [r9], r8
+    ret
 3:  test rdx, rdx
     jz 5f
     movzx ecx, byte ptr [rsi]

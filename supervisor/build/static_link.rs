@@ -15,6 +15,9 @@ pub fn configure(out: &Path) -> Result<()> {
     }
     fs::write(folder.join("libm.so"), "INPUT(-l:libm.a)")?;
     println!("cargo::rustc-link-arg-bins=-L{}", folder.display());
-    println!("cargo::rustc-link-arg-bins=-static-pie");
+    // A fixed address spares the file its relocations, and each start the work on them.
+    for option in ["-static", "-no-pie"] {
+        println!("cargo::rustc-link-arg-bins={option}");
+    }
     Ok(())
 }

@@ -104,8 +104,15 @@ impl<T: FromBytes> Handed<T> {
 
     #[inline]
     pub fn set(&self, value: T) {
-        // SAFETY: the two sides take turns, and no reference to the contents is ever handed out.
+        // SAFETY: the two sides take turns, and neither holds a reference beyond its own.
         unsafe { self.0.get().write(value) }
+    }
+
+    /// Spares the fast path a copy. `work` must not reach these contents in any other way.
+    #[inline(always)]
+    pub(super) fn lend<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
+        // SAFETY: the supervisor changes them only in a transaction that it then abandons.
+        work(unsafe { &mut *self.0.get() })
     }
 
     pub fn address(&self) -> trace_format::Addr {

@@ -4,7 +4,7 @@
 //! waits for more than one turn of each other thread. Whoever does that must then wake the new
 //! holder. The supervisor makes the same moves on behalf of stopped threads.
 
-use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
 use super::Arena;
@@ -117,7 +117,7 @@ impl Baton {
     /// For the firm holder.
     #[inline]
     pub fn make_revocable(&self, thread: u32) {
-        self.holder.store(Holder::Revocable(thread).encode(), SeqCst);
+        self.holder.store(Holder::Revocable(thread).encode(), Release);
     }
 
     /// For the firm holder. Returns the new holder, if there was a waiter.

@@ -4,11 +4,8 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use linux_raw_sys::errno::{EFAULT, ENOMEM};
 use linux_raw_sys::general::{POLLIN, POLLOUT, SIG_BLOCK, SIG_SETMASK, SIG_UNBLOCK};
-use trace_format::syscalls::{self, Args, Handler, Memory, Syscall, Wait};
-use trace_format::{
-    Addr, Bytes, Call, Event, MAX_PAYLOAD, Span, Stream, digest_bytes, digest_words,
-};
-use zerocopy::FromZeros;
+use trace_format::syscalls::{self, Args, Handler, Memory, Plan, Syscall, Wait};
+use trace_format::{Addr, Call, Event, MAX_PAYLOAD, Span, Stream, digest_bytes, digest_words};
 
 use super::admit::{Admitted, admit};
 use super::entry::{ProgramMemory, kernel};
@@ -26,8 +23,7 @@ pub(super) fn record(arena: &Arena, thread: &Thread) -> bool {
     if thread.declines.load(Relaxed) {
         return false;
     }
-    let registers = thread.saved.get();
-    let (number, args) = (registers.rax as u32, registers.syscall_args());
+    let (number, args) = thread.saved.lend(|saved| (saved.rax as u32, saved.syscall_args()));
     let row = syscalls::describe(number, &args);
     if thread.filtered.contains(number) || row.is_guess() {
         return false;
@@ -38,7 +34,8 @@ pub(super) fn record(arena: &Arena, thread: &Thread) -> bool {
         Some(Admitted::Output(stream)) => Some(stream),
     };
     let call = FastCall { arena, thread, row, args, wait: row.wait(&args), output };
-    let recorded = call.enter(Call::new(number, row.arity(), &registers)).map(|kernel_args| {
+    let made = thread.saved.lend(|saved| Call::new(number, row.arity(), saved));
+    let recorded = call.enter(&made).map(|kernel_args| {
         let result = call.run(number, kernel_args);
         if thread.needs_help.load(Relaxed) || call.complete(result).is_none() {
             thread.needs_help.store(true, SeqCst);
@@ -69,15 +66,15 @@ impl FastCall<'_> {
 
     /// Logs `Enter`, and returns the arguments for the kernel.
     #[inline]
-    fn enter(&self, call: Call) -> Option<Args> {
+    fn enter(&self, call: &Call) -> Option<Args> {
         let (thread, group) = (self.thread, self.group());
         let others_may_run = self.wait != Wait::Never && group.members.load(Relaxed) > 1;
         let scratch = others_may_run.then(|| thread.scratch());
-        let mut plan = FromZeros::new_zeroed();
-        let mut kernel_args =
-            syscalls::prepare(self.row, &self.args, scratch, &mut ProgramMemory, &mut plan).ok()?;
-        thread.plan.set(plan);
-        if self.row.handler() == Handler::Madvise {
+        let prepare = |plan: &mut Plan| {
+            syscalls::prepare(self.row, &self.args, scratch, &mut ProgramMemory, plan)
+        };
+        let mut kernel_args = thread.plan.lend(prepare).ok()?;
+        if matches!(self.row.handler(), Handler::Madvise) {
             kernel_args[2] = kernel_advice(kernel_args[2]);
         }
 
@@ -86,7 +83,7 @@ impl FastCall<'_> {
         }
 
         let mut draft = self.draft(&group.log);
-        draft.push(&Event::Enter(call));
+        draft.push_enter(call);
         thread.commit(&group.log, draft.head()?, Phase::Entered);
         Some(kernel_args)
     }
@@ -94,7 +91,8 @@ impl FastCall<'_> {
     /// Makes the call, and returns with the baton held.
     #[inline]
     fn run(&self, number: u32, kernel_args: Args) -> i64 {
-        let (thread, baton) = (self.thread, &self.group().baton);
+        let (thread, group) = (self.thread, self.group());
+        let baton = &group.baton;
         if self.wait == Wait::Never {
             if baton.overdue.load(Relaxed) {
                 self.release();
@@ -107,13 +105,15 @@ impl FastCall<'_> {
         // With nobody waiting, a free baton spares a thread that wakes up any wait at all. A writer
         // of output keeps it, since that thread would only queue for the output lock.
         let wanted = baton.has_waiters() || self.output.is_some();
-        if wanted && !baton.overdue.load(Relaxed) && !self.would_wait() {
+        // Keeping it is also the cheaper move, and costs a newcomer to the group only one short wait.
+        let is_alone = group.members.load(Relaxed) == 1;
+        if is_alone || (wanted && !baton.overdue.load(Relaxed) && !self.would_wait()) {
             baton.make_revocable(thread.index());
         } else {
             self.release();
         }
         let result = kernel::program_call(thread, number, kernel_args);
-        if self.row.handler() == Handler::Wake && result > 0 && self.feels_like_yielding() {
+        if matches!(self.row.handler(), Handler::Wake) && result > 0 && self.feels_like_yielding() {
             if self.group().baton.try_take(thread.index()) {
                 self.release();
             }
@@ -133,7 +133,7 @@ impl FastCall<'_> {
         let mask = self.mask_afterwards();
         self.doubt_closed_descriptor();
         let result = kernel::program_call(thread, number, kernel_args);
-        if self.row.handler() == Handler::Brk {
+        if matches!(self.row.handler(), Handler::Brk) {
             space.program_break.store(result as u64, Relaxed);
         }
         if let (Some(mask), 0) = (mask, result) {
@@ -162,13 +162,14 @@ impl FastCall<'_> {
         let mut written = |span: Span| {
             let mut address = span.start;
             for bytes in ProgramMemory::bytes(span).chunks(MAX_PAYLOAD) {
-                draft.push(&Event::Write { address, bytes: Bytes(bytes) });
+                draft.push_write(address, bytes);
                 address = address + bytes.len() as u64;
             }
         };
-        let plan = thread.plan.get();
-        syscalls::finish(self.row, &self.args, &plan, result, &mut ProgramMemory, &mut written)
-            .ok()?;
+        let finish = |plan: &mut Plan| {
+            syscalls::finish(self.row, &self.args, plan, result, &mut ProgramMemory, &mut written)
+        };
+        thread.plan.lend(finish).ok()?;
         if let Some(stream) = self.output {
             let mut sent = |span: Span| {
                 let digest = digest_bytes(ProgramMemory::bytes(span));
@@ -185,7 +186,7 @@ impl FastCall<'_> {
         if let Some(change) = memory_change(self.row.handler(), &self.args, result, break_before) {
             draft.push(&change);
         }
-        draft.push(&Event::Return(result));
+        draft.push_return(result);
         thread.commit(log, draft.head()?, Phase::Done);
         thread.fast_calls.store(thread.fast_calls.load(Relaxed).wrapping_add(1), Relaxed);
         Some(())
@@ -231,7 +232,7 @@ impl FastCall<'_> {
 
     #[inline]
     fn mask_afterwards(&self) -> Option<u64> {
-        if self.row.handler() != Handler::Sigprocmask || self.args[1] == 0 {
+        if !matches!(self.row.handler(), Handler::Sigprocmask) || self.args[1] == 0 {
             return None;
         }
         let mut set = [0; 8];
@@ -258,18 +259,25 @@ impl FastCall<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn acquire(&self) {
-        let (thread, index) = (self.thread, self.thread.index());
-        while !self.group().baton.try_take(index) {
+        if !self.group().baton.try_take(self.thread.index()) {
+            Self::await_baton(self.arena, self.thread);
+        }
+        self.arena.space_of(self.thread).set_running(self.thread);
+    }
+
+    #[cold]
+    fn await_baton(arena: &Arena, thread: &Thread) {
+        let index = thread.index();
+        while !arena.group_of(thread).baton.try_take(index) {
             let wakeups = thread.wakeups.load(SeqCst);
-            let baton = &self.group().baton;
+            let baton = &arena.group_of(thread).baton;
             baton.start_waiting(index);
             if baton.try_take(index) {
                 break;
             }
             kernel::sleep(&thread.wakeups, wakeups);
         }
-        self.arena.space_of(thread).set_running(thread);
     }
 }

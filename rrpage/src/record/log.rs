@@ -6,7 +6,9 @@ use core::slice;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Release};
 
-use trace_format::{Event, ThreadId};
+use trace_format::{Addr, Call, Event, ThreadId};
+
+use super::encode::{self, Encoder};
 
 /// One stop to drain it per 50,000 small calls or so.
 const CAPACITY: usize = (2 << 20) - (12 << 10);
@@ -79,12 +81,41 @@ pub(super) struct Draft<'a> {
 impl Draft<'_> {
     #[inline(always)]
     pub fn push(&mut self, event: &Event) {
-        self.length = self.length.and_then(|length| {
-            let start = self.log.bytes.get().cast::<u8>().wrapping_add(length);
-            // SAFETY: this is the buffer's unpublished rest, which only the baton's holder touches.
-            let rest = unsafe { slice::from_raw_parts_mut(start, CAPACITY - length) };
-            Some(length + postcard::to_slice(event, rest).ok()?.len())
+        #[inline(never)]
+        fn encode(event: &Event, rest: &mut [u8]) -> Option<usize> {
+            Some(postcard::to_slice(event, rest).ok()?.len())
+        }
+        self.fill(|rest| encode(event, rest));
+    }
+
+    #[inline(always)]
+    pub fn push_enter(&mut self, call: &Call) {
+        self.fill(|rest| Some(Encoder::new(rest.first_chunk_mut()?).enter(call)));
+    }
+
+    #[inline(always)]
+    pub fn push_return(&mut self, result: i64) {
+        self.fill(|rest| Some(Encoder::new(rest.first_chunk_mut()?).result(result)));
+    }
+
+    #[inline(always)]
+    pub fn push_write(&mut self, address: Addr, bytes: &[u8]) {
+        self.fill(|rest| {
+            let room = rest.first_chunk_mut::<{ encode::ROOM }>()?;
+            let start = Encoder::new(room).start_of_write(address, bytes.len());
+            rest.get_mut(start..start + bytes.len())?.copy_from_slice(bytes);
+            Some(start + bytes.len())
         });
+    }
+
+    /// `write` says how much of the free room it has used.
+    #[inline(always)]
+    fn fill(&mut self, write: impl FnOnce(&mut [u8]) -> Option<usize>) {
+        let Some(length) = self.length else { return };
+        let start = self.log.bytes.get().cast::<u8>().wrapping_add(length);
+        // SAFETY: this is the buffer's unpublished rest, which only the baton's holder touches.
+        let rest = unsafe { slice::from_raw_parts_mut(start, CAPACITY - length) };
+        self.length = write(rest).map(|used| length + used);
     }
 
     /// The head that publishes these events, if they all fitted.

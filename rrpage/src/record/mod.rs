@@ -12,6 +12,7 @@ mod arena;
 mod baton;
 mod call_set;
 mod descriptors;
+mod encode;
 mod entry;
 mod fast_path;
 mod log;

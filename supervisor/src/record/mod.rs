@@ -14,6 +14,7 @@ mod lifecycle;
 mod mapping;
 mod model;
 mod options;
+mod polling;
 mod recorder;
 mod residence;
 mod schedule;

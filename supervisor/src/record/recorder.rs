@@ -15,6 +15,7 @@ use super::journal::Journal;
 use super::lifecycle::launch;
 use super::mapping::objects::Objects;
 use super::model::{Group, Slots, Thread};
+use super::polling::Polling;
 use super::schedule::Clock;
 use super::signal::Relay;
 use super::syscall::Streams;
@@ -117,8 +118,10 @@ impl Recorder {
     }
 
     fn trace_to_the_end(&mut self) -> Result<()> {
+        let mut polling = Polling::default();
         while self.collect_stops()? {
-            if self.backlog.is_empty() {
+            let has_stops = !self.backlog.is_empty();
+            if !has_stops && !polling.goes_on(Instant::now()) {
                 self.wait_for_news()?;
             }
             while let Some((task, stop)) = self.backlog.pop_front() {
@@ -129,6 +132,9 @@ impl Recorder {
             }
             self.keep_time(Instant::now())?;
             self.release_held_threads()?;
+            if has_stops {
+                polling.expect_more(Instant::now());
+            }
         }
         Ok(())
     }

@@ -4,8 +4,14 @@ use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic};
 use trace_format::Addr;
 
 use super::Code;
+use crate::sys::process::spawn_without_signals;
 
 const LONGEST_INSTRUCTION: u64 = 15;
+
+/// Has another thread build the decoder's tables, which takes as long as starting a program.
+pub fn prepare_decoder() {
+    let _ = spawn_without_signals("decoder-tables", || Decoder::new(64, &[], 0).decode());
+}
 
 /// Decodes the instruction at any address of some code.
 pub struct Reader<'a> {

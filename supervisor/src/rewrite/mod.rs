@@ -14,6 +14,7 @@ mod tests;
 mod vdso;
 
 pub use accesses::shared_accesses;
+pub use decode::prepare_decoder;
 pub use hazards::{Hazards, scan};
 pub use site::reroute_syscall;
 pub use stub::MAX_STUB;

@@ -1,6 +1,7 @@
 //! Starting, signalling and waiting for processes.
 
 use std::ffi::{CStr, CString, c_char};
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{env, io, ptr};
 
@@ -27,6 +28,21 @@ pub fn fork(child: impl FnOnce() -> i32) -> io::Result<i32> {
         }
         pid => Ok(pid as i32),
     }
+}
+
+/// Signals are the main thread's business, so this one starts with all of them blocked.
+pub fn spawn_without_signals<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<JoinHandle<T>> {
+    let mask = block_signals(u64::MAX)?;
+    let thread = thread::Builder::new().name(name.into()).spawn(|| {
+        // glibc unblocks its own two signals in a new thread.
+        let _ = block_signals(u64::MAX);
+        work()
+    });
+    set_signal_mask(mask)?;
+    thread
 }
 
 /// Strings in the form that `execve` takes, prepared ahead of a [`fork`].

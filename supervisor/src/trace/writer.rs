@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::sync::{Arc, OnceLock};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::UNIX_EPOCH;
 use std::{io, mem};
 
@@ -26,7 +26,7 @@ use super::chunks::ChunkWriter;
 use super::files::{Directory, EVENTS};
 use super::objects::ObjectWriter;
 use crate::cpu::{Level, Shown, this_cpu};
-use crate::sys::process::{block_signals, set_signal_mask};
+use crate::sys::process::spawn_without_signals;
 
 /// A buffer is handed over once it holds this much. Larger chunks compress little better, and every
 /// checkpoint of a replay keeps one.
@@ -83,7 +83,8 @@ impl TraceWriter {
         let failure = Arc::new(OnceLock::new());
         let worker = Worker { files, recycler, failure: failure.clone() };
         let command = command.to_vec();
-        let thread = spawn_without_signals(move || worker.run(&command, settings.cpu, queue))
+        let work = move || worker.run(&command, settings.cpu, queue);
+        let thread = spawn_without_signals("trace-writer", work)
             .context("cannot start the thread that writes the trace")?;
         Ok(Self { buffer: Vec::new(), spare_buffers, jobs, copies_pending: false, failure, thread })
     }
@@ -154,20 +155,6 @@ impl TraceWriter {
             self.failure.get_or_init(|| "the trace's writer stopped".into());
         }
     }
-}
-
-/// Signals are the recorder's business, so the thread starts with all of them blocked.
-fn spawn_without_signals(
-    work: impl FnOnce() -> u64 + Send + 'static,
-) -> io::Result<JoinHandle<u64>> {
-    let mask = block_signals(u64::MAX)?;
-    let thread = thread::Builder::new().name("trace-writer".into()).spawn(|| {
-        // glibc unblocks its own two signals in a new thread.
-        let _ = block_signals(u64::MAX);
-        work()
-    });
-    set_signal_mask(mask)?;
-    thread
 }
 
 /// What is left of `room` after `bytes` more.

@@ -15,6 +15,7 @@ use rustix::process::{Resource, Rlimit, TimeStampCounterReadability, getrlimit, 
 use rustix::thread::set_no_new_privs;
 
 use crate::record::signal::Inherited;
+use crate::rewrite;
 use crate::sys::process::{self, StringArray};
 use crate::tracee::{Resume, Signal, Stop, Task};
 
@@ -91,6 +92,8 @@ pub fn launch(command: &[OsString], inherited: Inherited) -> Result<Task> {
         CannotStart::PtraceRefused(error)
     })?;
     rustix::io::write(&tracer_ready, &[0])?;
+    // Not before the fork: a first thread changes the action of a signal.
+    rewrite::prepare_decoder();
     // The recorder keeps a descriptor for each address space.
     let files = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files });

@@ -50,6 +50,10 @@ impl Group {
         self.members.load(Relaxed)
     }
 
+    pub fn undrained(&self) -> usize {
+        self.log.head().length().saturating_sub(self.drained.get().length())
+    }
+
     pub fn note_progress(&self, now: Instant) {
         self.progressed.set(now);
     }

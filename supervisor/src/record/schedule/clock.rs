@@ -22,6 +22,8 @@ const SLICE: Duration = Duration::from_millis(2);
 const SLICE_WITHOUT_SYSCALLS: Duration = Duration::from_millis(15);
 /// What is older than this survives the recorder's death.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(400);
+/// How many bytes of a log are worth moving to the trace while its group runs.
+const EARLY_DRAIN: usize = 128 << 10;
 
 pub struct Clock {
     next_tick: Instant,
@@ -71,6 +73,10 @@ impl Recorder {
         self.enforce_time_limit(now);
         let mut urgent = self.relay_signals(now) | self.watch_threads(now)?;
         for group in self.groups.clone() {
+            // Done now, it need not be done while the group waits with a full log.
+            if group.undrained() >= EARLY_DRAIN {
+                self.journal.drain(&group);
+            }
             urgent |= self.watch_group(&group, now);
         }
         self.clock.next_tick = now + if urgent { TICK } else { IDLE_TICK };

@@ -1,0 +1,112 @@
+//! The three events that nearly every call logs, encoded as `postcard` does and several times faster.
+
+use trace_format::{Addr, Call};
+
+/// The most that is written here, a varint's spare bytes included.
+pub(super) const ROOM: usize = 128;
+
+/// Positions in [`trace_format::Event`].
+const ENTER: u8 = 1;
+const RETURN: u8 = 2;
+const WRITE: u8 = 3;
+
+pub(super) struct Encoder<'a> {
+    room: &'a mut [u8; ROOM],
+    length: usize,
+}
+
+impl<'a> Encoder<'a> {
+    #[inline(always)]
+    pub fn new(room: &'a mut [u8; ROOM]) -> Self {
+        Self { room, length: 0 }
+    }
+
+    /// Like the next two, it returns the event's length.
+    #[inline(always)]
+    pub fn enter(mut self, call: &Call) -> usize {
+        self.put([ENTER]);
+        self.varint(call.number.into());
+        self.put([call.args.len() as u8]);
+        call.args.iter().for_each(|arg| self.varint(*arg));
+        self.varint(call.resume.0);
+        self.put(call.digest.to_le_bytes());
+        self.length
+    }
+
+    #[inline(always)]
+    pub fn result(mut self, result: i64) -> usize {
+        self.put([RETURN]);
+        self.varint((result << 1 ^ result >> 63) as u64);
+        self.length
+    }
+
+    /// A `Write` up to its bytes.
+    #[inline(always)]
+    pub fn start_of_write(mut self, address: Addr, length: usize) -> usize {
+        self.put([WRITE]);
+        self.varint(address.0);
+        self.varint(length as u64);
+        self.length
+    }
+
+    #[inline(always)]
+    fn put<const N: usize>(&mut self, bytes: [u8; N]) {
+        self.room[self.length..][..N].copy_from_slice(&bytes);
+        self.length += N;
+    }
+
+    #[inline(always)]
+    fn varint(&mut self, value: u64) {
+        const MORE: u64 = 0x8080_8080_8080_8080;
+        if value < 1 << 7 {
+            return self.put([value as u8]);
+        }
+        // Spreads the low 56 bits out, seven to a byte.
+        let bytes = value & 0x0fff_ffff | (value & 0x00ff_ffff_f000_0000) << 4;
+        let bytes = bytes & 0x0000_3fff_0000_3fff | (bytes & 0x0fff_c000_0fff_c000) << 2;
+        let bytes = bytes & 0x007f_007f_007f_007f | (bytes & 0x3f80_3f80_3f80_3f80) << 1;
+        if value < 1 << 56 {
+            let spare = bytes.leading_zeros() / 8;
+            self.put((bytes | MORE >> 8 >> (8 * spare)).to_le_bytes());
+            self.length -= spare as usize;
+        } else {
+            self.put((bytes | MORE).to_le_bytes());
+            // The top bit says both that a byte follows and what it holds.
+            self.put([(value >> 56) as u8, 1]);
+            self.length -= usize::from(value < 1 << 63);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use trace_format::{Bytes, Event, Registers};
+
+    use super::*;
+
+    fn check(event: &Event, rest: &[u8], encode: impl FnOnce(Encoder) -> usize) {
+        let (mut room, mut expected) = ([0xff; ROOM], [0; 512]);
+        let length = encode(Encoder::new(&mut room));
+        let expected = postcard::to_slice(event, &mut expected).unwrap();
+        assert_eq!(expected.split_at(length), (&room[..length], rest), "{event:?}");
+    }
+
+    #[test]
+    fn it_agrees_with_postcard_at_every_width() {
+        let patterns = [1 << 63, u64::MAX, 0x9e37_79b9_7f4a_7c15, 0];
+        for value in (0..64).flat_map(|shift| patterns.map(|pattern| pattern >> shift)) {
+            for result in [value as i64, !value as i64] {
+                check(&Event::Return(result), &[], |it| it.result(result));
+            }
+            let (address, bytes) = (Addr(value), &[7; 256][..value as u8 as usize]);
+            let write = Event::Write { address, bytes: Bytes(bytes) };
+            check(&write, bytes, |it| it.start_of_write(address, bytes.len()));
+            let mut registers = Registers { rip: value, ..Registers::default() };
+            registers.set_syscall_args([value; 6]);
+            for arity in 0..=6 {
+                let call = Call::new(value as u32, arity, &registers);
+                check(&Event::Enter(call.clone()), &[], |it| it.enter(&call));
+            }
+        }
+    }
+}
