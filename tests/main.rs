@@ -13,6 +13,7 @@ mod guests;
 mod hunting;
 mod isolation;
 mod kernel;
+mod lanes;
 mod points;
 mod programs;
 mod shape;

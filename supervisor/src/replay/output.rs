@@ -58,10 +58,13 @@ impl Replayer {
 
     fn show(&self, stream: Stream, bytes: &[u8]) {
         if self.echo && !self.output_options.is_quiet {
-            if let Some(progress) = &self.progress
-                && (stream == Stream::Stderr || *STDOUT_IS_TERMINAL)
-            {
-                progress.make_way_for(bytes);
+            if let Some(lane) = &self.lane {
+                if !lane.await_turn() {
+                    return;
+                }
+                if stream == Stream::Stderr || *STDOUT_IS_TERMINAL {
+                    lane.progress().make_way_for(bytes);
+                }
             }
             // Whether anyone reads the output has no bearing on the replay.
             let _ = match stream {

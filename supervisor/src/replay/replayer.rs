@@ -9,6 +9,7 @@ use trace_format::{Event, ProcessId, Registers, ThreadId};
 use super::approach::LazyCounter;
 use super::channel::Channel;
 use super::host::Host;
+use super::lanes::Lane;
 use super::objects::{Contents, Objects};
 use super::observer::{Observer, Played};
 use super::output::OutputOptions;
@@ -18,7 +19,6 @@ use super::{batch, effects};
 use crate::cpu::{Relayout, this_cpu};
 use crate::executor::Request;
 use crate::points::{PageHashes, Search};
-use crate::progress::Progress;
 use crate::sys::affinity::Pinned;
 use crate::trace::{Cursor, Entry, Trace};
 
@@ -35,7 +35,8 @@ pub struct Replayer {
     /// Whether the program's output is repeated.
     pub echo: bool,
     pub output_options: OutputOptions,
-    pub(super) progress: Option<Progress>,
+    /// With no debugger, its place among the replayers that share the trace.
+    pub(super) lane: Option<Lane>,
     pub(super) relayout: Relayout,
     pub(super) counter: LazyCounter,
     pub state: State,
@@ -90,7 +91,10 @@ pub struct Snapshot {
 
 impl Replayer {
     pub fn new(trace: &Trace) -> Result<Self> {
-        let core = rustix::thread::sched_getcpu();
+        Self::on_core(trace, rustix::thread::sched_getcpu())
+    }
+
+    pub(super) fn on_core(trace: &Trace, core: usize) -> Result<Self> {
         let _pinned = Pinned::to(core);
         let channel = Channel::new()?;
         let blank = Space::new(Host::blank(&channel)?);
@@ -120,7 +124,7 @@ impl Replayer {
             batch_size,
             echo: false,
             output_options: OutputOptions::default(),
-            progress: None,
+            lane: None,
             relayout,
             counter: LazyCounter::new(|| None),
             state,
