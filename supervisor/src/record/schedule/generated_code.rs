@@ -67,17 +67,19 @@ impl Space {
 }
 
 impl Thread {
+    /// While this holds, its calls take the slow path, where it comes to rest.
+    pub fn lacks_cpuid_faulting(&self) -> bool {
+        !self.cpuid_faults && self.space.may_hold_generated_code() && *CPUID_CAN_FAULT
+    }
+
     /// For a thread at rest, before it goes on.
     pub fn make_cpuid_fault_if_needed(&mut self) -> io::Result<()> {
-        if self.cpuid_faults || !self.space.may_hold_generated_code() || !*CPUID_CAN_FAULT {
-            return Ok(());
-        }
         // An interrupted call is still the kernel's. Its restart or its signal's handler comes next.
-        if self.task.registers()?.orig_rax == UNMOVED {
+        if self.lacks_cpuid_faulting() && self.task.registers()?.orig_rax == UNMOVED {
             self.task.inject(Sysno::arch_prctl, &[ARCH_SET_CPUID, 0])?;
             self.cpuid_faults = true;
+            self.slot.needs_help.store(false, SeqCst);
         }
-        self.slot.needs_help.store(!self.cpuid_faults, SeqCst);
         Ok(())
     }
 }

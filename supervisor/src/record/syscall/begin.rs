@@ -231,6 +231,7 @@ impl Recorder {
         thread.slot.declines.store(
             self.options.no_syscall_buffer
                 || !thread.attached.is_empty()
+                || thread.lacks_cpuid_faulting()
                 || thread.deferred.program_mask().is_some(),
             SeqCst,
         );
