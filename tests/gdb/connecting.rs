@@ -28,8 +28,13 @@ impl Client {
     }
 
     pub fn ask(&mut self, body: &str) -> String {
+        self.ask_then(body, "")
+    }
+
+    /// Sends more bytes along with the packet.
+    pub fn ask_then(&mut self, body: &str, more: &str) -> String {
         let checksum = body.bytes().fold(0, u8::wrapping_add);
-        self.0.get_mut().write_all(format!("${body}#{checksum:02x}").as_bytes()).unwrap();
+        self.0.get_mut().write_all(format!("${body}#{checksum:02x}{more}").as_bytes()).unwrap();
         let mut reply = Vec::new();
         self.0.skip_until(b'$').unwrap();
         self.0.read_until(b'#', &mut reply).unwrap();
@@ -98,7 +103,7 @@ fn malformed_packets_end_no_session() {
     let (server, line) = serve(&sandbox, &[]);
     let mut client = Client::connect(&line);
     let registers = client.ask("g");
-    let starts = "m p P G M X Z0, Z2, z2, Hg Hc T qXfer:auxv:read:: qXfer:features:read: qRRCmd: \
+    let starts = "m p P G M X Z0, Z0,1,1;X Z2, z2, Hg Hc T qXfer:auxv:read:: qXfer:features:read: qRRCmd: \
         qGetTLSAddr: qSymbol: vFile:open: vFile:pread: vFile:fstat: vCont;t vAttach; QPassSignals:";
     let starts: Vec<_> = starts.split(' ').collect();
     let pieces = ["0", "1", "-1", "ffffffffffffffff", "p1.", ",", ",", ":", ";", "zz", "}", "é"];

@@ -187,3 +187,46 @@ fn traces_are_listed_in_either_order() {
     );
     assert_eq!(run.stdout, "env\ntrue\ntrue\nenv\n");
 }
+
+#[test]
+fn ctrl_c_interrupts_searches_and_jumps() {
+    const CTRL_C: &str = "\x03";
+    let sandbox = recorded("long_loop");
+    let (_, event) = writer_of(&sandbox, "done");
+    let (_server, line) = serve(&sandbox, &[]);
+    let mut client = Client::connect(&line);
+    client.ask("qSupported:qRelocInsn+;exec-events+");
+    let mut jump = |more| {
+        client.ask(&format!("vRun;;{}", hex(&event)));
+        let mut stop = client.ask_then("vCont;c", more);
+        if stop.contains("exec:") {
+            stop = client.ask("vCont;c");
+        }
+        let is_there = client.ask("qRRCmd:when:-1").ends_with(&hex(&format!(" {event}\n")));
+        (stop[..3].to_owned(), is_there)
+    };
+    assert_eq!(jump(CTRL_C), ("T02".into(), false));
+    assert_eq!(jump(""), ("T00".into(), true));
+
+    client.ask("Z2,1000,8");
+    assert!(client.ask_then("bc", CTRL_C).starts_with("T02"));
+    client.ask("z2,1000,8");
+    assert!(client.ask("bs").starts_with("T05"));
+}
+
+#[test]
+fn gdb_finds_a_library_that_was_loaded_on_a_long_way() {
+    let sandbox = recorded("long_loop");
+    let (_, event) = writer_of(&sandbox, "done");
+    debug(
+        &sandbox,
+        &[
+            &["set breakpoint pending on"],
+            &["break exit"],
+            &[&format!("run {event}"), "write"],
+            &["when", &format!("event: {event}")],
+            &["info sharedlibrary", "libm.so"],
+            &["continue", "Breakpoint 1, "],
+        ],
+    );
+}

@@ -7,6 +7,7 @@ mod jumping;
 mod moving;
 mod programs;
 mod symbols;
+mod traps;
 mod wandering;
 
 use std::process::Command;

@@ -178,7 +178,8 @@ fn a_step_moves_the_selected_thread() {
         &recorded("turns"),
         &[
             &["handle SIGUSR1 nostop noprint"],
-            &["tbreak take_turn if counter == 3"],
+            &["tbreak take_turn"],
+            &["ignore 1 3"],
             &["continue", "pong", "index=1"],
             &["thread 2", "Switching"],
             &["print own_index", "= 0"],
@@ -192,7 +193,7 @@ fn a_step_moves_the_selected_thread() {
             position,
         ],
     );
-    let [before, back, again] = [5, 9, 12].map(|step| outputs[step].split_once('=').unwrap().1);
+    let [before, back, again] = [6, 10, 13].map(|step| outputs[step].split_once('=').unwrap().1);
     assert!(before != back && before == again, "{outputs:#?}");
 }
 
@@ -208,6 +209,7 @@ fn stepping_over_a_breakpoint_loses_no_other_threads_stop() {
             &["continue", "New value = 2"],
             &["delete 1"],
             // gdb steps over a breakpoint backwards only if it did not stop there.
+            &["set breakpoint condition-evaluation host"],
             &["break *after_call if 0"],
             &["continue", "New value = 3"],
             &["continue", "SIGKILL"],

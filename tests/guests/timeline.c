@@ -5,12 +5,22 @@
 
 enum { WORKERS = 2, TURNS = 3 };
 
-/* Every store to these changes them. */
-volatile long counters[4];
+struct {
+    long counters[8];
+    char buffer[304];
+} watched;
+
+/* Only the first instructions of these touch `watched`, at their first argument. */
+long load(long *from);
+void store(long *to, long value), add(long *to, long amount);
+void fill(char *to, long, long, size_t length);
+__asm__(".text; load: mov (%rdi), %rax; ret; store: mov %rsi, (%rdi); ret;"
+        "add: add %rsi, (%rdi); ret; fill: rep stosb; ret");
 
 static sem_t may_go[WORKERS], is_parked;
 static volatile int spinning, finished;
 static char *guarded;
+static pthread_t spinner;
 static int ends[2];
 
 __attribute__((noinline)) static void begin(void) {
@@ -18,22 +28,21 @@ __attribute__((noinline)) static void begin(void) {
 }
 
 static void on_signal(int signal, siginfo_t *info, void *context) {
-    counters[2]++;
+    add(&watched.counters[2], 1);
     if (signal == SIGSEGV)
         CHECK(mprotect(guarded, PAGE, PROT_READ | PROT_WRITE) == 0);
 }
 
 static void take_turn(long index, int turn) {
-    static char buffer[300];
-    for (int lap = 0; lap < 30; lap++)
-        counters[index] += lap + 1;
+    for (int lap = 0; lap < 12; lap++)
+        add(&watched.counters[index], lap + load(&watched.counters[4 + lap % 4]));
     for (int call = 0; call < 4; call++) {
-        CHECK(write(ends[1], &call, 1) == 1 && read(ends[0], buffer, 1) == 1);
-        counters[3] += 1 + buffer[0];
+        char byte;
+        CHECK(write(ends[1], &call, 1) == 1 && read(ends[0], &byte, 1) == 1);
+        /* Some of these leave the value as it was. */
+        store(&watched.counters[4 + call], byte * turn);
     }
-    void *to = buffer;
-    size_t length = sizeof buffer;
-    __asm__ volatile("rep stosb" : "+D"(to), "+c"(length) : "a"(__rdtsc()) : "memory");
+    fill(watched.buffer + 100 * turn, 0, 0, 1 + __rdtsc() % 100);
     if (turn == index)
         raise(SIGUSR1);
 }
@@ -48,13 +57,18 @@ static void *work(void *argument) {
     }
     while (!spinning)
         usleep(1000);
+    /* It finds that thread between two instructions. */
+    if (index == 0)
+        pthread_kill(spinner, SIGUSR2);
     finished++;
     for (;;)
         pause();
 }
 
 int main(void) {
-    SAY("%lx %lx", (long)begin, (long)counters);
+    SAY("%p %p %p %p %p %p", begin, &watched, load, store, add, fill);
+    spinner = pthread_self();
+    handle(SIGUSR2, on_signal, 0);
     handle(SIGUSR1, on_signal, 0);
     handle(SIGSEGV, on_signal, SA_RESETHAND);
     guarded = mmap(NULL, PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -70,6 +84,6 @@ int main(void) {
     spinning = 1;
     while (finished < WORKERS)
         ;
-    counters[3]++;
+    add(&watched.counters[3], 1);
     return *(volatile int *)NULL;
 }

@@ -106,12 +106,24 @@ impl Run<'_> {
                 }
                 Some(Found::InStretch(index)) => {
                     self.go_to_end_of(index)?;
-                    if traps.breakpoints.contains(&self.ip()?) && !self.ends_at_point()? {
+                    if !self.ends_at_point()? && self.is_at_breakpoint(traps)? {
                         return Ok(Some(StopReason::Breakpoint));
                     }
                 }
             }
         }
+    }
+
+    fn is_at_breakpoint(&mut self, traps: &Traps) -> Result<bool> {
+        let (ip, before) = (self.ip()?, self.now());
+        if !traps.is_conditional(ip) {
+            return Ok(traps.breakpoints.contains(&ip));
+        }
+        let hit = self.count(traps, Leg { budget: Some(1), ..Leg::default() })?.hit;
+        if self.now() != before {
+            self.go_to(before)?;
+        }
+        Ok(hit == Some(StopReason::Breakpoint))
     }
 
     /// Goes to the syscall that had an effect, unless other threads have run since that.

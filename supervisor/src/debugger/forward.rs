@@ -7,9 +7,8 @@ use rrpage::layout::ENTRY;
 use trace_format::{Addr, Event, ThreadId};
 
 use super::run::{Leg, Run};
-use super::start::{self, Origin};
 use super::traps::Traps;
-use super::{Motion, Stop, StopReason};
+use super::{Motion, Stop, StopReason, start};
 use crate::tracee::SignalInfo;
 
 /// A run that starts inside a stretch is counted for this many instructions before it goes native.
@@ -145,8 +144,7 @@ impl Run<'_> {
 
     /// Passes an `Exec`, and starts a timeline at the new program's first instruction.
     fn enter_program(&mut self) -> Result<()> {
-        let origin = Origin { process: self.process, index: self.replayer.state.index };
-        let reached = start::play_past(self.replayer, origin);
+        let reached = start::play_past(self.replayer, self.process);
         self.timeline.start_again(self.replayer)?;
         reached
     }

@@ -16,10 +16,11 @@ mod traps;
 mod travel;
 
 use anyhow::{Context, Result};
-use rrpage::layout::{ENTRY, RESERVED};
+use rrpage::layout::RESERVED;
 use trace_format::{Addr, ObjectId, Registers, Span, ThreadId};
 
-use self::alarm::{Alarm, Interrupted};
+use self::alarm::Alarm;
+pub use self::alarm::Interrupted;
 pub use self::jumps::Bookmark;
 pub use self::options::Options;
 use self::run::Run;
@@ -27,6 +28,8 @@ use self::scratch::Original;
 use self::start::Origin;
 use self::timeline::{Moment, Timeline};
 use self::traps::Traps;
+use crate::executor::Condition;
+pub use crate::executor::{Access, Watchpoint};
 use crate::replay::{Divergence, Replayer, Snapshot, Space, Thread};
 use crate::trace::Trace;
 use crate::tracee::{ExtendedState, SignalInfo, maps};
@@ -43,19 +46,6 @@ pub enum Motion {
     /// Until this thread has done, or undone, one instruction. Other threads run as recorded
     /// meanwhile, and may stop first.
     Step(ThreadId),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Watchpoint {
-    pub range: Span,
-    pub access: Access,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Access {
-    Write,
-    Read,
-    ReadOrWrite,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -136,7 +126,7 @@ impl Debugger {
         replayer.output_options = options.output;
         let _pinned = replayer.pin();
         let trace_start = replayer.snapshot()?;
-        start::play_past(&mut replayer, origin)?;
+        start::play_to(&mut replayer, origin, &Alarm::new(&mut || false)?)?;
         let mut debugger = Self {
             trace: trace.clone(),
             timeline: Timeline::new(&replayer, options.checkpoint_memory)?,
@@ -150,7 +140,7 @@ impl Debugger {
             echoes: false,
         };
         if let Some(census) = census {
-            debugger.go_to_position(&census)?;
+            debugger.go_to_position(&census, &mut || false)?;
         } else if options.end {
             debugger.go_to_end()?;
         }
@@ -188,9 +178,7 @@ impl Debugger {
             }
             Err(error) => return Err(error),
         };
-        if run.is_ours() && run.ip()? == ENTRY {
-            run.go_back_one()?;
-        }
+        run.leave_rrpage()?;
         drop(run);
         if motion == Motion::Continue {
             self.timeline.save_memory(&self.replayer);
@@ -279,7 +267,11 @@ impl Debugger {
 
     /// The address need not be mapped now, nor at every moment that a run passes. Inserting and
     /// removing are cheap: gdb does both for every breakpoint at every stop.
-    pub fn insert_breakpoint(&mut self, address: Addr) {
+    ///
+    /// With `conditions`, which replace any earlier ones, it is hit only where one of them holds.
+    pub fn insert_breakpoint(&mut self, address: Addr, conditions: Vec<Condition>) {
+        self.traps.conditions.retain(|other| other.address() != address);
+        self.traps.conditions.extend(conditions);
         if let Err(place) = self.traps.breakpoints.binary_search(&address)
             && !RESERVED.contains(address)
         {
@@ -289,9 +281,10 @@ impl Debugger {
 
     pub fn remove_breakpoint(&mut self, address: Addr) {
         self.traps.breakpoints.retain(|other| *other != address);
+        self.traps.conditions.retain(|other| other.address() != address);
     }
 
-    /// Says whether it can be watched.
+    /// Says whether it can be watched, as any of the program's memory can.
     pub fn insert_watchpoint(&mut self, watchpoint: Watchpoint) -> bool {
         self.traps.add_watchpoint(watchpoint)
     }

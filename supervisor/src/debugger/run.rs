@@ -94,15 +94,17 @@ impl Run<'_> {
         {
             return self.advance_from(&event, traps, horizon);
         }
-        let before = self.watched_values(traps);
+        let before = self.own_task().map_or(Vec::new(), |task| traps.values(task));
         self.advance_from(&event, Traps::NONE, horizon)?;
-        Ok(traps.changed_between(&before, &self.watched_values(traps)).map(StopReason::Watchpoint))
+        let changed = self.own_task().and_then(|task| traps.changed_since(&before, task));
+        Ok(changed.map(StopReason::Watchpoint))
     }
 
-    fn watched_values(&self, traps: &Traps) -> Vec<Vec<u8>> {
+    /// The debugged process's, for looking only.
+    fn own_task(&self) -> Option<Task> {
         let state = &self.replayer.state;
-        let thread = state.threads_of(self.process).next();
-        thread.map_or(Vec::new(), |(_, it)| traps.values(state.spaces[&it.space].view().task()))
+        let (_, thread) = state.threads_of(self.process).next()?;
+        Some(state.spaces[&thread.space].view().task())
     }
 
     fn advance_from(
@@ -117,7 +119,7 @@ impl Run<'_> {
             self.play(traps, horizon, None, &Planted::default())?;
             return Ok(traps.changed_by(event).map(StopReason::Watchpoint));
         }
-        let needs_executor = self.replayer.needs_executor(event)?;
+        let needs_executor = traps.need_executor() || self.replayer.needs_executor(event)?;
         let (_, space) = self.replayer.current()?;
         let task = space.host()?.task();
         let planted = if needs_executor { None } else { Planted::new(&traps.breakpoints, space) };
@@ -130,11 +132,18 @@ impl Run<'_> {
         let Some(claim) = claimed? else { return Ok(None) };
         self.timeline.ran_uncounted();
         let hit = match claim {
-            Claim::Breakpoint => return Ok(Some(StopReason::Breakpoint)),
             Claim::Watchpoint(status) => armed.culprit(status).map(StopReason::Watchpoint),
-            Claim::Alarm => None,
+            Claim::Breakpoint | Claim::Alarm => None,
         };
         drop(armed);
+        if let Claim::Breakpoint = claim {
+            // Where a condition is tested once it is often tested again, so the executor keeps the
+            // thread until its next event, or the next checkpoint.
+            return match traps.is_conditional(self.ip()?) {
+                true => self.advance_counted(traps, Leg::default()),
+                false => Ok(Some(StopReason::Breakpoint)),
+            };
+        }
         // A moment is never partway through an instruction.
         if !self.is_at_repeated_instruction()? {
             return Ok(hit);
@@ -162,9 +171,11 @@ impl Run<'_> {
     fn count_now(&mut self, traps: &Traps, leg: Leg) -> Result<Counted> {
         let armed = Armed::new(traps, self.replayer.current()?.1.host()?.task())?;
         let Leg { budget, on_hit, skip_start, goal } = leg;
+        let (addresses, conditions) = (&traps.breakpoints, &traps.conditions);
         let request = Request {
             budget,
-            breakpoints: Breakpoints { addresses: &traps.breakpoints, on_hit, skip_start },
+            breakpoints: Breakpoints { addresses, conditions, on_hit, skip_start },
+            watchpoints: armed.rest(),
             interrupt: Some(&|| self.alarm.is_ringing()),
             ..Request::default()
         };
@@ -175,6 +186,9 @@ impl Run<'_> {
         let hit = match outcome.reason {
             Reason::Breakpoint => Some(StopReason::Breakpoint),
             Reason::Watchpoint { slots } => armed.culprit(slots).map(StopReason::Watchpoint),
+            Reason::Access { watchpoint } => {
+                Some(StopReason::Watchpoint(armed.most_telling(armed.rest()[watchpoint])))
+            }
             _ => None,
         };
         Ok(Counted { outcome, hit })

@@ -1,10 +1,14 @@
 //! Finds the first instruction of a program, or of a forked process.
 
-use anyhow::Result;
-use trace_format::{Event, ProcessId};
+use std::io;
 
+use anyhow::{Result, ensure};
+use trace_format::{Event, ProcessId, Registers};
+
+use super::alarm::{Alarm, Interrupted};
 use crate::replay::{Observer, Replayer};
 use crate::trace::Damaged;
+use crate::tracee::{Stop, Task};
 
 /// The `Exec` or `Spawn` from which a process is debugged: its first from `index` on.
 #[derive(Clone, Copy)]
@@ -17,12 +21,20 @@ impl Origin {
     pub const FIRST: Self = Self { process: ProcessId(1), index: 0 };
 }
 
-/// Keeps batches short of the event at this index.
-struct Before(u64);
+/// Keeps batches short of the event at this index, and heeds the user.
+struct Before<'a, 'b>(u64, &'a Alarm<'b>);
 
-impl Observer for Before {
+impl Observer for Before<'_, '_> {
     fn may_batch(&self, index: u64, _: &Event) -> bool {
         index < self.0
+    }
+
+    fn wait(&mut self, task: Task) -> io::Result<Stop> {
+        self.1.wait(task)
+    }
+
+    fn claims(&mut self, _: Task, stop: Stop, _: &mut Registers) -> io::Result<bool> {
+        Ok(stop == Stop::Interrupted && self.1.is_interrupted())
     }
 }
 
@@ -35,11 +47,17 @@ impl Observer for NoFurtherStop {
     }
 }
 
-/// Plays up to an origin, and on until its process is about to run or to end.
-pub fn play_past(replayer: &mut Replayer, Origin { process, index }: Origin) -> Result<()> {
-    while replayer.state.index < index && replayer.peek()?.is_some() {
-        replayer.play(&mut Before(index))?;
+/// Plays up to an origin and past it. After an error, the replayer has to be restored.
+pub fn play_to(replayer: &mut Replayer, origin: Origin, alarm: &Alarm) -> Result<()> {
+    while replayer.state.index < origin.index && replayer.peek()?.is_some() {
+        ensure!(!alarm.is_interrupted(), Interrupted);
+        replayer.play(&mut Before(origin.index, alarm))?;
     }
+    play_past(replayer, origin.process)
+}
+
+/// Plays past a process's next `Exec` or `Spawn`, until it is about to run or to end.
+pub fn play_past(replayer: &mut Replayer, process: ProcessId) -> Result<()> {
     let mut has_started = false;
     loop {
         let Some(entry) = replayer.peek()? else {

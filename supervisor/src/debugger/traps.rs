@@ -2,10 +2,12 @@
 
 use std::io;
 
+use blake3::{Hash, Hasher};
 use rrpage::layout::RESERVED;
 use trace_format::{Addr, Event, Span};
 
 use super::{Access, Watchpoint};
+use crate::executor::Condition;
 use crate::replay::{self, Space};
 use crate::tracee::Task;
 
@@ -21,6 +23,7 @@ const USER_SPACE_END: Addr = Addr((1 << 47) - 4096);
 #[derive(Default)]
 pub struct Traps {
     pub breakpoints: Vec<Addr>,
+    pub conditions: Vec<Condition>,
     pub watchpoints: Vec<Watchpoint>,
 }
 
@@ -36,27 +39,35 @@ fn pieces(range: Span) -> impl Iterator<Item = Span> {
 }
 
 impl Traps {
-    pub const NONE: &Self = &Self { breakpoints: Vec::new(), watchpoints: Vec::new() };
+    pub const NONE: &Self =
+        &Self { breakpoints: Vec::new(), conditions: Vec::new(), watchpoints: Vec::new() };
 
     pub fn is_empty(&self) -> bool {
         self.breakpoints.is_empty() && self.watchpoints.is_empty()
     }
 
-    /// Says whether the debug registers can take it.
+    pub fn is_conditional(&self, breakpoint: Addr) -> bool {
+        self.conditions.iter().any(|condition| condition.address() == breakpoint)
+    }
+
+    /// Says whether it is of memory that a program could have.
     pub fn add_watchpoint(&mut self, watchpoint: Watchpoint) -> bool {
         let range = watchpoint.range;
-        let needed = self.registers().count() + pieces(range).take(ADDRESS_REGISTERS + 1).count();
-        let fits = needed <= ADDRESS_REGISTERS
-            && range.end() <= USER_SPACE_END
-            && !range.overlaps(RESERVED);
+        let fits = range.length > 0 && range.end() <= USER_SPACE_END && !range.overlaps(RESERVED);
         self.watchpoints.extend(fits.then_some(watchpoint));
         fits
     }
 
-    /// What each debug register watches, and for which of the watchpoints.
-    fn registers(&self) -> impl Iterator<Item = (Span, usize)> {
-        let all = self.watchpoints.iter().enumerate();
-        all.flat_map(|(owner, watchpoint)| pieces(watchpoint.range).map(move |it| (it, owner)))
+    /// Whether the watchpoints are beyond the debug registers, which are few, and cannot tell a read
+    /// from a write.
+    pub fn need_executor(&self) -> bool {
+        self.registers().nth(ADDRESS_REGISTERS).is_some()
+            || self.watchpoints.iter().any(|watchpoint| watchpoint.access == Access::Read)
+    }
+
+    /// What each debug register would watch, and for which watchpoint.
+    fn registers(&self) -> impl Iterator<Item = (Span, Watchpoint)> {
+        self.watchpoints.iter().flat_map(|owner| pieces(owner.range).map(|piece| (piece, *owner)))
     }
 
     /// Whether an effect involves memory that has a trap in it.
@@ -69,16 +80,15 @@ impl Traps {
     }
 
     /// What each watchpoint's memory holds.
-    pub fn values(&self, task: Task) -> Vec<Vec<u8>> {
+    pub fn values(&self, task: Task) -> Vec<Hash> {
         self.watchpoints.iter().map(|watchpoint| value(task, watchpoint)).collect()
     }
 
-    /// The watchpoint that a change of [`Self::values`] sets off.
-    pub fn changed_between(&self, before: &[Vec<u8>], after: &[Vec<u8>]) -> Option<Watchpoint> {
-        let mut all = self.watchpoints.iter().zip(before.iter().zip(after));
-        let changed =
-            all.find(|(it, (before, after))| it.access != Access::Read && before != after);
-        changed.map(|(watchpoint, _)| *watchpoint)
+    /// The watchpoint that a change from earlier [`Self::values`] sets off.
+    pub fn changed_since(&self, values: &[Hash], task: Task) -> Option<Watchpoint> {
+        let all = self.watchpoints.iter().zip(values);
+        let changed = all.filter(|(it, old)| it.access != Access::Read && value(task, it) != **old);
+        smallest(changed.map(|(watchpoint, _)| *watchpoint))
     }
 
     /// The watchpoint that an effect sets off, by changing its memory.
@@ -91,10 +101,10 @@ impl Traps {
             }
             _ => replay::ranges(event),
         };
-        self.watchpoints.iter().copied().find(|watchpoint| {
+        smallest(self.watchpoints.iter().copied().filter(|watchpoint| {
             watchpoint.access != Access::Read
                 && changed.iter().flatten().any(|range| range.overlaps(watchpoint.range))
-        })
+        }))
     }
 }
 
@@ -130,28 +140,36 @@ impl Planted {
     }
 }
 
-/// Watchpoints, in a task's debug registers until this is dropped.
+/// Watchpoints while a task runs: in its debug registers until this is dropped, if they can be.
 pub struct Armed<'a> {
     traps: &'a Traps,
     task: Task,
-    /// What each watchpoint's memory held at first.
-    values: Vec<Vec<u8>>,
+    is_in_registers: bool,
+    /// What each watchpoint's memory held at first, if there are several to choose between.
+    values: Vec<Hash>,
 }
 
 impl<'a> Armed<'a> {
     pub fn new(traps: &'a Traps, task: Task) -> io::Result<Self> {
-        let values = traps.values(task);
+        let values = if traps.watchpoints.len() > 1 { traps.values(task) } else { Vec::new() };
         let mut control = 0;
-        for (register, (piece, owner)) in traps.registers().enumerate() {
-            let access = if traps.watchpoints[owner].access == Access::Write { 0b01 } else { 0b11 };
-            let length = [0b00, 0b01, 0b11, 0b10][piece.length.ilog2() as usize];
-            task.set_debug_register(register, piece.start.0)?;
-            control |= 1 << (2 * register) | (access | length << 2) << (16 + 4 * register);
+        if !traps.need_executor() {
+            for (register, (piece, watchpoint)) in traps.registers().enumerate() {
+                let access = if watchpoint.access == Access::Write { 0b01 } else { 0b11 };
+                let length = [0b00, 0b01, 0b11, 0b10][piece.length.ilog2() as usize];
+                task.set_debug_register(register, piece.start.0)?;
+                control |= 1 << (2 * register) | (access | length << 2) << (16 + 4 * register);
+            }
         }
         if control != 0 {
             task.set_debug_register(DEBUG_CONTROL, control)?;
         }
-        Ok(Self { traps, task, values })
+        Ok(Self { traps, task, is_in_registers: control != 0, values })
+    }
+
+    /// The watchpoints that the executor has to check.
+    pub fn rest(&self) -> &'a [Watchpoint] {
+        if self.is_in_registers { &[] } else { &self.traps.watchpoints }
     }
 
     /// Which debug registers have just gone off, a bit for each.
@@ -159,28 +177,42 @@ impl<'a> Armed<'a> {
         Ok(self.task.debug_register(DEBUG_STATUS)? as u8 & 0xf)
     }
 
-    /// The watchpoint behind a [`Self::status`]. The CPU cannot watch for reads alone, so an access
-    /// that changed the value is taken not to be one.
+    /// The watchpoint behind a [`Self::status`].
     pub fn culprit(&self, status: u8) -> Option<Watchpoint> {
-        let owners = self.traps.registers().enumerate();
-        owners.filter(|(register, _)| status >> register & 1 != 0).find_map(|(_, (_, owner))| {
-            let watchpoint = self.traps.watchpoints[owner];
-            let is_unchanged = || value(self.task, &watchpoint) == self.values[owner];
-            (watchpoint.access != Access::Read || is_unchanged()).then_some(watchpoint)
-        })
+        let all = self.traps.registers().enumerate();
+        let hits = all.filter(|(register, _)| status >> register & 1 != 0);
+        smallest(hits.map(|(_, (_, watchpoint))| watchpoint)).map(|hit| self.most_telling(hit))
+    }
+
+    /// The watchpoint to report when an instruction has set off `hit`, and perhaps others. A stop
+    /// names only one, and gdb runs on if the value of that one is the same.
+    pub fn most_telling(&self, hit: Watchpoint) -> Watchpoint {
+        self.traps.changed_since(&self.values, self.task).unwrap_or(hit)
     }
 }
 
 impl Drop for Armed<'_> {
     fn drop(&mut self) {
-        if !self.traps.watchpoints.is_empty() {
+        if self.is_in_registers {
             let _ = self.task.set_debug_register(DEBUG_CONTROL, 0);
         }
     }
 }
 
-fn value(task: Task, watchpoint: &Watchpoint) -> Vec<u8> {
-    let mut bytes = vec![0; watchpoint.range.length as usize];
-    let _ = task.read_some(watchpoint.range.start, &mut bytes);
-    bytes
+/// A stop names a watchpoint by its address, which also sets off those that enclose it.
+fn smallest(hits: impl Iterator<Item = Watchpoint>) -> Option<Watchpoint> {
+    hits.min_by_key(|watchpoint| watchpoint.range.length)
+}
+
+/// A hash of its memory, up to the first page that cannot be read.
+fn value(task: Task, Watchpoint { range, .. }: &Watchpoint) -> Hash {
+    let (mut hasher, mut buffer) = (Hasher::new(), vec![0; range.length.min(1 << 16) as usize]);
+    let mut next = range.start;
+    while next < range.end() {
+        let wanted = buffer.len().min((range.end() - next) as usize);
+        let Ok(length @ 1..) = task.read_some(next, &mut buffer[..wanted]) else { break };
+        hasher.update(&buffer[..length]);
+        next = next + length as u64;
+    }
+    hasher.finalize()
 }

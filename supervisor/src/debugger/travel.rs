@@ -1,6 +1,7 @@
 //! Reaching an earlier moment: restore a checkpoint, and run forward with no traps.
 
 use anyhow::{Result, ensure};
+use rrpage::layout::ENTRY;
 use trace_format::Event;
 
 use super::run::{Leg, Run};
@@ -51,6 +52,11 @@ impl Run<'_> {
                 return Ok(());
             }
         }
+    }
+
+    /// Takes back a jump to `rrpage`, since that is no place for the user to find a thread.
+    pub fn leave_rrpage(&mut self) -> Result<()> {
+        if self.is_ours() && self.ip()? == ENTRY { self.go_back_one() } else { Ok(()) }
     }
 
     /// Undoes the last instruction of a stretch that is under way.

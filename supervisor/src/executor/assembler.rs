@@ -4,7 +4,7 @@
 use iced_x86::{Encoder, IcedError, Instruction, Register};
 use trace_format::{Addr, Registers};
 
-use super::layout;
+use super::layout::{self, ROUTINE_FLAGS, ROUTINE_RETURN};
 
 /// A general register, by its number in an instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,15 +61,20 @@ impl Gpr {
 }
 
 pub const INT3: u8 = 0xcc;
-const BSWAP_RCX: &[u8] = &[0x48, 0x0f, 0xc9];
+pub const BSWAP_RCX: &[u8] = &[0x48, 0x0f, 0xc9];
 /// `lea rcx, [rax + rcx]`.
 pub const ADD_RAX_TO_RCX: &[u8] = &[0x48, 0x8d, 0x0c, 0x08];
+/// `lea rax, [rax + rcx]`.
+pub const ADD_RCX_TO_RAX: &[u8] = &[0x48, 0x8d, 0x04, 0x08];
 pub const JMP_RCX: &[u8] = &[0xff, 0xe1];
 
 /// Opcodes that a 32-bit distance follows.
 pub const JMP: &[u8] = &[0xe9];
+pub const JB: &[u8] = &[0x0f, 0x82];
+pub const JAE: &[u8] = &[0x0f, 0x83];
 pub const JE: &[u8] = &[0x0f, 0x84];
 pub const JNE: &[u8] = &[0x0f, 0x85];
+const JMP_THROUGH: &[u8] = &[0xff, 0x25];
 pub const PUSH_FROM: &[u8] = &[0xff, 0x35];
 pub const LEA_RAX: &[u8] = &[0x48, 0x8d, 0x05];
 pub const LEA_RCX: &[u8] = &[0x48, 0x8d, 0x0d];
@@ -79,6 +84,9 @@ pub const JMP_SHORT: &[u8] = &[0xeb];
 pub const JRCXZ: &[u8] = &[0xe3];
 
 pub const JMP_LENGTH: usize = 5;
+
+/// What a block saves before it [asks](Assembler::ask) a routine, and restores afterwards.
+pub const QUESTION_REGISTERS: &[Gpr] = &[Rax, Rcx];
 
 /// A distance that [`Assembler::bind`] will fill in.
 #[must_use]
@@ -241,5 +249,30 @@ impl Assembler {
     /// `add al, 127; sahf`, which undoes whatever came after [`Self::flags_to_rax`].
     pub fn flags_from_rax(&mut self) {
         self.raw(&[0x04, 0x7f, 0x9e]);
+    }
+
+    /// Calls a routine that answers yes or no, and returns a short branch that is taken for no.
+    pub fn ask(&mut self, routine: Addr) -> Forward {
+        let back = self.forward(LEA_RCX);
+        self.relative(JMP, routine);
+        self.bind(back);
+        self.forward_short(JRCXZ)
+    }
+
+    /// Starts such a routine, which may then use `rax`, `rcx`, `rdx` and the flags.
+    pub fn begin_question(&mut self) {
+        self.store(ROUTINE_RETURN, Rcx);
+        self.flags_to_rax();
+        self.store(ROUTINE_FLAGS, Rax);
+        self.save(&[Rdx]);
+    }
+
+    /// Returns from it.
+    pub fn answer(&mut self, is_yes: bool) {
+        self.restore(&[Rdx]);
+        self.load(Rax, ROUTINE_FLAGS);
+        self.flags_from_rax();
+        self.set(Rcx, is_yes.into());
+        self.relative(JMP_THROUGH, ROUTINE_RETURN);
     }
 }

@@ -50,6 +50,8 @@ pub enum Trap {
     Stale,
     Probe,
     Breakpoint,
+    /// The next instruction may touch watched memory.
+    Suspect,
     Syscall,
     InPlace,
 }

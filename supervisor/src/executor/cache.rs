@@ -17,7 +17,7 @@ use super::emit::{self, Hooks, LOOKUP_REGISTERS, Link, Skip, Translation};
 use super::layout::{self, BLOCKS, MAX_BLOCK_BYTES, MAX_BLOCK_INSTRUCTIONS, MISS, ONE_OFF, TABLE};
 use super::path::{Kind, Path};
 use super::source::{Executable, MAX_INSTRUCTION_LENGTH, Source};
-use super::{Probe, Request, x87};
+use super::{Access, Breakpoints, Condition, Probe, Request, Watchpoint, condition, watch, x87};
 use crate::sys::scatter;
 use crate::tracee::{Memory, Task, maps};
 
@@ -41,6 +41,11 @@ pub struct Cache {
     executable: Vec<Executable>,
     hooks: Hooks,
     probe_routine: Vec<u8>,
+    /// Those that are compiled, and the routine for each of their addresses.
+    conditions: Vec<Condition>,
+    routines: HashMap<Addr, Addr>,
+    /// Those that the checks' tables hold.
+    watchpoints: Vec<Watchpoint>,
     has_x87_code: bool,
     /// The count of conditional branches, once somebody has asked for one.
     pub branches: Option<u64>,
@@ -87,18 +92,26 @@ impl Cache {
     }
 
     pub fn set_hooks(&mut self, request: &Request) {
-        let mut breakpoints = request.breakpoints.addresses.to_vec();
+        let Breakpoints { addresses, conditions, on_hit, .. } = request.breakpoints;
+        self.set_conditions(conditions);
+        self.set_watchpoints(request.watchpoints);
+        let with_routine = |address: &Addr| (*address, self.routines.get(address).copied());
+        let mut breakpoints: Vec<_> = addresses.iter().map(with_routine).collect();
         breakpoints.sort();
-        let on_hit = request.breakpoints.on_hit;
-        let counts_branches = self.branches.is_some();
-        let new =
-            Hooks { probe: request.probe.map(Probe::site), breakpoints, on_hit, counts_branches };
+        let new = Hooks {
+            probe: request.probe.map(Probe::site),
+            breakpoints,
+            watched: Access::among(request.watchpoints),
+            on_hit,
+            counts_branches: self.branches.is_some(),
+        };
         let old = std::mem::replace(&mut self.hooks, new.clone());
+        // That changes nearly every block.
+        self.mapped &= old.watched == new.watched || self.blocks.is_empty();
         for (one, other) in [(&old, &new), (&new, &old)] {
-            let kept = |address: &&Addr| {
-                one.on_hit == other.on_hit && other.breakpoints.binary_search(address).is_ok()
-            };
-            let breakpoints = one.breakpoints.iter().filter(|address| !kept(address)).copied();
+            let kept =
+                |it| one.on_hit == other.on_hit && other.breakpoints.binary_search(it).is_ok();
+            let breakpoints = one.breakpoints.iter().filter(|it| !kept(it)).map(|it| it.0);
             let probe = one.probe.filter(|_| one.probe != other.probe).map(|site| site.address);
             for start in breakpoints.chain(probe) {
                 self.retire_within(Span { start, length: 1 });
@@ -109,6 +122,21 @@ impl Cache {
         {
             self.write(layout::PROBE.start, &routine);
             self.probe_routine = routine;
+        }
+    }
+
+    fn set_conditions(&mut self, conditions: &[Condition]) {
+        if self.conditions != conditions {
+            let (code, routines) = condition::compile(conditions);
+            self.write(layout::CONDITIONS.start, &code);
+            (self.conditions, self.routines) = (conditions.into(), routines.into_iter().collect());
+        }
+    }
+
+    fn set_watchpoints(&mut self, watchpoints: &[Watchpoint]) {
+        if self.watchpoints != watchpoints && !watchpoints.is_empty() {
+            watch::tables(watchpoints).iter().for_each(|(place, bytes)| self.write(*place, bytes));
+            self.watchpoints = watchpoints.into();
         }
     }
 

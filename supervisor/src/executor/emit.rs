@@ -14,7 +14,7 @@ use super::layout::{
 };
 use super::path::{End, Kind, Path, Step};
 use super::probe::Site;
-use super::{OnHit, verify};
+use super::{Access, OnHit, verify, watch};
 
 /// What an indirect branch borrows until it has arrived.
 pub const LOOKUP_REGISTERS: &[Gpr] = &[Rax, Rcx];
@@ -23,8 +23,9 @@ pub const LOOKUP_REGISTERS: &[Gpr] = &[Rax, Rcx];
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Hooks {
     pub probe: Option<Site>,
-    /// In order.
-    pub breakpoints: Vec<Addr>,
+    /// In order, each with the routine of its conditions.
+    pub breakpoints: Vec<(Addr, Option<Addr>)>,
+    pub watched: Option<Access>,
     pub on_hit: OnHit,
     pub counts_branches: bool,
 }
@@ -34,6 +35,7 @@ pub struct Hooks {
 pub struct Skip {
     pub probe: bool,
     pub breakpoint: bool,
+    pub watchpoints: bool,
 }
 
 pub struct Translation {
@@ -130,7 +132,10 @@ impl Emitter<'_> {
             if step.repeats() {
                 self.count_repetitions(state);
             }
-            self.run_hooks(step.fetched.address(), state, std::mem::take(&mut skip));
+            self.run_hooks(step.fetched.address(), state, skip);
+            if !std::mem::take(&mut skip).watchpoints {
+                self.check_accesses(step, state);
+            }
             self.count_branch(step);
             self.step(step, state);
         }
@@ -155,19 +160,38 @@ impl Emitter<'_> {
                 code.raw(&[INT3]);
             });
         }
-        if skip.breakpoint || self.hooks.breakpoints.binary_search(&address).is_err() {
-            return;
+        let breakpoints = &self.hooks.breakpoints;
+        if let Ok(index) = breakpoints.binary_search_by_key(&address, |(address, _)| *address)
+            && !skip.breakpoint
+        {
+            self.breakpoint(breakpoints[index].1, state);
         }
+    }
+
+    fn breakpoint(&mut self, conditions: Option<Addr>, state: State) {
+        let borrowed = if conditions.is_some() { QUESTION_REGISTERS } else { &[Rcx] };
+        self.code.save(borrowed);
+        let missed = conditions.map(|routine| self.code.ask(routine));
         match self.hooks.on_hit {
-            OnHit::Stop => self.trap(Trap::Breakpoint, state),
+            OnHit::Stop => self.trap(Trap::Breakpoint, state.borrowing(borrowed)),
             OnHit::Note => {
-                self.code.save(&[Rcx]);
                 self.code.load(Rcx, COUNTER);
                 self.code.add(Rcx, state.uncounted.into());
                 self.code.store(LATEST_HIT, Rcx);
-                self.code.restore(&[Rcx]);
             }
         }
+        missed.into_iter().for_each(|missed| self.code.bind(missed));
+        self.code.restore(borrowed);
+    }
+
+    fn check_accesses(&mut self, step: &Step, state: State) {
+        let Some(watched) = self.hooks.watched else { return };
+        let (role, state) = (Role::Trap(Trap::Suspect), state.borrowing(QUESTION_REGISTERS));
+        let instruction = &step.fetched.instruction;
+        watch::emit_checks(&mut self.code, &mut self.info, instruction, watched, |code| {
+            self.marks.push(Mark { at: code.here(), role, state });
+            code.raw(&[INT3]);
+        });
     }
 
     /// Nothing can stop the thread between this and the branch itself.

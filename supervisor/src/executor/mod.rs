@@ -7,17 +7,20 @@
 mod assembler;
 mod block;
 mod cache;
+mod condition;
 mod emit;
 mod layout;
 mod path;
 mod probe;
 mod run;
 mod source;
+mod suspect;
 #[cfg(test)]
 pub mod testing;
 #[cfg(test)]
 mod tests;
 mod verify;
+mod watch;
 mod x87;
 
 use std::io;
@@ -27,8 +30,10 @@ use trace_format::{Addr, Span};
 
 pub use self::assembler::Gpr;
 use self::cache::Cache;
+pub use self::condition::{Binary, Condition, Operation, Sign, Unary};
 pub use self::layout::BRANCHES;
 pub use self::probe::{Place, Probe, Test};
+pub use self::watch::{Access, Watchpoint};
 use crate::tracee::{Memory, Signal, Task};
 
 /// The executor of one address space. Its code lives in that space, so a `fork` of the task goes
@@ -50,6 +55,8 @@ pub struct Request<'a> {
     /// Stop after exactly this many instructions. One with a `rep` prefix counts once.
     pub budget: Option<u64>,
     pub breakpoints: Breakpoints<'a>,
+    /// Any number, of any size. Each of the program's accesses of their kind costs a few cycles more.
+    pub watchpoints: &'a [Watchpoint],
     pub probe: Option<&'a Probe>,
     /// Asked every few milliseconds whether to stop: for Ctrl-C, and for time limits.
     pub interrupt: Option<&'a dyn Fn() -> bool>,
@@ -62,6 +69,7 @@ pub struct Request<'a> {
 #[derive(Clone, Copy, Default)]
 pub struct Breakpoints<'a> {
     pub addresses: &'a [Addr],
+    pub conditions: &'a [Condition],
     pub on_hit: OnHit,
     /// Whether the instruction at which the run starts is exempt, as when continuing from a hit.
     pub skip_start: bool,
@@ -100,6 +108,10 @@ pub enum Reason {
     /// stands for register N.
     Watchpoint {
         slots: u8,
+    },
+    /// The last instruction set off this one of [`Request::watchpoints`], and no smaller one.
+    Access {
+        watchpoint: usize,
     },
     Interrupted,
 }

@@ -9,7 +9,7 @@ use rrpage::layout::ENTRY;
 use trace_format::{Addr, Span};
 
 use super::source::{Fetched, MAX_INSTRUCTION_LENGTH, Source};
-use super::x87;
+use super::{watch, x87};
 
 /// A longer function is not copied into its callers.
 const MAX_INLINED_INSTRUCTIONS: usize = 24;
@@ -166,9 +166,7 @@ impl Step {
     }
 
     pub fn repeats(&self) -> bool {
-        let instruction = &self.fetched.instruction;
-        instruction.is_string_instruction()
-            && (instruction.has_rep_prefix() || instruction.has_repne_prefix())
+        watch::is_repeated(&self.fetched.instruction)
     }
 }
 

@@ -6,7 +6,7 @@ use trace_format::{Addr, PAGE_SIZE};
 
 use super::Gpr::{self, R8, R9, R10, Rax, Rcx, Rdi, Rdx, Rsi};
 use super::assembler::{Assembler, Forward, JE, JMP, JMP_RCX, JMP_SHORT, JNE, JRCXZ, LEA_RCX};
-use super::layout::{self, PATIENCE, PROBE, PROBE_BUFFER, PROBE_FLAGS, PROBE_RETURN};
+use super::layout::{self, PATIENCE, PROBE, PROBE_BUFFER, ROUTINE_FLAGS, ROUTINE_RETURN};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Probe {
@@ -64,14 +64,14 @@ impl Probe {
     pub(super) fn routine(&self) -> Vec<u8> {
         assert!(self.tests.len() <= Self::MAX_TESTS);
         let mut code = Assembler::new(PROBE.start);
-        code.store(PROBE_RETURN, Rcx);
+        code.store(ROUTINE_RETURN, Rcx);
         code.save(&[Rax]);
         code.flags_to_rax();
-        code.store(PROBE_FLAGS, Rax);
+        code.store(ROUTINE_FLAGS, Rax);
         let failures: Vec<Forward> = self.tests.iter().map(|test| test.emit(&mut code)).collect();
 
         let stop = code.here();
-        code.load(Rcx, PROBE_RETURN);
+        code.load(Rcx, ROUTINE_RETURN);
         code.add(Rcx, -1);
         leave(&mut code);
 
@@ -79,14 +79,14 @@ impl Probe {
         // dec qword [PATIENCE]
         code.relative(&[0x48, 0xff, 0x0d], PATIENCE);
         code.relative(JE, stop);
-        code.load(Rcx, PROBE_RETURN);
+        code.load(Rcx, ROUTINE_RETURN);
         leave(&mut code);
         code.finish()
     }
 }
 
 fn leave(code: &mut Assembler) {
-    code.load(Rax, PROBE_FLAGS);
+    code.load(Rax, ROUTINE_FLAGS);
     code.flags_from_rax();
     code.restore(&[Rax]);
     code.raw(JMP_RCX);
@@ -152,7 +152,7 @@ impl Place {
             Self::Register(register @ (Rax | Rcx)) => code.load(Rcx, layout::saved(register)),
             Self::Register(register) => code.difference(register, 0),
             Self::Flags => {
-                code.load(Rcx, PROBE_FLAGS);
+                code.load(Rcx, ROUTINE_FLAGS);
                 code.raw(&[0x81, 0xe1, 0x01, 0xd5, 0, 0]); // and ecx, 0xd501
             }
             Self::Page(address) => hash_page(code, address),

@@ -11,10 +11,11 @@ use zerocopy::IntoBytes;
 use super::block::{Ip, Role, State, Trap};
 use super::cache::Cache;
 use super::emit::Skip;
-use super::layout::{MAX_BLOCK_INSTRUCTIONS, VARIABLES, Variables};
+use super::layout::{CONDITIONS, MAX_BLOCK_INSTRUCTIONS, VARIABLES, Variables};
 use super::path::{End, Step};
 use super::source::Source;
-use super::{Outcome, Reason, Request, x87};
+use super::suspect::Suspect;
+use super::{Outcome, Reason, Request, condition, x87};
 use crate::tracee::{Memory, Resume, Signal, SignalInfo, Stop, Task};
 
 /// The thread stops by itself after a slice of instructions, so that nothing ever has to interrupt
@@ -42,6 +43,8 @@ struct Run<'a> {
     missed: bool,
     /// Watchpoints that the next instruction has set off without being complete.
     half_done: Option<u8>,
+    /// The next instruction, if it may touch watched memory.
+    suspect: Option<Suspect>,
 }
 
 pub fn run<'a>(
@@ -63,6 +66,7 @@ pub fn run<'a>(
         slice: MIN_SLICE,
         missed: false,
         half_done: None,
+        suspect: None,
     };
     let reason = run.until_reason()?;
     task.set_registers(&run.registers.normalized())?;
@@ -87,7 +91,7 @@ impl<'a> Run<'a> {
             } else if self.executed - before >= self.slice {
                 self.slice = (self.slice * 2).min(MAX_SLICE);
             }
-            if now - asked >= SLICE_TIME / 4 && self.half_done.is_none() && self.executed > 0 {
+            if now - asked >= SLICE_TIME / 4 && !self.is_inside_instruction() && self.executed > 0 {
                 asked = now;
                 if self.request.interrupt.is_some_and(|interrupt| interrupt()) {
                     return Ok(Reason::Interrupted);
@@ -107,6 +111,8 @@ impl<'a> Run<'a> {
             latest_hit: NO_HIT,
             patience: self.patience,
             branches: self.cache.branches.unwrap_or(0),
+            fs_base: self.registers.fs_base,
+            gs_base: self.registers.gs_base,
             ..Default::default()
         };
         self.cache.write(VARIABLES, variables.as_bytes());
@@ -133,10 +139,30 @@ impl<'a> Run<'a> {
             })?;
         }
 
-        match self.half_done {
-            Some(slots) if self.executed > before => Ok(Some(Reason::Watchpoint { slots })),
-            _ => self.respond(place, event),
+        if self.executed > before {
+            let slots = self.half_done.map(|slots| Reason::Watchpoint { slots });
+            if let Some(reason) = slots.or_else(|| self.judge_suspect()) {
+                return Ok(Some(reason));
+            }
         }
+        self.respond(place, event)
+    }
+
+    /// Whether the next instruction has passed its hooks, and is to run alone.
+    fn is_inside_instruction(&self) -> bool {
+        self.half_done.is_some() || self.suspect.is_some()
+    }
+
+    fn note_suspect(&mut self) -> io::Result<()> {
+        let fetched = self.source()?.fetch(self.registers.ip());
+        let suspect = fetched.map(|it| Suspect::new(self.task, it.instruction, self.registers));
+        self.suspect = suspect.transpose()?;
+        Ok(())
+    }
+
+    fn judge_suspect(&mut self) -> Option<Reason> {
+        let watchpoint = self.suspect.take()?.culprit(self.registers, self.request.watchpoints)?;
+        Some(Reason::Access { watchpoint })
     }
 
     /// Where to enter the cache, and after how many instructions blocks are to stop chaining.
@@ -146,11 +172,11 @@ impl<'a> Run<'a> {
         let allowance = left.saturating_sub(MAX_BLOCK_INSTRUCTIONS as u64).min(self.slice);
         let skip = self.skip();
         let missed = std::mem::take(&mut self.missed);
-        let (limit, allowance) = match self.half_done {
-            Some(_) => (1, 0),
-            None if allowance == 0 => (left as usize, 0),
-            None if skip != Skip::default() => (1, allowance),
-            None => {
+        let (limit, allowance) = match allowance {
+            _ if self.is_inside_instruction() => (1, 0),
+            0 => (left as usize, 0),
+            _ if skip != Skip::default() => (1, allowance),
+            _ => {
                 let entry = match self.cache.entry(address) {
                     Some(entry) => entry,
                     None => {
@@ -169,14 +195,15 @@ impl<'a> Run<'a> {
     }
 
     fn skip(&self) -> Skip {
-        if self.half_done.is_some() {
-            return Skip { probe: true, breakpoint: true };
+        if self.is_inside_instruction() {
+            return Skip { probe: true, breakpoint: true, watchpoints: true };
         }
         let Request { probe, breakpoints, .. } = self.request;
         let (at_start, ip) = (self.executed == 0, self.registers.ip());
         Skip {
             probe: at_start && probe.is_some_and(|probe| probe.skip_start && probe.address == ip),
             breakpoint: at_start && breakpoints.skip_start && breakpoints.addresses.contains(&ip),
+            watchpoints: false,
         }
     }
 
@@ -192,10 +219,14 @@ impl<'a> Run<'a> {
             {
                 return Ok((place - 1, registers, state, Event::Trap(trap)));
             }
+            if CONDITIONS.contains(place) && trap_code.is_none() {
+                self.task.set_registers(&Registers { rip: condition::HOLDS.0, ..registers })?;
+                continue;
+            }
             let mut marks = self.cache.marks_at(place);
             let mark = if signal == Signal::SIGTRAP { marks.next() } else { marks.last() };
             let event = if trap_code == Some(TRAP_HWBKPT) {
-                // With no mark, it was a probe or a check of the code that read the memory.
+                // With no mark, it was a probe, a condition or a check that read the memory.
                 let Some(mark) = mark else { continue };
                 let slots = self.watchpoint_slots()?;
                 match (&mut self.half_done, mark.role) {
@@ -232,6 +263,10 @@ impl<'a> Run<'a> {
             }
             Event::Trap(Trap::Probe) => Some(Reason::Probe),
             Event::Trap(Trap::Breakpoint) => Some(Reason::Breakpoint),
+            Event::Trap(Trap::Suspect) => {
+                self.note_suspect()?;
+                None
+            }
             // These blocks do not check their bytes, so look at what is there now.
             Event::Trap(Trap::Syscall | Trap::InPlace) => {
                 let address = self.registers.ip();
@@ -256,6 +291,9 @@ impl<'a> Run<'a> {
 
     /// Has the CPU itself run the next instruction, or refuse to.
     fn step_in_place(&mut self) -> io::Result<Option<Reason>> {
+        if !self.request.watchpoints.is_empty() {
+            self.note_suspect()?;
+        }
         self.task.set_registers(&self.registers.normalized())?;
         let info = self.resume(Resume::Step)?;
         self.registers = self.task.registers()?;
@@ -264,7 +302,7 @@ impl<'a> Run<'a> {
         }
         self.executed += 1;
         let slots = self.watchpoint_slots()? | self.half_done.unwrap_or(0);
-        Ok((slots != 0).then_some(Reason::Watchpoint { slots }))
+        Ok(if slots == 0 { self.judge_suspect() } else { Some(Reason::Watchpoint { slots }) })
     }
 
     /// Resumes the thread until one of its instructions raises a signal.

@@ -1,13 +1,16 @@
 //! Passes breakpoints and watchpoints on to the replay.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use gdbstub::target::TargetResult;
 use gdbstub::target::ext::breakpoints::*;
 use trace_format::{Addr, Span};
 
+use super::conditions;
+use super::link::{number, split};
 use super::target::{Inferior, supports};
 use crate::debugger::{Access, Watchpoint};
+use crate::executor::Condition;
 
 /// A replay has one sort of breakpoint, but a debugger may put one of each at an address.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -18,7 +21,8 @@ enum Sort {
 
 #[derive(Default)]
 pub struct Inserted {
-    now: HashSet<(Addr, Sort)>,
+    /// Each with its conditions, if any.
+    now: HashMap<(Addr, Sort), Vec<Condition>>,
     ever: HashSet<Addr>,
     watchpoints: Vec<Watchpoint>,
 }
@@ -30,36 +34,55 @@ impl Inserted {
     }
 
     pub fn is_software(&self, address: Addr) -> bool {
-        self.now.contains(&(address, Sort::Software))
+        self.now.contains_key(&(address, Sort::Software))
     }
 
     fn has(&self, address: Addr) -> bool {
-        self.is_software(address) || self.now.contains(&(address, Sort::Hardware))
+        self.is_software(address) || self.now.contains_key(&(address, Sort::Hardware))
     }
 }
 
 impl Inferior {
     pub fn remove_all_breakpoints(&mut self) {
         let Inserted { now, watchpoints, .. } = std::mem::take(&mut self.inserted);
-        let addresses: HashSet<_> = now.into_iter().map(|(address, _)| address).collect();
+        let addresses: HashSet<_> = now.into_keys().map(|(address, _)| address).collect();
         addresses.into_iter().for_each(|address| self.debugger.remove_breakpoint(address));
         watchpoints.into_iter().for_each(|watchpoint| self.debugger.remove_watchpoint(watchpoint));
     }
 
-    fn add_breakpoint(&mut self, address: Addr, sort: Sort) -> TargetResult<bool, Self> {
-        if !self.inserted.has(address) {
-            self.debugger.insert_breakpoint(address);
-        }
-        self.inserted.now.insert((address, sort));
-        self.inserted.ever.insert(address);
-        Ok(true)
+    /// `0,ADDRESS,KIND;CONDITIONS`, or `1` for the hardware sort. gdb tests the conditions again at
+    /// a stop, so any that cannot be compiled are simply left to it.
+    pub fn add_conditional_breakpoint(&mut self, request: &[u8]) -> Option<()> {
+        let (place, list) = split(request, b';');
+        let (sort, place) = split(place, b',');
+        let sort = if sort == b"0" { Sort::Software } else { Sort::Hardware };
+        let address = Addr(number(split(place, b',').0)?);
+        self.set_breakpoint(
+            address,
+            sort,
+            Some(conditions::parse(address, list).unwrap_or_default()),
+        );
+        Some(())
     }
 
-    fn remove_breakpoint(&mut self, address: Addr, sort: Sort) -> TargetResult<bool, Self> {
-        if self.inserted.now.remove(&(address, sort)) && !self.inserted.has(address) {
-            self.debugger.remove_breakpoint(address);
+    /// Inserts, replaces or, for `None`, removes it.
+    fn set_breakpoint(&mut self, address: Addr, sort: Sort, conditions: Option<Vec<Condition>>) {
+        let Inserted { now, ever, .. } = &mut self.inserted;
+        now.remove(&(address, sort));
+        if let Some(conditions) = conditions {
+            now.insert((address, sort), conditions);
+            ever.insert(address);
         }
-        Ok(true)
+        let sorts = [Sort::Software, Sort::Hardware];
+        let lists: Vec<_> =
+            sorts.iter().filter_map(|it| now.get(&(address, *it)).cloned()).collect();
+        if lists.is_empty() {
+            self.debugger.remove_breakpoint(address);
+        } else if lists.iter().any(Vec::is_empty) {
+            self.debugger.insert_breakpoint(address, Vec::new());
+        } else {
+            self.debugger.insert_breakpoint(address, lists.concat());
+        }
     }
 }
 
@@ -73,21 +96,25 @@ impl Breakpoints for Inferior {
 
 impl SwBreakpoint for Inferior {
     fn add_sw_breakpoint(&mut self, address: u64, _: usize) -> TargetResult<bool, Self> {
-        self.add_breakpoint(Addr(address), Sort::Software)
+        self.set_breakpoint(Addr(address), Sort::Software, Some(Vec::new()));
+        Ok(true)
     }
 
     fn remove_sw_breakpoint(&mut self, address: u64, _: usize) -> TargetResult<bool, Self> {
-        self.remove_breakpoint(Addr(address), Sort::Software)
+        self.set_breakpoint(Addr(address), Sort::Software, None);
+        Ok(true)
     }
 }
 
 impl HwBreakpoint for Inferior {
     fn add_hw_breakpoint(&mut self, address: u64, _: usize) -> TargetResult<bool, Self> {
-        self.add_breakpoint(Addr(address), Sort::Hardware)
+        self.set_breakpoint(Addr(address), Sort::Hardware, Some(Vec::new()));
+        Ok(true)
     }
 
     fn remove_hw_breakpoint(&mut self, address: u64, _: usize) -> TargetResult<bool, Self> {
-        self.remove_breakpoint(Addr(address), Sort::Hardware)
+        self.set_breakpoint(Addr(address), Sort::Hardware, None);
+        Ok(true)
     }
 }
 

@@ -72,7 +72,11 @@ fn list_checkpoints(checkpoints: &Checkpoints) -> String {
 
 /// Goes where an argument of `run` says: nothing is the start, `N` an event and `cN` a checkpoint.
 /// Returns the thread to show.
-pub fn jump(inferior: &mut Inferior, place: &str) -> Result<ThreadId> {
+pub fn jump(
+    inferior: &mut Inferior,
+    place: &str,
+    interrupted: &mut dyn FnMut() -> bool,
+) -> Result<ThreadId> {
     if let Some(number) = place.strip_prefix('c') {
         let checkpoint = number.parse().ok().and_then(|it| inferior.checkpoints.all.get(&it));
         let checkpoint = checkpoint.with_context(|| {
@@ -87,7 +91,7 @@ pub fn jump(inferior: &mut Inferior, place: &str) -> Result<ThreadId> {
         let event = place.parse().ok().with_context(|| {
             format!("`run` takes the number of an event, or nothing, and not {place:?}")
         })?;
-        inferior.debugger.go_to_event(event)?;
+        inferior.debugger.go_to_event(event, interrupted)?;
     }
     Ok(inferior.debugger.current_thread())
 }

@@ -9,9 +9,9 @@ use std::collections::VecDeque;
 use anyhow::Result;
 use trace_format::{Addr, ThreadId};
 
-use super::breakpoints::Inserted;
+use super::jumping::Jump;
+use super::signals;
 use super::target::Inferior;
-use super::{commands, signals};
 use crate::debugger::{Direction, Motion, Stop, StopReason};
 use crate::tracee::Signal;
 
@@ -46,13 +46,15 @@ pub struct Plan {
     /// Why `run` did not go where it was told to, until the user has heard.
     pub complaint: Option<anyhow::Error>,
     /// What the next requests get in place of any motion, if they go this way; `None` is for either.
-    owed: VecDeque<(Option<Direction>, Report)>,
+    pub owed: VecDeque<(Option<Direction>, Report)>,
+    /// A `run` that the next request is to finish.
+    pub jump: Option<Jump>,
 }
 
 impl Default for Plan {
     fn default() -> Self {
         let request = Request::new(Direction::Forward);
-        Self { request, sole_thread: None, complaint: None, owed: VecDeque::new() }
+        Self { request, sole_thread: None, complaint: None, owed: VecDeque::new(), jump: None }
     }
 }
 
@@ -79,6 +81,15 @@ impl Report {
 impl Inferior {
     /// Carries out the latest request.
     pub fn run_to_stop(&mut self, interrupted: &mut dyn FnMut() -> bool) -> Result<Report> {
+        let report = self.next_report(interrupted)?;
+        if let Report::Stop(Stop { reason: StopReason::Exec, .. }) = report {
+            // A debugger forgets them, and removes none.
+            self.remove_all_breakpoints();
+        }
+        Ok(report)
+    }
+
+    fn next_report(&mut self, interrupted: &mut dyn FnMut() -> bool) -> Result<Report> {
         if let Some(outcome) = self.run_call(interrupted) {
             return outcome;
         }
@@ -113,9 +124,6 @@ impl Inferior {
                 break Stop { reason: StopReason::Interrupted, ..stop };
             }
         };
-        if stop.reason == StopReason::Exec {
-            self.inserted = Inserted::default();
-        }
         if request.holds(stop.thread) {
             stop.thread = self.expected_thread().unwrap_or(stop.thread);
         }
@@ -148,27 +156,5 @@ impl Inferior {
         let Request { direction, step, .. } = self.plan.request;
         self.passed_signals.contains(&signals::to_gdb(signal))
             && (direction, step) != (Direction::Forward, Some(thread))
-    }
-
-    /// A debugger resumes a program as soon as it has started it, Delve in the direction that it
-    /// last went. That gets a stop at once, after the news that the program is another, if it is.
-    pub fn start_at(&mut self, place: &str) -> Result<()> {
-        self.abandon_calls()?;
-        let program = self.debugger.executable();
-        let (thread, complaint) = match commands::jump(self, place) {
-            Ok(thread) => (thread, None),
-            // gdb shows no reason for a refusal, and would be left with no process.
-            Err(error) if self.files.client_is_gdb => (self.debugger.current_thread(), Some(error)),
-            Err(error) => return Err(error),
-        };
-        self.remove_all_breakpoints();
-        (self.plan, self.is_alive) = (Plan { complaint, ..Plan::default() }, true);
-        (self.stop, self.selected) = (Stop { thread, reason: StopReason::Step }, thread);
-        if self.debugger.executable() != program {
-            let exec = Report::Stop(Stop { thread, reason: StopReason::Exec });
-            self.plan.owed.push_back((None, exec));
-        }
-        self.plan.owed.push_back((None, Report::Halt(thread)));
-        Ok(())
     }
 }

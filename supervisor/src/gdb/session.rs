@@ -108,6 +108,12 @@ impl Session<'_> {
                 let (start, length) = (number(start)?, number(length)?.min(MAX_DATA));
                 return self.forward(format!("m{start:x},{length:x}").as_bytes());
             }
+            [b'Z', b'0' | b'1', ..] if packet.contains(&b';') => {
+                return self
+                    .inferior
+                    .add_conditional_breakpoint(&packet[1..])
+                    .map(|()| b"OK".into());
+            }
             [b'H', b'c', thread @ ..] => {
                 self.inferior.plan.sole_thread = self.thread_named(thread);
                 return Some(b"OK".into());
@@ -132,7 +138,7 @@ impl Session<'_> {
         self.inferior.files.client_is_gdb = offered(b"qRelocInsn+");
         self.follows_exec = offered(b"exec-events+");
         let mut reply = self.forward(packet)?;
-        reply.extend(b";QPassSignals+;exec-events+");
+        reply.extend(b";QPassSignals+;exec-events+;ConditionalBreakpoints+");
         for object in documents::OBJECTS {
             reply.extend(format!(";qXfer:{object}:read+").bytes());
         }
@@ -147,6 +153,7 @@ impl Session<'_> {
     }
 
     fn run(&mut self) -> Vec<u8> {
+        self.inferior.finish_jump(&mut || self.link.interrupted());
         if let Some(error) = self.inferior.plan.complaint.take() {
             self.say(&format!("backspin: {error:#}"));
             if error.is::<Divergence>() || error.is::<Damaged>() {

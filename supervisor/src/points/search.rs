@@ -130,7 +130,7 @@ impl Search {
                 breakpoints: Breakpoints { skip_start, ..request.breakpoints },
                 probe: Some(&self.probe),
                 interrupt: Some(&interrupt),
-                overlay: request.overlay,
+                ..request
             };
             let Outcome { executed, reason, latest_hit } = executor.run(task, memory, next)?;
             total = Outcome {
@@ -153,7 +153,7 @@ impl Search {
                 Reason::Syscall | Reason::Fault(_) | Reason::Probe => true,
                 Reason::Budget => executed < wanted,
                 Reason::Interrupted => is_late(),
-                Reason::Breakpoint | Reason::Watchpoint { .. } => false,
+                Reason::Breakpoint | Reason::Watchpoint { .. } | Reason::Access { .. } => false,
             };
             if !is_lost {
                 return Ok(total);

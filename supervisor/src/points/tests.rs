@@ -151,7 +151,7 @@ fn a_search_can_be_made_in_pieces() {
     let (mut whole, mut pieces) = (recorded.fork(), recorded.fork());
     let mut search = name(&recorded, &mut Namer::new(None));
     let addresses = &[recorded.symbol("there")];
-    let with = |on_hit| Breakpoints { addresses, on_hit, skip_start: true };
+    let with = |on_hit| Breakpoints { addresses, conditions: &[], on_hit, skip_start: true };
 
     let noting = Request { breakpoints: with(OnHit::Note), ..Request::default() };
     let expected = seek(&mut whole, &mut search.clone(), noting).unwrap();

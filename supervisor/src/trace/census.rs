@@ -70,12 +70,22 @@ impl Process {
 impl Census {
     /// Also looks for the stop with the number `sought`.
     pub fn take(trace: &Trace, sought: Option<u64>) -> Self {
+        Self::take_until(trace, sought, &|| false)
+    }
+
+    /// The same, but only of as much as is read before `is_enough`.
+    pub fn take_until(trace: &Trace, sought: Option<u64>, is_enough: &dyn Fn() -> bool) -> Self {
         let mut census = Self::default();
-        census.damage = census.read(trace, sought).err();
+        census.damage = census.read(trace, sought, is_enough).err();
         census
     }
 
-    fn read(&mut self, trace: &Trace, sought: Option<u64>) -> Result<()> {
+    fn read(
+        &mut self,
+        trace: &Trace,
+        sought: Option<u64>,
+        is_enough: &dyn Fn() -> bool,
+    ) -> Result<()> {
         let (progress, mut cursor) = (Progress::new("reading"), trace.cursor());
         let (mut current, mut index, mut is_at_sought) = (ThreadId(1), 0, false);
         while let Some(entry) = cursor.read()? {
@@ -97,6 +107,9 @@ impl Census {
                     self.owners.get(&current).map(|&process| Position { index, process });
             }
             cursor.report_to(&progress);
+            if index % 4096 == 0 && is_enough() {
+                break;
+            }
         }
         Ok(())
     }

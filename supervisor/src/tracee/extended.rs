@@ -41,6 +41,23 @@ impl ExtendedState {
         &self.0
     }
 
+    /// All of `zmm{number}`, which the CPU has some of. What it lacks is zero.
+    pub fn vector_register(&self, number: usize) -> [u8; 64] {
+        const XMM: usize = 160;
+        static OFFSETS: LazyLock<[usize; 3]> =
+            LazyLock::new(|| [2, 6, 7].map(|part| __cpuid_count(0xd, part).ebx as usize));
+        let [ymm_high, zmm_high, zmm_16_to_31] = *OFFSETS;
+        let pieces: &[_] = match number {
+            ..16 => &[(XMM, 16), (ymm_high, 16), (zmm_high, 32)],
+            _ => &[(zmm_16_to_31, 64)],
+        };
+        let present = pieces.iter().filter(|(offset, _)| *offset != 0);
+        let pieces =
+            present.filter_map(|(at, size)| self.0.get(*at..)?.chunks(*size).nth(number % 16));
+        let mut bytes = pieces.flatten().copied();
+        std::array::from_fn(|_| bytes.next().unwrap_or(0))
+    }
+
     /// The form that a trace holds: without trailing zeros.
     pub fn trimmed(&self) -> &[u8] {
         let length = self.0.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1);

@@ -1,8 +1,10 @@
 //! The executor against the CPU: one copy of a program runs from the cache, and another natively.
 
 mod branches;
+mod conditions;
 mod programs;
 mod random;
+mod watching;
 
 use std::cell::Cell;
 
@@ -254,7 +256,7 @@ fn breakpoints_stop_or_are_noted() {
     let mut guest = Guest::assemble(CALLING_LOOP);
     let addresses = &[guest.symbol("function")];
     let with = |on_hit, skip_start, request| Request {
-        breakpoints: Breakpoints { addresses, on_hit, skip_start },
+        breakpoints: Breakpoints { addresses, conditions: &[], on_hit, skip_start },
         ..request
     };
     let mut run = |request| {

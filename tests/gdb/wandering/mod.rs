@@ -1,0 +1,176 @@
+//! Steps every thread forward and logs its states. Then random commands, in both directions and with
+//! random breakpoints, conditions, watchpoints and signals to pass, must stop where the log says.
+
+mod commands;
+mod log;
+
+use self::commands::Command;
+use self::log::{Log, Role, State};
+use super::connecting::{Client, serve};
+use crate::harness::Sandbox;
+
+const COMMANDS: usize = 400;
+const WATCHED_BYTES: u64 = 368;
+/// gdb's numbers for `SIGSEGV`, `SIGUSR1` and `SIGUSR2`.
+const SIGNALS: &str = "b;1e;1f";
+const SIGUSR2_STOP: &str = "T1f";
+
+/// Of the guest's symbols.
+#[derive(Clone, Copy)]
+struct Addresses {
+    watched: u64,
+    load: u64,
+    store: u64,
+    add: u64,
+    fill: u64,
+}
+
+struct Session {
+    client: Client,
+    watched: u64,
+    latest_stop: String,
+}
+
+fn field<'a>(reply: &'a str, name: &str) -> &'a str {
+    let (_, rest) = reply.split_once(name).unwrap_or_else(|| panic!("no {name} in {reply}"));
+    rest.split(';').next().unwrap()
+}
+
+impl Session {
+    fn tell(&mut self, packet: &str) {
+        assert_eq!(self.client.ask(packet), "OK", "{packet}");
+    }
+
+    /// Sends a command that moves, and gives the state at its stop. `None` is the end of the trace.
+    fn go(&mut self, packet: &str) -> Option<State> {
+        let reply = self.client.ask(packet);
+        let signal = (&reply[..3] != "T05").then(|| reply[..3].to_owned());
+        if reply.starts_with("T09") {
+            return None;
+        }
+        let thread = field(&reply, "thread:").to_owned();
+        self.tell(&format!("Hg{thread}"));
+        let when = self.client.ask("qRRCmd:when:-1");
+        let digits = when.as_bytes().chunks(2).filter(|pair| pair[0] == b'3' && pair[1] <= b'9');
+        self.latest_stop.clone_from(&reply);
+        Some(State {
+            thread,
+            signal,
+            event: digits.fold(0, |number, pair| 10 * number + u64::from(pair[1] - b'0')),
+            ip: u64::from_str_radix(field(&reply, ";10:"), 16).unwrap().swap_bytes(),
+            registers: self.client.ask("g"),
+            watched: self.client.ask(&format!("m{:x},{WATCHED_BYTES:x}", self.watched)),
+        })
+    }
+
+    /// One thread's states from here to the end.
+    fn step_through(&mut self, thread: &str, first: Option<State>) -> Vec<(Role, State)> {
+        let mut states = Vec::from_iter(first);
+        while let Some(state) = self.go(&format!("vCont;s:{thread};c")) {
+            states.extend((state.thread == thread).then_some(state));
+        }
+        let mut log = Vec::new();
+        for (index, state) in states.iter().enumerate() {
+            let code = self.client.ask(&format!("m{:x},2", state.ip));
+            let is_event = ["0f05", "0f31"].contains(&&*code);
+            match states.get(index + 1) {
+                _ if state.signal.is_some() => log.push((Role::GetsSignal, state.clone())),
+                Some(next) if !is_event && next.signal.as_deref() == Some(SIGUSR2_STOP) => {
+                    log.push((Role::Preempted, state.clone()));
+                }
+                Some(next) if !is_event && next.signal.is_none() && next.event > state.event => {
+                    log.push((Role::Preempted, state.clone()));
+                    log.push((Role::Resumes, State { event: next.event, ..state.clone() }));
+                }
+                _ if code == "0f31" => log.push((Role::ReadsClock, state.clone())),
+                _ => log.push((Role::Runs, state.clone())),
+            }
+        }
+        log
+    }
+}
+
+fn wander(options: &[&str], seed: u64) {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("timeline", &["-Wl,-z,now"]);
+    let recording = sandbox.record(options, &["./timeline"]).exits_with(139);
+    let mut words = recording.stdout.split_whitespace();
+    let [begin, watched, load, store, add, fill] =
+        [(); 6].map(|()| u64::from_str_radix(&words.next().unwrap()[2..], 16).unwrap());
+    let (_server, line) = serve(&sandbox, &[]);
+    let mut session =
+        Session { client: Client::connect(&line), watched, latest_stop: String::new() };
+
+    let to_begin = |session: &mut Session, packet| {
+        session.tell(&format!("Z0,{begin:x},1"));
+        let state = session.go(packet).unwrap();
+        session.tell(&format!("z0,{begin:x},1"));
+        state
+    };
+    let first = to_begin(&mut session, "vCont;c");
+    let mut entries = Vec::new();
+    for thread in session.client.ask("qfThreadInfo")[1..].split(',') {
+        let is_first = thread == first.thread;
+        entries.extend(session.step_through(thread, is_first.then(|| first.clone())));
+        assert_eq!(to_begin(&mut session, "bc"), first);
+    }
+    let log = Log::new(entries, Addresses { watched, load, store, add, fill });
+    let count = |wanted| log.entries.iter().filter(|(role, _)| *role == wanted).count();
+    let (runs, preemptions) = (count(Role::Runs), count(Role::Preempted));
+    assert!(runs > 1000 && preemptions > 0, "{runs} instructions, {preemptions} preemptions");
+    assert_eq!(count(Role::GetsSignal), 5);
+
+    let (mut random, mut at) = (fastrand::Rng::with_seed(seed), 0);
+    for _ in 0..COMMANDS {
+        let (command, expected) = loop {
+            let command = Command::random(&mut random, &log, at);
+            if let Some(expected) = log.expect(at, &command) {
+                break (command, expected);
+            }
+        };
+        let traps = command.traps(log.addresses);
+        traps.iter().for_each(|(trap, conditions)| session.tell(&format!("Z{trap}{conditions}")));
+        session
+            .tell(&format!("QPassSignals:{}", if command.passes_signals { SIGNALS } else { "" }));
+        let found = match (command.backward, &command.step) {
+            (false, None) => session.go("vCont;c"),
+            (false, Some(thread)) => session.go(&format!("vCont;s:{thread};c")),
+            (true, None) => session.go("bc"),
+            (true, Some(thread)) => {
+                session.tell(&format!("Hg{thread}"));
+                session.go("bs")
+            }
+        };
+        traps.iter().for_each(|(trap, _)| session.tell(&format!("z{trap}")));
+        let place = log.entries.iter().position(|(_, state)| Some(state) == found.as_ref());
+        assert!(
+            found.as_ref() == Some(log.state(expected)),
+            "{command:x?} from {at} gave {} at {place:?}, not at {expected}:\n{}",
+            session.latest_stop,
+            [at, expected].into_iter().chain(place).map(|at| log.excerpt(at)).collect::<String>()
+        );
+        let is_watched = log.is_watched(expected - usize::from(!command.backward), &command);
+        let stop = &session.latest_stop;
+        assert_eq!(stop.contains("watch:"), is_watched, "{command:x?} from {at} gave {stop}");
+        at = expected;
+    }
+}
+
+#[test]
+fn random_commands_stop_where_stepping_said() {
+    wander(&[], 1);
+}
+
+#[test]
+fn random_commands_stop_where_stepping_said_with_no_detours() {
+    wander(&["-n"], 2);
+}
+
+#[test]
+#[ignore = "it takes minutes"]
+fn random_commands_from_many_seeds() {
+    for seed in std::iter::repeat_with(|| fastrand::u64(..)).take(40) {
+        println!("seed {seed}");
+        wander(if seed % 4 == 0 { &["-n"] } else { &[] }, seed);
+    }
+}
