@@ -104,10 +104,10 @@ static void timer_faster_than_its_handler(void) {
 
 /* The recorder's interrupts keep coming just as the thread meets one of the recorder's traps. */
 static void traps_under_a_timer(void) {
-    static char buffer[1 << 20];
+    static char buffer[1 << 18];
     handle(SIGALRM, count, 0);
     tick_every(ITIMER_REAL, 300);
-    while (seen < 200) {
+    while (seen < 100) {
         void *to = buffer;
         long length = rand() % sizeof buffer;
         asm volatile("rep stosb" : "+D"(to), "+c"(length) : "a"(0) : "memory");

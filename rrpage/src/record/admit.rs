@@ -19,7 +19,7 @@ use crate::layout::RESERVED;
 pub const TRAP_SIGNALS: [u32; 2] = [SIGSEGV, SIGSYS];
 
 /// Whether the fast path takes such a call, given ordinary descriptors.
-#[inline]
+#[inline(always)]
 pub fn has_fast_path(handler: Handler, args: &Args) -> bool {
     match handler {
         _ if reaches_reserved(handler, args) => false,
@@ -42,7 +42,7 @@ pub fn has_fast_path(handler: Handler, args: &Args) -> bool {
 }
 
 /// Whether an address-space call names memory that is Backspin's own.
-#[inline]
+#[inline(always)]
 pub fn reaches_reserved(handler: Handler, args: &Args) -> bool {
     let reaches = |start, length| RESERVED.overlaps(Span { start: Addr(start), length });
     match handler {
@@ -62,7 +62,7 @@ pub(super) enum Admitted {
     Output(Stream),
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn admit(
     arena: &Arena,
     thread: &Thread,

@@ -80,7 +80,7 @@ impl Baton {
     }
 
     /// Takes the baton if it is free or already the thread's own.
-    #[inline]
+    #[inline(always)]
     pub fn try_take(&self, thread: u32) -> bool {
         let firm = Holder::Firm(thread);
         let taken = match self.holder() {

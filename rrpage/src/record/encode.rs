@@ -3,7 +3,7 @@
 use trace_format::{Addr, Call};
 
 /// The most that is written here, a varint's spare bytes included.
-pub(super) const ROOM: usize = 128;
+const ROOM: usize = 128;
 
 /// Positions in [`trace_format::Event`].
 const ENTER: u8 = 1;
@@ -27,7 +27,9 @@ impl<'a> Encoder<'a> {
         self.put([ENTER]);
         self.varint(call.number.into());
         self.put([call.args.len() as u8]);
-        call.args.iter().for_each(|arg| self.varint(*arg));
+        for arg in &call.args {
+            self.varint(*arg);
+        }
         self.varint(call.resume.0);
         self.put(call.digest.to_le_bytes());
         self.length

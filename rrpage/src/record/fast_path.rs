@@ -3,8 +3,11 @@
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use linux_raw_sys::errno::{EFAULT, ENOMEM};
-use linux_raw_sys::general::{POLLIN, POLLOUT, SIG_BLOCK, SIG_SETMASK, SIG_UNBLOCK};
-use trace_format::syscalls::{self, Args, Handler, Memory, Plan, Syscall, Wait};
+use linux_raw_sys::general::{
+    __NR_clock_gettime, __NR_read, __NR_sendto, __NR_write, POLLIN, POLLOUT, SIG_BLOCK,
+    SIG_SETMASK, SIG_UNBLOCK,
+};
+use trace_format::syscalls::{self, Args, Handler, Memory, Syscall, Wait};
 use trace_format::{Addr, Call, Event, MAX_PAYLOAD, Span, Stream, digest_bytes, digest_words};
 
 use super::admit::{Admitted, admit};
@@ -19,11 +22,32 @@ const WAKES_PER_YIELD: u32 = 8;
 
 /// Records the call in `thread.saved`, or returns false if it is to take the slow path.
 #[inline]
+#[allow(non_upper_case_globals, reason = "they are the kernel's names")]
 pub(super) fn record(arena: &Arena, thread: &Thread) -> bool {
-    if thread.declines.load(Relaxed) {
-        return false;
+    // The commonest calls each get a copy of the code, from which the compiler folds their row away.
+    match thread.saved.lend(|saved| saved.rax as u32) {
+        _ if thread.declines.load(Relaxed) => false,
+        __NR_read => record_known::<__NR_read>(arena, thread),
+        __NR_write => record_known::<__NR_write>(arena, thread),
+        __NR_sendto => record_known::<__NR_sendto>(arena, thread),
+        __NR_clock_gettime => record_known::<__NR_clock_gettime>(arena, thread),
+        number => record_any(arena, thread, number),
     }
-    let (number, args) = thread.saved.lend(|saved| (saved.rax as u32, saved.syscall_args()));
+}
+
+#[inline(never)]
+fn record_known<const NUMBER: u32>(arena: &Arena, thread: &Thread) -> bool {
+    record_call(arena, thread, NUMBER)
+}
+
+#[inline(never)]
+fn record_any(arena: &Arena, thread: &Thread, number: u32) -> bool {
+    record_call(arena, thread, number)
+}
+
+#[inline(always)]
+fn record_call(arena: &Arena, thread: &Thread, number: u32) -> bool {
+    let args = thread.saved.lend(|saved| saved.syscall_args());
     let row = syscalls::describe(number, &args);
     if thread.filtered.contains(number) || row.is_guess() {
         return false;
@@ -35,17 +59,18 @@ pub(super) fn record(arena: &Arena, thread: &Thread) -> bool {
     };
     let call = FastCall { arena, thread, row, args, wait: row.wait(&args), output };
     let made = thread.saved.lend(|saved| Call::new(number, row.arity(), saved));
-    let recorded = call.enter(&made).map(|kernel_args| {
+    let entered = call.enter(&made);
+    if let Some(kernel_args) = entered {
         let result = call.run(number, kernel_args);
         if thread.needs_help.load(Relaxed) || call.complete(result).is_none() {
             thread.needs_help.store(true, SeqCst);
             ring_doorbell();
         }
-    });
+    }
     if let Some(stream) = output {
         arena.output_lock(stream).unlock(thread);
     }
-    recorded.is_some()
+    entered.is_some()
 }
 
 struct FastCall<'a> {
@@ -65,15 +90,16 @@ impl FastCall<'_> {
     }
 
     /// Logs `Enter`, and returns the arguments for the kernel.
-    #[inline]
+    #[inline(always)]
     fn enter(&self, call: &Call) -> Option<Args> {
         let (thread, group) = (self.thread, self.group());
         let others_may_run = self.wait != Wait::Never && group.members.load(Relaxed) > 1;
         let scratch = others_may_run.then(|| thread.scratch());
-        let prepare = |plan: &mut Plan| {
-            syscalls::prepare(self.row, &self.args, scratch, &mut ProgramMemory, plan)
-        };
-        let mut kernel_args = thread.plan.lend(prepare).ok()?;
+        let prepared = thread.plan.lend(
+            #[inline(always)]
+            |plan| syscalls::prepare(self.row, &self.args, scratch, &mut ProgramMemory, plan),
+        );
+        let mut kernel_args = prepared.ok()?;
         if matches!(self.row.handler(), Handler::Madvise) {
             kernel_args[2] = kernel_advice(kernel_args[2]);
         }
@@ -89,7 +115,7 @@ impl FastCall<'_> {
     }
 
     /// Makes the call, and returns with the baton held.
-    #[inline]
+    #[inline(always)]
     fn run(&self, number: u32, kernel_args: Args) -> i64 {
         let (thread, group) = (self.thread, self.group());
         let baton = &group.baton;
@@ -125,7 +151,7 @@ impl FastCall<'_> {
     }
 
     /// Makes a call that cannot block, and keeps up the supervisor's picture of what it changes.
-    #[inline]
+    #[inline(always)]
     fn run_holding(&self, number: u32, kernel_args: Args) -> i64 {
         let (thread, space) = (self.thread, self.arena.space_of(self.thread));
         thread.break_before_call.store(space.program_break.load(Relaxed), Relaxed);
@@ -143,7 +169,7 @@ impl FastCall<'_> {
     }
 
     /// Logs the call's effects and `Return`, or gives `None` if the supervisor must.
-    #[inline]
+    #[inline(always)]
     fn complete(&self, result: i64) -> Option<()> {
         if result == -i64::from(EFAULT) {
             // Only the supervisor can find out which part of a bad buffer was written.
@@ -166,10 +192,20 @@ impl FastCall<'_> {
                 address = address + bytes.len() as u64;
             }
         };
-        let finish = |plan: &mut Plan| {
-            syscalls::finish(self.row, &self.args, plan, result, &mut ProgramMemory, &mut written)
-        };
-        thread.plan.lend(finish).ok()?;
+        let finished = thread.plan.lend(
+            #[inline(always)]
+            |plan| {
+                syscalls::finish(
+                    self.row,
+                    &self.args,
+                    plan,
+                    result,
+                    &mut ProgramMemory,
+                    &mut written,
+                )
+            },
+        );
+        finished.ok()?;
         if let Some(stream) = self.output {
             let mut sent = |span: Span| {
                 let digest = digest_bytes(ProgramMemory::bytes(span));
@@ -193,7 +229,7 @@ impl FastCall<'_> {
     }
 
     /// Starts with the time, if that has moved on.
-    #[inline]
+    #[inline(always)]
     fn draft<'log>(&self, log: &'log Log) -> Draft<'log> {
         let (mut draft, now) = (log.draft(self.thread.id()), self.arena.clock.load(Relaxed));
         if now > self.thread.logged_time.load(Relaxed) {
@@ -203,6 +239,7 @@ impl FastCall<'_> {
         draft
     }
 
+    #[inline(always)]
     fn would_wait(&self) -> bool {
         let fd = self.args[0] as u32;
         match self.wait {
@@ -216,11 +253,12 @@ impl FastCall<'_> {
     }
 
     /// Irregular, so that it falls into step with no loop in the program.
+    #[inline(always)]
     fn feels_like_yielding(&self) -> bool {
         digest_words(&[self.thread.fast_calls.load(Relaxed)]).is_multiple_of(WAKES_PER_YIELD)
     }
 
-    #[inline]
+    #[inline(always)]
     fn doubt_closed_descriptor(&self) {
         let fd = match self.row.handler() {
             Handler::Close => self.args[0],
@@ -230,7 +268,7 @@ impl FastCall<'_> {
         self.arena.descriptors_of(self.thread).doubt(fd as u32);
     }
 
-    #[inline]
+    #[inline(always)]
     fn mask_afterwards(&self) -> Option<u64> {
         if !matches!(self.row.handler(), Handler::Sigprocmask) || self.args[1] == 0 {
             return None;
@@ -246,10 +284,14 @@ impl FastCall<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn release(&self) {
-        if let Some(next) = self.group().baton.release(self.thread.index()) {
-            let next = self.arena.thread(next);
+        Self::pass_baton(self.arena, self.thread);
+    }
+
+    fn pass_baton(arena: &Arena, thread: &Thread) {
+        if let Some(next) = arena.group_of(thread).baton.release(thread.index()) {
+            let next = arena.thread(next);
             if next.waits_stopped.load(SeqCst) {
                 ring_doorbell();
             } else {

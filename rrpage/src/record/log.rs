@@ -8,7 +8,7 @@ use core::sync::atomic::Ordering::{Acquire, Release};
 
 use trace_format::{Addr, Call, Event, ThreadId};
 
-use super::encode::{self, Encoder};
+use super::encode::Encoder;
 
 /// One stop to drain it per 50,000 small calls or so.
 const CAPACITY: usize = (2 << 20) - (12 << 10);
@@ -59,10 +59,10 @@ impl Log {
     }
 
     /// Starts a batch of events. Only the baton's holder may.
-    #[inline]
+    #[inline(always)]
     pub(super) fn draft(&self, thread: ThreadId) -> Draft<'_> {
         let head = self.head();
-        let mut draft = Draft { log: self, thread, length: Some(head.length()) };
+        let mut draft = Draft { log: self, thread, length: head.length(), overflowed: false };
         if head.thread() != Some(thread) {
             draft.push(&Event::Switch(thread));
         }
@@ -74,8 +74,8 @@ impl Log {
 pub(super) struct Draft<'a> {
     log: &'a Log,
     thread: ThreadId,
-    /// `None` once an event has not fitted.
-    length: Option<usize>,
+    length: usize,
+    overflowed: bool,
 }
 
 impl Draft<'_> {
@@ -85,42 +85,50 @@ impl Draft<'_> {
         fn encode(event: &Event, rest: &mut [u8]) -> Option<usize> {
             Some(postcard::to_slice(event, rest).ok()?.len())
         }
-        self.fill(|rest| encode(event, rest));
+        let used = encode(event, self.rest());
+        self.advance(used);
     }
 
     #[inline(always)]
     pub fn push_enter(&mut self, call: &Call) {
-        self.fill(|rest| Some(Encoder::new(rest.first_chunk_mut()?).enter(call)));
+        let Some(room) = self.rest().first_chunk_mut() else { return self.advance(None) };
+        let used = Encoder::new(room).enter(call);
+        self.advance(Some(used));
     }
 
     #[inline(always)]
     pub fn push_return(&mut self, result: i64) {
-        self.fill(|rest| Some(Encoder::new(rest.first_chunk_mut()?).result(result)));
+        let Some(room) = self.rest().first_chunk_mut() else { return self.advance(None) };
+        let used = Encoder::new(room).result(result);
+        self.advance(Some(used));
     }
 
     #[inline(always)]
     pub fn push_write(&mut self, address: Addr, bytes: &[u8]) {
-        self.fill(|rest| {
-            let room = rest.first_chunk_mut::<{ encode::ROOM }>()?;
-            let start = Encoder::new(room).start_of_write(address, bytes.len());
-            rest.get_mut(start..start + bytes.len())?.copy_from_slice(bytes);
-            Some(start + bytes.len())
-        });
+        let Some(room) = self.rest().first_chunk_mut() else { return self.advance(None) };
+        let used = Encoder::new(room).start_of_write(address, bytes.len());
+        let place = self.rest().get_mut(used..used + bytes.len());
+        let copied = place.map(|place| place.copy_from_slice(bytes));
+        self.advance(copied.map(|()| used + bytes.len()));
     }
 
-    /// `write` says how much of the free room it has used.
     #[inline(always)]
-    fn fill(&mut self, write: impl FnOnce(&mut [u8]) -> Option<usize>) {
-        let Some(length) = self.length else { return };
-        let start = self.log.bytes.get().cast::<u8>().wrapping_add(length);
+    fn rest(&mut self) -> &mut [u8] {
+        let start = self.log.bytes.get().cast::<u8>().wrapping_add(self.length);
         // SAFETY: this is the buffer's unpublished rest, which only the baton's holder touches.
-        let rest = unsafe { slice::from_raw_parts_mut(start, CAPACITY - length) };
-        self.length = write(rest).map(|used| length + used);
+        unsafe { slice::from_raw_parts_mut(start, CAPACITY - self.length) }
+    }
+
+    /// `used` is `None` for an event that did not fit.
+    #[inline(always)]
+    fn advance(&mut self, used: Option<usize>) {
+        self.length += used.unwrap_or(0);
+        self.overflowed |= used.is_none();
     }
 
     /// The head that publishes these events, if they all fitted.
     #[inline]
     pub fn head(self) -> Option<Head> {
-        Some(Head::new(self.length?, self.thread))
+        (!self.overflowed).then(|| Head::new(self.length, self.thread))
     }
 }

@@ -19,7 +19,7 @@ pub(super) fn maps_private_zeros(args: &Args) -> bool {
 }
 
 /// The change that a finished call made, unless it mapped or moved an object.
-#[inline]
+#[inline(always)]
 pub fn memory_change(
     handler: Handler,
     args: &Args,

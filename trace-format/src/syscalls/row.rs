@@ -93,7 +93,7 @@ impl Syscall {
         self.handler
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn wait(&self, args: &Args) -> Wait {
         let hurried = match self.haste {
             Haste::Nothing => false,
@@ -104,7 +104,7 @@ impl Syscall {
     }
 
     /// `None` also where these arguments ask for no wait or an endless one.
-    #[inline]
+    #[inline(always)]
     pub fn timeout(&self, args: &Args) -> Option<Timeout> {
         self.timeout.filter(|timeout| match *timeout {
             Timeout::Milliseconds(arg) => args[usize::from(arg)] as i32 > 0,
@@ -137,7 +137,7 @@ impl Syscall {
         case.names().nth(index)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn resolve(&'static self, args: &Args) -> &'static Self {
         let mut row = self;
         while let Some((case, _)) = row.choices.iter().find_map(|choice| choice.select(args)) {

@@ -14,7 +14,7 @@ const FD_SET_SIZE: u64 = 128;
 
 /// The most that the kernel can write at `home`. A length that cannot be read counts as zero, since
 /// the kernel cannot read it either.
-#[inline]
+#[inline(always)]
 pub fn measure(
     room: Room,
     row: &Syscall,
@@ -44,7 +44,7 @@ pub fn measure(
     size_of_units(room, count).min(MAX_TRANSFER) as u32
 }
 
-#[inline]
+#[inline(always)]
 fn size_of_units(room: Room, count: u64) -> u64 {
     let (unit, header) = match room {
         Room::Counted { unit, header, .. } | Room::SelfCounted { unit, header, .. } => {
@@ -57,7 +57,7 @@ fn size_of_units(room: Room, count: u64) -> u64 {
 }
 
 /// An edited buffer is followed in scratch space by a copy that the kernel does not see.
-#[inline]
+#[inline(always)]
 pub fn redirect(
     home: Span,
     (shape, filled): (Room, Filled),
@@ -89,7 +89,7 @@ fn present_bits(set: Span, memory: &mut impl Memory) -> Span {
     Span { length: set.length.min(end - set.start), ..set }
 }
 
-#[inline]
+#[inline(always)]
 pub fn deliver(
     place: Place,
     room: u64,

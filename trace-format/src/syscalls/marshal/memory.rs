@@ -33,7 +33,7 @@ pub struct Delivery<'a, M, W> {
 
 impl<M: Memory, W: FnMut(Span)> Delivery<'_, M, W> {
     /// The kernel wrote the first `length` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn exactly(&mut self, place: Place, length: u64) -> Result<(), Fault> {
         if length == 0 || place.home.is_null() {
             return Ok(());

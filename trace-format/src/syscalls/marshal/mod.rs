@@ -70,12 +70,17 @@ enum Outcome {
 }
 
 /// The outputs that are not null, with their positions.
-#[inline]
+#[inline(always)]
 fn outputs(row: &Syscall, args: &Args) -> impl Iterator<Item = (usize, Output)> {
-    let params = if row.has_outputs() { row.params() } else { &[] };
-    params.iter().zip(args).enumerate().filter_map(|(position, (param, value))| match param {
-        Param::Out(output) if *value != 0 => Some((position, *output)),
-        _ => None,
+    // In this form, the compiler does away with the loop for a row that it knows.
+    let mut left = row.outputs;
+    (0..left.count_ones()).filter_map(move |_| {
+        let position = left.trailing_zeros() as usize;
+        left &= left - 1;
+        match (row.params().get(position)?, args.get(position)?) {
+            (Param::Out(output), 1..) => Some((position, *output)),
+            _ => None,
+        }
     })
 }
 
@@ -86,7 +91,7 @@ fn count_after(args: &Args, position: usize) -> u64 {
 
 /// Returns the arguments to give the kernel. With `scratch`, they lead every output there. Without
 /// it they are `args`, and this cannot fail.
-#[inline]
+#[inline(always)]
 pub fn prepare(
     row: &Syscall,
     args: &Args,
@@ -131,7 +136,7 @@ pub fn prepare(
 /// program's memory that the call changed. All of them are writable.
 ///
 /// It may be cut short anywhere and run again, and run again after `restart_syscall`.
-#[inline]
+#[inline(always)]
 pub fn finish(
     row: &Syscall,
     args: &Args,

@@ -61,7 +61,7 @@ static BY_NUMBER: [Option<&Syscall>; NUMBERS] = {
 };
 
 /// The row for a call with these arguments. What the table lacks gets a row that refuses it.
-#[inline]
+#[inline(always)]
 pub fn describe(number: u32, args: &Args) -> &'static Syscall {
     match BY_NUMBER.get(number as usize) {
         Some(Some(row)) => row.resolve(args),
