@@ -51,6 +51,13 @@ fn reading_the_time_is_fast() {
 }
 
 #[test]
+fn calls_that_the_programs_own_filter_has_allowed_are_fast() {
+    let sandbox = with_guest("picky_filter");
+    sandbox.command("./picky_filter").run().succeeds();
+    assert_fast(&sandbox, &["./picky_filter"], 10_000);
+}
+
+#[test]
 fn the_slow_path_stops_at_every_call() {
     let sandbox = with_guest("pipe_loop");
     for option in ["-n", "--no-syscall-buffer"] {

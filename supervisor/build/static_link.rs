@@ -1,10 +1,14 @@
 //! Static linking that survives `cargo install`, which ignores `.cargo/config.toml`: linker scripts
 //! named like the shared libraries stand in front of them and point to the archives.
 
-use std::fs;
 use std::path::Path;
+use std::{env, fs};
 
 use crate::Result;
+
+const NO_UNWINDING: &str = "SECTIONS { /DISCARD/ : {
+    EXCLUDE_FILE(*crtbegin*.o *crtend*.o) *(.eh_frame .gcc_except_table*)
+} } INSERT AFTER .text;";
 
 pub fn configure(out: &Path) -> Result<()> {
     let folder = out.join("static-libraries");
@@ -18,6 +22,12 @@ pub fn configure(out: &Path) -> Result<()> {
     // A fixed address spares the file its relocations, and each start the work on them.
     for option in ["-static", "-no-pie"] {
         println!("cargo::rustc-link-arg-bins={option}");
+    }
+    // A release aborts on a panic and has no symbols for a backtrace, so nothing reads these tables.
+    if env::var("PROFILE")? == "release" && env::var("DEBUG")? == "false" {
+        let script = out.join("no-unwinding.ld");
+        fs::write(&script, NO_UNWINDING)?;
+        println!("cargo::rustc-link-arg-bins=-T{}", script.display());
     }
     Ok(())
 }

@@ -49,7 +49,14 @@ fn record_any(arena: &Arena, thread: &Thread, number: u32) -> bool {
 fn record_call(arena: &Arena, thread: &Thread, number: u32) -> bool {
     let args = thread.saved.lend(|saved| saved.syscall_args());
     let row = syscalls::describe(number, &args);
-    if thread.filtered.contains(number) || row.is_guess() {
+    let particulars = || {
+        let [a, b, c, d, e, f] = args;
+        [thread.saved.lend(|saved| saved.rip), a, b, c, d, e, f]
+    };
+    let clearance = &thread.clearance;
+    if (clearance.is_doubtful(number) && !clearance.has_precedent(number, particulars()))
+        || row.is_guess()
+    {
         return false;
     }
     let output = match admit(arena, thread, row.handler(), &args) {

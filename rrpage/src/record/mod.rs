@@ -10,7 +10,7 @@
 mod admit;
 mod arena;
 mod baton;
-mod call_set;
+mod clearance;
 mod descriptors;
 mod encode;
 mod entry;
@@ -23,7 +23,7 @@ mod thread;
 pub use admit::{TRAP_SIGNALS, has_fast_path, reaches_reserved};
 pub use arena::{Arena, Group, Space};
 pub use baton::{Baton, Holder};
-pub use call_set::CallSet;
+pub use clearance::{Clearance, Particulars};
 pub use descriptors::{Class, Descriptors, WatchedFiles};
 pub use log::{Head, Log};
 pub use memory_change::{kernel_advice, memory_change};

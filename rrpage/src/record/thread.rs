@@ -8,7 +8,7 @@ use trace_format::syscalls::Plan;
 use trace_format::{Addr, Registers, Span, ThreadId};
 
 use super::arena::Handed;
-use super::{CallSet, Head, Log};
+use super::{Clearance, Head, Log};
 
 const STACK_SIZE: usize = 28 << 10;
 /// Room for the 256 KiB reads that event loops like to make.
@@ -55,8 +55,6 @@ pub struct Thread {
     pub waits_stopped: AtomicBool,
     /// Every call is to take the slow path.
     pub declines: AtomicBool,
-    /// The calls that the program's own seccomp filters have to judge.
-    pub filtered: CallSet,
     /// The supervisor is to finish its call, at the doorbell. Either side may ask for that.
     pub needs_help: AtomicBool,
     /// A trap while its signal is blocked unblocks it, and the supervisor must undo that.
@@ -66,6 +64,7 @@ pub struct Thread {
     pub logged_time: AtomicU64,
     /// For the arguments of syscalls that the supervisor injects.
     pub spare: Handed<[u64; 32]>,
+    pub clearance: Clearance,
 
     stack: Handed<[u128; STACK_SIZE / 16]>,
     scratch: Handed<[u8; SCRATCH_SIZE]>,

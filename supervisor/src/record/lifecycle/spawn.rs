@@ -238,7 +238,7 @@ impl Recorder {
         child.affinity = parent.affinity;
         child.cpuid_faults = parent.cpuid_faults;
         child.policy = parent.policy.clone();
-        child.slot.filtered.copy_from(&parent.slot.filtered);
+        child.slot.clearance.reset(|number| parent.slot.clearance.is_doubtful(number));
         if request.has(CLONE_CHILD_CLEARTID) {
             child.clear_child_tid = request.child_tid;
         }

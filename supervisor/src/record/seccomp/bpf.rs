@@ -134,7 +134,8 @@ impl Program {
     }
 
     /// Its verdict on a call whose description starts with `words`, unless it needs more of them.
-    pub fn run(&self, words: &[u32]) -> Option<u32> {
+    /// It sets a bit in `read` for each that it looks at.
+    pub fn run(&self, words: &[u32], read: &mut u32) -> Option<u32> {
         let mut places = [0; 2 + BPF_MEMWORDS as usize];
         let at = |place| match place {
             Place::Accumulator => 0,
@@ -144,9 +145,12 @@ impl Program {
         let mut position = 0;
         loop {
             let accumulator = places[at(Place::Accumulator)];
-            let value = |operand| match operand {
+            let mut value = |operand| match operand {
                 Operand::Constant(constant) => Some(constant),
-                Operand::Word(word) => words.get(word).copied(),
+                Operand::Word(word) => {
+                    *read |= 1 << word;
+                    words.get(word).copied()
+                }
                 Operand::In(place) => Some(places[at(place)]),
             };
             match self.0[position] {

@@ -6,9 +6,10 @@ use anyhow::Result;
 use linux_raw_sys::errno::ENOSYS;
 use linux_raw_sys::general::{__NR_exit, SYS_SECCOMP};
 use linux_raw_sys::ptrace::*;
+use rrpage::record::Particulars;
 use trace_format::Registers;
 use trace_format::syscalls::Handler;
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::bpf::WORDS;
 use crate::record::model::Thread;
@@ -17,6 +18,8 @@ use crate::record::syscall::Call;
 use crate::tracee::{Signal, SignalInfo};
 
 const MAX_ERRNO: u32 = 4095;
+/// The word of a description at which the site's address starts. The arguments follow it.
+const SITE: usize = 2;
 
 /// The kernel's `seccomp_data`.
 fn describe(call: &Call) -> [u32; WORDS] {
@@ -31,18 +34,30 @@ fn describe(call: &Call) -> [u32; WORDS] {
 }
 
 impl Thread {
-    /// The verdict of its filters, unless they let the call through.
+    /// The verdict of its filters, unless they let the call through. The fast path then takes its like.
     pub fn objection_to(&self, call: &Call) -> Option<u32> {
         // Natively the vDSO makes no call, and nothing interrupts one just to look at the thread.
         let in_vdso =
             || self.space.layout.borrow().vdso.is_some_and(|it| it.contains(call.registers.ip()));
-        if self.policy.is_empty() || in_vdso() || call.row.handler() == Handler::RestartSyscall {
+        if self.policy.is_empty() || call.row.handler() == Handler::RestartSyscall {
             return None;
         }
-        let verdict = self.policy.verdict(&describe(call))?;
-        let allowed =
-            matches!(verdict & SECCOMP_RET_ACTION_FULL, SECCOMP_RET_ALLOW | SECCOMP_RET_LOG);
-        (!allowed).then_some(verdict)
+        let (words, mut read) = (describe(call), 0);
+        if in_vdso() {
+            read = 1 << SITE;
+        } else {
+            let verdict = self.policy.verdict(&words, &mut read)?;
+            if !matches!(verdict & SECCOMP_RET_ACTION_FULL, SECCOMP_RET_ALLOW | SECCOMP_RET_LOG) {
+                return Some(verdict);
+            }
+        }
+        if call.i386_number.is_none() {
+            let particulars = Particulars::read_from_bytes(words[SITE..].as_bytes()).ok()?;
+            let was_read = |at: &usize| read >> (SITE + 2 * at) & 0b11 != 0;
+            let relevant = (0..particulars.len()).filter(was_read).map(|at| 1 << at).sum();
+            self.slot.clearance.add_precedent(call.number, particulars, relevant);
+        }
+        None
     }
 }
 

@@ -94,11 +94,11 @@ impl Recorder {
             });
         }
         thread.policy.filters.push(Rc::new(program));
-        thread.policy.publish(&thread.slot.filtered);
+        thread.policy.publish(&thread.slot.clearance);
         for sibling in siblings {
             sibling.policy.filters.clone_from(&thread.policy.filters);
             sibling.policy.no_new_privs |= thread.policy.no_new_privs;
-            sibling.policy.publish(&sibling.slot.filtered);
+            sibling.policy.publish(&sibling.slot.clearance);
         }
         Ok(Verdict::Return(0))
     }
@@ -118,7 +118,7 @@ impl Thread {
             return Verdict::fail(EINVAL);
         }
         self.policy.strict = true;
-        self.policy.publish(&self.slot.filtered);
+        self.policy.publish(&self.slot.clearance);
         Verdict::Return(0)
     }
 }

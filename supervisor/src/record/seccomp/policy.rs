@@ -5,7 +5,7 @@ use std::rc::Rc;
 use linux_raw_sys::ptrace::{
     AUDIT_ARCH_X86_64, SECCOMP_RET_ACTION_FULL, SECCOMP_RET_ALLOW, SECCOMP_RET_KILL_THREAD,
 };
-use rrpage::record::CallSet;
+use rrpage::record::Clearance;
 use syscalls::Sysno;
 
 use super::bpf::Program;
@@ -28,28 +28,22 @@ impl Policy {
     }
 
     /// As [`Program::run`]. The severest action wins, and of equals the newest.
-    pub(super) fn verdict(&self, words: &[u32]) -> Option<u32> {
+    pub(super) fn verdict(&self, words: &[u32], read: &mut u32) -> Option<u32> {
         if self.strict {
             let allowed = STRICT_CALLS.iter().any(|call| call.id() as u32 == words[0]);
             return Some(if allowed { SECCOMP_RET_ALLOW } else { SECCOMP_RET_KILL_THREAD });
         }
         let rank = |verdict: u32| (verdict & SECCOMP_RET_ACTION_FULL) as i32;
         self.filters.iter().rev().try_fold(SECCOMP_RET_ALLOW, |severest, filter| {
-            let verdict = filter.run(words)?;
+            let verdict = filter.run(words, read)?;
             Some(if rank(verdict) < rank(severest) { verdict } else { severest })
         })
     }
 
-    /// Leaves to the fast path only the calls that are allowed whatever their arguments and site.
-    pub(super) fn publish(&self, filtered: &CallSet) {
-        filtered.clear();
-        if !self.is_empty() {
-            let allows =
-                |number| self.verdict(&[number, AUDIT_ARCH_X86_64]) == Some(SECCOMP_RET_ALLOW);
-            (0..CallSet::NUMBERS)
-                .filter(|number| !allows(*number))
-                .for_each(|number| filtered.insert(number));
-        }
+    /// Clears only the calls that are allowed whatever their arguments and site.
+    pub(super) fn publish(&self, clearance: &Clearance) {
+        let verdict = |number| self.verdict(&[number, AUDIT_ARCH_X86_64], &mut 0);
+        clearance.reset(|number| verdict(number) != Some(SECCOMP_RET_ALLOW));
     }
 
     /// Whether this is `other` with nothing but more filters.
