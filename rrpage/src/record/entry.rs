@@ -3,6 +3,7 @@
 
 use core::arch::global_asm;
 use core::mem::offset_of;
+use core::sync::atomic::Ordering::Relaxed;
 use core::{ptr, slice};
 
 use linux_raw_sys::general as linux;
@@ -155,7 +156,11 @@ global_asm!(
 
 extern "C" fn record(thread: &Thread) -> bool {
     // SAFETY: the supervisor attaches the arena before it lets a process run.
-    fast_path::record(unsafe { Arena::mapped() }, thread)
+    let is_recorded = fast_path::record(unsafe { Arena::mapped() }, thread);
+    if !is_recorded {
+        thread.has_declined.store(true, Relaxed);
+    }
+    is_recorded
 }
 
 /// The memory of the process that `rrpage` runs in. An access never fails: it faults, and the

@@ -55,6 +55,8 @@ pub struct Thread {
     pub waits_stopped: AtomicBool,
     /// Every call is to take the slow path.
     pub declines: AtomicBool,
+    /// The fast path has declined or abandoned a call, which is about to trap.
+    pub has_declined: AtomicBool,
     /// The supervisor is to finish its call, at the doorbell. Either side may ask for that.
     pub needs_help: AtomicBool,
     /// A trap while its signal is blocked unblocks it, and the supervisor must undo that.

@@ -63,8 +63,11 @@ impl Recorder {
         call.restarted = restarted;
         let wants_fast_path =
             !thread.slot.declines.load(Relaxed) && has_fast_path(call.row.handler(), &call.args);
-        if wants_fast_path && self.reroute_site(thread, registers.ip() - 2)? {
-            self.stats.count_stop("new call site");
+        let was_declined = thread.slot.has_declined.swap(false, Relaxed);
+        let is_new = wants_fast_path && self.reroute_site(thread, registers.ip() - 2)?;
+        // Even from a site with no detour, the way through `rrpage` spares the second stop.
+        if is_new || (wants_fast_path && !was_declined && !restarted) {
+            self.stats.count_stop(if is_new { "new call site" } else { "site with no detour" });
             registers =
                 Registers { rip: image::ENTRY.0, orig_rax: Registers::NO_SYSCALL, ..registers };
             thread.task.set_registers(&registers)?;
@@ -86,6 +89,7 @@ impl Recorder {
     /// Puts a thread that has the baton back before the call that it has entered.
     pub fn rewind(&mut self, thread: &mut Thread, mut registers: Registers) -> Result<()> {
         registers.rip -= 2;
+        thread.slot.has_declined.store(true, Relaxed);
         self.journal.log_registers(thread, &registers);
         thread.rest_with(&registers)?;
         self.proceed(thread)
