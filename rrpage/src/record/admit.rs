@@ -25,6 +25,7 @@ pub fn has_fast_path(handler: Handler, args: &Args) -> bool {
         _ if reaches_reserved(handler, args) => false,
         Handler::Plain
         | Handler::Wake
+        | Handler::SetTimer(_)
         | Handler::ChangeFile { .. }
         | Handler::ResizePath { .. }
         | Handler::Close

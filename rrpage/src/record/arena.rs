@@ -34,7 +34,7 @@ impl Arena {
     /// The most threads that a recording can have at once.
     pub const THREADS: usize = 8192;
     /// The most groups that can run in parallel.
-    pub const GROUPS: usize = 2048;
+    const GROUPS: usize = 2048;
 
     /// # Safety
     /// `size_of::<Arena>()` bytes at [`ARENA`] must be mapped, readable and writable, for good.

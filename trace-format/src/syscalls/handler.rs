@@ -75,6 +75,8 @@ pub enum Handler {
     SetAffinity,
     /// A `futex` operation that wakes other threads.
     Wake,
+    /// Starts or stops a timer that sends signals.
+    SetTimer(TimerSetting),
     Sigaction,
     Sigprocmask,
     Sigreturn,
@@ -83,6 +85,16 @@ pub enum Handler {
     Seccomp,
     Ptrace,
     ProcessVmWritev,
+}
+
+/// Where a call gives a timer's next tick. Zero stops the timer. Numbers are argument positions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TimerSetting {
+    Seconds(u8),
+    /// An `itimerval` or `itimerspec`, or null for zero.
+    Pointer(u8),
+    /// The timer is deleted.
+    Never,
 }
 
 /// Which part of a file a call changes. Numbers are argument positions.

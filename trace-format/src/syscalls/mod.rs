@@ -6,7 +6,7 @@ mod param;
 mod row;
 mod table;
 
-pub use handler::{FileChange, Handler, Wait};
+pub use handler::{FileChange, Handler, TimerSetting, Wait};
 pub use marshal::{Fault, Memory, Plan, Unprepared, finish, prepare, sent};
 pub use param::{Output, Param};
 pub use row::{Case, Syscall, Timeout};

@@ -112,12 +112,6 @@ impl Syscall {
         })
     }
 
-    /// Whether the kernel can write to the program's memory. If not, there is nothing to marshal.
-    #[inline]
-    pub fn has_outputs(&self) -> bool {
-        self.outputs != 0
-    }
-
     pub fn returns_address(&self) -> bool {
         self.returns_address
     }

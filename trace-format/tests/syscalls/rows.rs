@@ -20,6 +20,10 @@ fn row(number: Sysno, args: &[u64]) -> &'static Syscall {
     describe(number.id() as u32, &padded(args))
 }
 
+fn has_outputs(row: &Syscall) -> bool {
+    row.params().iter().any(|param| matches!(param, Param::Out(_)))
+}
+
 fn errno(row: &Syscall) -> Option<i32> {
     if let Handler::Refuse { errno, .. } = row.handler() { Some(errno as i32) } else { None }
 }
@@ -43,7 +47,7 @@ fn what_is_unknown_is_refused_as_the_kernel_would() {
     assert_eq!(errno(row(ioctl, &[0, 0x4008_eeee])), Some(libc::ENOTTY));
 
     let declared = row(ioctl, &[0, 0x8008_eeee]);
-    assert!(declared.is_guess() && declared.has_outputs() && errno(declared).is_none());
+    assert!(declared.is_guess() && has_outputs(declared) && errno(declared).is_none());
 }
 
 #[test]
@@ -121,7 +125,7 @@ fn nonsense_causes_no_panic_and_no_hang() {
     };
     let scratch = Span { start: Addr(4096), length: 4096 };
     let rows = rows().flat_map(|(_, row)| family(row));
-    for row in rows.filter(|row| row.has_outputs() || row.name().contains("write")) {
+    for row in rows.filter(|row| has_outputs(row) || row.name().contains("write")) {
         let words: Vec<u64> = (0..1024).map(|_| nonsense()).collect();
         let memory = &mut Small(words.as_bytes().to_vec());
         for round in 0..200 {

@@ -8,9 +8,9 @@ use std::collections::VecDeque;
 use std::io;
 use std::time::{Duration, Instant};
 
-use linux_raw_sys::general::{self as kernel, SI_KERNEL, SI_TIMER, SI_TKILL};
+use linux_raw_sys::general::{SI_KERNEL, SI_TIMER, SI_TKILL};
 use trace_format::Addr;
-use trace_format::syscalls::{Handler, Wait};
+use trace_format::syscalls::{Handler, TimerSetting, Wait};
 
 use crate::record::model::Thread;
 use crate::record::syscall::Call;
@@ -55,17 +55,14 @@ impl Thread {
         from_timer && !std::mem::take(&mut self.deferred.timer_stopped) && self.left_handler
     }
 
-    /// For a call that sets a timer, whether it stops it.
-    fn stops_timer(&self, call: &Call) -> Option<bool> {
+    fn stops_timer(&self, call: &Call, setting: TimerSetting) -> bool {
         // `itimerval` and `itimerspec` both end with the time left, in two words.
         let is_zero = |at| matches!(self.task.read_value::<[u64; 4]>(Addr(at)), Ok([_, _, 0, 0]));
-        let [first, second, third, ..] = call.args;
-        match call.number {
-            kernel::__NR_alarm => Some(first as u32 == 0),
-            kernel::__NR_setitimer => Some(second == 0 || is_zero(second)),
-            kernel::__NR_timer_settime => Some(is_zero(third)),
-            kernel::__NR_timer_delete => Some(true),
-            _ => None,
+        let argument = |position: u8| call.args[usize::from(position)];
+        match setting {
+            TimerSetting::Seconds(at) => argument(at) as u32 == 0,
+            TimerSetting::Pointer(at) => argument(at) == 0 || is_zero(argument(at)),
+            TimerSetting::Never => true,
         }
     }
 
@@ -80,7 +77,8 @@ impl Thread {
             return Ok(true);
         }
         // No tick may come later than the end of such a call: the handler may be removed next.
-        if let Some(stops) = self.stops_timer(call) {
+        if let Handler::SetTimer(setting) = call.row.handler() {
+            let stops = self.stops_timer(call, setting);
             self.deferred.timer_stopped = stops;
             self.deferred.in_no_hurry &= !stops;
         }

@@ -20,7 +20,7 @@ mod vocabulary {
 
     pub(super) use crate::syscalls::param::{Param::*, *};
     pub(super) use crate::syscalls::row::{Timeout::*, *};
-    pub(super) use crate::syscalls::{FileChange, Handler, Wait};
+    pub(super) use crate::syscalls::{FileChange, Handler, TimerSetting, Wait};
 }
 
 use syscalls::Sysno;
