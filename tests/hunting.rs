@@ -103,3 +103,36 @@ fn keep_failed_keeps_only_failures() {
     assert!(!sandbox.path("passed").exists());
     assert_eq!(info(&sandbox, &["failed"])["status"], 1);
 }
+
+/// The second run begins after the first and outlasts it, as under a parallel test runner.
+#[test]
+fn the_latest_trace_is_the_failure_after_overlapping_runs_have_passed() {
+    let sandbox = Sandbox::new();
+    sandbox.record(&["--keep-failed"], &["sh", "-c", "echo failure; exit 1"]).exits_with(1);
+    sandbox.shell(
+        "mkfifo first second
+        backspin record --keep-failed cat first & first=$!; exec 3> first
+        backspin record --keep-failed cat second 3>&- & exec 4> second
+        exec 3>&-; wait $first; exec 4>&-; wait",
+    );
+    assert_eq!(sandbox.replay().succeeds().stdout, "failure\n");
+}
+
+#[test]
+fn a_hunt_outlives_a_signal_that_it_was_told_to_ignore() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .write("hang-up", "exec backspin record --until-fail --max-runs 2 sh -c \"kill -HUP $$\"");
+    sandbox.shell("nohup sh hang-up").complains_of(&["none of 2 runs"]);
+    sandbox.command("env").args(["--default-signal", "sh", "hang-up"]).run().exits_with(129);
+}
+
+#[test]
+fn the_printed_command_replays_a_trace_of_any_name() {
+    for name in ["it's `here`", "two\nlines\x1b'"] {
+        let sandbox = Sandbox::new();
+        let hunt = sandbox.record(&["--until-fail", "-o", name], &["sh", "-c", "echo it; exit 1"]);
+        let command = format!("{} -a", hunt.stderr.lines().last().unwrap());
+        assert_eq!(sandbox.command("bash").args(["-c", &command]).run().succeeds().stdout, "it\n");
+    }
+}

@@ -93,3 +93,41 @@ fn the_page_copes_with_a_million_events() {
     assert!(info["events"].as_u64() >= Some(1_000_000), "{info}");
     assert!(browse(&sandbox, "running")["matches"].as_u64() > Some(200_000));
 }
+
+#[test]
+fn a_thread_that_chaos_delays_is_not_shown_running() {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("threads", &[]);
+    let delays_of = |seed| {
+        sandbox.record(&[&format!("--chaos={seed}")], &["./threads"]).succeeds();
+        let timeline = sandbox.shell("backspin timeline -o slices; cat slices").stdout;
+        let timeline: Value = serde_json::from_str(&timeline).unwrap();
+        let slices = timeline["traceEvents"].as_array().unwrap();
+        let named = |name: &'static str| slices.iter().filter(move |it| it["name"] == name);
+        let number = |value: &Value| value.as_f64().unwrap();
+        for delay in named("delayed by chaos") {
+            let middle = number(&delay["ts"]) + number(&delay["dur"]) / 2.0;
+            let covers = |it: &Value| {
+                number(&it["ts"]) + 1.0 < middle
+                    && middle + 1.0 < number(&it["ts"]) + number(&it["dur"])
+            };
+            assert!(!named("running").any(|it| it["tid"] == delay["tid"] && covers(it)), "{delay}");
+        }
+        named("delayed by chaos").filter(|it| number(&it["dur"]) > 100.0).count()
+    };
+    assert!((0..20).any(|seed| delays_of(seed) > 0));
+}
+
+#[test]
+fn the_output_replaces_an_earlier_picture_but_never_a_trace() {
+    let sandbox = Sandbox::new();
+    sandbox.shell("backspin record -o trace true; backspin pack -o packed trace");
+    let draw = |file| sandbox.backspin(&["timeline", "packed", "-o", file]).run();
+    for file in ["packed", "trace/events", "trace/index"] {
+        draw(file).exits_with(1).complains_of(&["is a trace", "-o"]);
+    }
+    for _ in 0..2 {
+        draw("picture").succeeds();
+    }
+    sandbox.shell("backspin replay -a trace && backspin replay -a packed");
+}

@@ -15,6 +15,7 @@ mod rewrite;
 mod sys;
 mod trace;
 mod tracee;
+mod units;
 
 /// The C entry point. Rust's own would ignore `SIGPIPE` and reopen closed standard streams, and the
 /// recorded program must inherit exactly what Backspin did.

@@ -69,6 +69,19 @@ fn threads_are_recorded_replayed_and_packed_inside_and_replay_outside() {
     }
 }
 
+/// Such a replay starts threads of its own, where there is a second core.
+#[test]
+fn several_programs_replay_inside() {
+    let sandbox = image("threads");
+    sandbox.shell("cp $(command -v busybox) root");
+    let script = "/threads | /busybox cat; /threads";
+    let record = ["record", "-o", "/work/trace", "/busybox", "sh", "-c", script];
+    let recorded = inside(&sandbox, &record).run().succeeds();
+    assert!(recorded.stderr.is_empty() && !recorded.stdout.is_empty(), "{recorded}");
+    let replayed = inside(&sandbox, &["replay", "-a", "/work/trace"]).run();
+    replayed.succeeds().prints_the_same_as(&recorded);
+}
+
 #[test]
 fn as_pid_1_it_reaps_orphans_forwards_signals_and_ends_with_the_program() {
     let sandbox = image("service");

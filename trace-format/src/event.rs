@@ -155,6 +155,8 @@ pub enum Event<'a> {
     /// The next `Point` is the moment at its address at which the thread has completed this many
     /// conditional branches (`jcc`, `loop` and `jrcxz`) since its last stop. It needs no hashes.
     Branches(u64),
+    /// The recorder's chaos kept the thread from running for at least this many nanoseconds.
+    Delay(u64),
 }
 
 impl Event<'_> {
@@ -243,9 +245,12 @@ pub enum Instruction {
     Xgetbv,
 }
 
+/// One byte that faults in any program, and so makes a trap of the instruction that it starts.
+pub const HLT: u8 = 0xf4;
+
 impl Instruction {
-    /// What the recorder writes over the first byte of a `cpuid` or `xgetbv` to make it fault: `hlt`.
-    pub const CPUID_TRAP: u8 = 0xf4;
+    /// What the recorder writes over the first byte of a `cpuid` or `xgetbv`.
+    pub const CPUID_TRAP: u8 = HLT;
 
     /// The instruction that `code` starts with, if it is one of these.
     pub fn decode(code: &[u8]) -> Option<Self> {

@@ -1,6 +1,6 @@
 //! Where traces live: the trace home, the names in it, and its `latest-trace` link.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 use std::{env, str};
 
 use anyhow::{Context, Result, ensure};
+
+use crate::trace::Trace;
 
 const LATEST: &str = "latest-trace";
 /// A trace holds whatever the program read, secrets included.
@@ -58,11 +60,23 @@ pub fn find_trace(name: Option<&Path>) -> Result<PathBuf> {
 /// Removes the link to the latest trace, if that trace is gone.
 pub fn forget_lost_latest() {
     if let Ok(latest) = home().map(|home| home.join(LATEST))
-        && latest.is_symlink()
-        && !latest.exists()
+        && is_lost(&latest)
     {
         let _ = fs::remove_file(latest);
     }
+}
+
+fn is_lost(link: &Path) -> bool {
+    link.is_symlink() && !link.exists()
+}
+
+/// The name of the trace whose recording began last.
+fn newest_in(home: &Path) -> io::Result<Option<OsString>> {
+    let entries = fs::read_dir(home)?.flatten().filter(|entry| !entry.path().is_symlink());
+    let traces = entries.filter_map(|entry| {
+        Some((Trace::open(&entry.path()).ok()?.header().started, entry.file_name()))
+    });
+    Ok(traces.max().map(|(_, name)| name))
 }
 
 /// An empty, private directory for one recording.
@@ -74,7 +88,7 @@ pub struct NewTrace {
 enum Origin {
     Existed,
     Created,
-    InHome { previous_latest: Option<PathBuf> },
+    InHome,
 }
 
 impl NewTrace {
@@ -102,35 +116,46 @@ impl NewTrace {
         let path = create_numbered(&home, name).with_context(|| {
             format!("cannot make a trace directory in {home:?} (choose another place with -o)")
         })?;
-        let latest = home.join(LATEST);
-        let trace =
-            Self { path, origin: Origin::InHome { previous_latest: latest.read_link().ok() } };
-        if let Err(error) = trace.set_latest(trace.name()) {
+        let trace = Self { path, origin: Origin::InHome };
+        trace.become_latest();
+        Ok(trace)
+    }
+
+    pub fn become_latest(&self) {
+        if let Origin::InHome = self.origin
+            && let Err(error) = self.set_latest(self.name())
+        {
+            let latest = self.path.with_file_name(LATEST);
             super::complain(format_args!("cannot update {latest:?}: {error}; replay by name"));
         }
-        Ok(trace)
     }
 
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// Puts things back as they were, for a trace that is not wanted after all.
+    /// Removes a trace that is not wanted after all.
     pub fn discard(self) {
         // The user is about to hear of a more important error than any of these.
         let _ = match self.origin {
             Origin::Existed => remove_contents(&self.path),
-            Origin::Created | Origin::InHome { .. } => fs::remove_dir_all(&self.path),
+            Origin::Created | Origin::InHome => fs::remove_dir_all(&self.path),
         };
-        let latest = self.path.with_file_name(LATEST);
-        if let Origin::InHome { previous_latest } = &self.origin
-            && latest.read_link().is_ok_and(|target| target == self.name())
-        {
-            let _ = match previous_latest {
-                Some(previous) => self.set_latest(previous),
-                None => fs::remove_file(latest),
-            };
+        if let Origin::InHome = self.origin {
+            let _ = self.hand_on_latest();
         }
+    }
+
+    /// Other recordings may be discarded meanwhile, the one that this chooses included.
+    fn hand_on_latest(&self) -> io::Result<()> {
+        let latest = self.path.with_file_name(LATEST);
+        while is_lost(&latest) {
+            match newest_in(&self.path.with_file_name(""))? {
+                Some(name) => self.set_latest(name.as_ref())?,
+                None => fs::remove_file(&latest)?,
+            }
+        }
+        Ok(())
     }
 
     fn name(&self) -> &Path {

@@ -21,12 +21,13 @@ use super::home::NewTrace;
 use super::record::{OWN_FAILURE, shell_status};
 use super::{complain, text};
 use crate::progress::Progress;
-use crate::record::parse_duration;
 use crate::sys::process::{self, StringArray};
-use crate::tracee::{Signal, SignalInfo};
+use crate::tracee::{Signal, SignalInfo, Task};
+use crate::units;
 
-const WAKING: u64 =
-    Signal::mask(&[Signal::SIGCHLD, Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
+const INTERRUPTING: u64 = Signal::mask(&[Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
+/// How soon the time limit is noticed.
+const LONGEST_SLEEP: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
 pub struct Hunt {
@@ -37,7 +38,7 @@ pub struct Hunt {
     #[arg(long, value_name = "N", requires = "until_fail")]
     max_runs: Option<NonZeroU64>,
     /// Give up after this long, such as 90, 30s, 10m or 2h
-    #[arg(long, value_name = "TIME", requires = "until_fail", value_parser = parse_duration)]
+    #[arg(long, value_name = "TIME", requires = "until_fail", value_parser = units::duration)]
     max_time: Option<Duration>,
     /// Make this many runs at once [default: 1]
     #[arg(short, long, value_name = "N", requires = "until_fail")]
@@ -101,26 +102,31 @@ impl Hunt {
     }
 
     fn search(&self, directory: &Path, began: Instant) -> Result<Outcome> {
-        let mask = process::block_signals(WAKING)?;
+        // Once blocked, even a signal that is ignored, as under `nohup`, would be taken.
+        let [ignored] = Task(std::process::id() as i32).status_masks(["SigIgn"])?;
+        let waking = INTERRUPTING & !ignored | Signal::SIGCHLD.bit();
+        let mask = process::block_signals(waking)?;
         crate::sys::query::set_ignored(Signal::SIGCHLD.0.into(), false)?;
         let most_runs = self.max_runs.map_or(u64::MAX, NonZeroU64::get);
+        let jobs = self.jobs.map_or(1, NonZeroUsize::get);
         let progress = Progress::new("recording until a run fails");
         let (mut running, mut started, mut passed) = (Vec::new(), 0, 0);
         while passed < most_runs && self.max_time.is_none_or(|limit| began.elapsed() < limit) {
-            while started < most_runs && running.len() < self.jobs.map_or(1, NonZeroUsize::get) {
-                running
-                    .push(Attempt::start(started, directory, mask).context("cannot start a run")?);
+            // One at a time, so that a failure or a signal need not wait for many to start.
+            let has_room = started < most_runs && running.len() < jobs;
+            if has_room {
+                let attempt = Attempt::start(started, directory, mask);
+                running.push(attempt.context("cannot start a run (try fewer --jobs)")?);
                 started += 1;
             }
             progress.count(passed, "passed");
-            let Some((pid, status)) = process::wait(-1, false)? else {
-                let signal = process::take_signal(WAKING, Duration::from_millis(50))
-                    .map(|info| SignalInfo(info).signal());
-                match signal {
-                    None | Some(Signal::SIGCHLD) => continue,
-                    Some(signal) => return Ok(Outcome::Interrupted(signal)),
-                }
-            };
+            let ended = process::wait(-1, false)?;
+            let sleep = if has_room || ended.is_some() { Duration::ZERO } else { LONGEST_SLEEP };
+            let signal = process::take_signal(waking, sleep).map(|info| SignalInfo(info).signal());
+            if let Some(signal) = signal.filter(|signal| *signal != Signal::SIGCHLD) {
+                return Ok(Outcome::Interrupted(signal));
+            }
+            let Some((pid, status)) = ended else { continue };
             // As PID 1, this process also inherits orphans.
             let Some(mut attempt) =
                 running.extract_if(.., |attempt| attempt.pid == Some(pid)).next()

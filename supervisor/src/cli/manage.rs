@@ -1,19 +1,16 @@
 //! `backspin pack`, `ls` and `rm`.
 
 use std::fmt::Write;
-use std::fs::{self, OpenOptions};
+use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 
-use super::{TraceArgument, complain, home, rr, text};
-use crate::sys::query;
+use super::{TraceArgument, complain, home, output, rr, text};
 use crate::trace::{self, Trace};
-use crate::tracee::Signal;
 
 #[derive(clap::Args)]
 pub struct Pack {
@@ -27,12 +24,7 @@ pub struct Pack {
 impl Pack {
     pub fn run(self) -> Result<u8> {
         let (trace, path) = (self.trace.open()?, &self.output);
-        // A limit on file size is then an error like any other, after which the file is removed.
-        query::set_ignored(Signal::SIGXFSZ.0.into(), true)?;
-        let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path);
-        let file = file.with_context(|| {
-            format!("cannot make {path:?} (Backspin overwrites nothing; choose another with -o)")
-        })?;
+        let file = output::open(path, File::options().create_new(true))?;
         let packed = trace::pack(&trace, &file).inspect_err(|_| drop(fs::remove_file(path)));
         if !packed.with_context(|| format!("cannot pack into {path:?}"))? {
             complain("warning: the trace is cut short; all that can be replayed has been packed");

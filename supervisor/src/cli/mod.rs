@@ -7,6 +7,7 @@ mod hunt;
 mod info;
 mod manage;
 mod manuals;
+mod output;
 mod ps;
 mod record;
 mod replay;
@@ -97,27 +98,22 @@ pub fn run(arguments: Vec<OsString>) -> u8 {
             };
         }
     };
-    match command {
-        Command::Record(arguments) => conclude(arguments.run(), record::failure_status),
-        Command::Replay(arguments) => conclude(arguments.run(), failure_status),
-        Command::Gdbinit => conclude(print(crate::gdb::SCRIPT), failure_status),
-        Command::Pack(arguments) => conclude(arguments.run(), failure_status),
-        Command::Timeline(arguments) => conclude(arguments.run(), failure_status),
-        Command::Ls(arguments) => conclude(arguments.run(), failure_status),
-        Command::Ps(trace) => conclude(trace.open().and_then(|it| ps::run(&it)), failure_status),
-        Command::Rm(arguments) => arguments.run(),
-        Command::Traceinfo(trace) => {
-            conclude(trace.open().and_then(|it| info::run(&it)), failure_status)
-        }
-        Command::Doctor => conclude(doctor::run(), failure_status),
-        Command::Completions { shell } => {
-            conclude(manuals::completions(shell, Command::command()), failure_status)
-        }
-        Command::Man => conclude(manuals::man_page(Command::command()), failure_status),
-        Command::Dump(trace) => {
-            conclude(trace.open().and_then(|trace| dump::run(&trace)).map(|()| 0), failure_status)
-        }
-    }
+    let outcome = match command {
+        Command::Record(arguments) => return conclude(arguments.run(), record::failure_status),
+        Command::Replay(arguments) => arguments.run(),
+        Command::Pack(arguments) => arguments.run(),
+        Command::Ls(arguments) => arguments.run(),
+        Command::Ps(trace) => trace.open().and_then(|trace| ps::run(&trace)),
+        Command::Rm(arguments) => Ok(arguments.run()),
+        Command::Traceinfo(trace) => trace.open().and_then(|trace| info::run(&trace)),
+        Command::Dump(trace) => trace.open().and_then(|trace| dump::run(&trace)).map(|()| 0),
+        Command::Timeline(arguments) => arguments.run(),
+        Command::Gdbinit => print(crate::gdb::SCRIPT),
+        Command::Doctor => doctor::run(),
+        Command::Completions { shell } => manuals::completions(shell, Command::command()),
+        Command::Man => manuals::man_page(Command::command()),
+    };
+    conclude(outcome, failure_status)
 }
 
 fn print(text: &str) -> Result<u8> {

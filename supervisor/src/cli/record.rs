@@ -69,6 +69,9 @@ impl Arguments {
         };
         if is_worthless {
             trace.discard();
+        } else if self.keep_failed {
+            // Runs that began later may have taken the link, and passed.
+            trace.become_latest();
         }
         let recorded = recorded?;
         if self.stats {

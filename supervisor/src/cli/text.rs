@@ -45,9 +45,12 @@ pub fn plain(bytes: &[u8]) -> String {
 
 /// A word for a person to paste into a shell.
 pub fn shell_word(word: &std::ffi::OsStr) -> String {
-    let word = plain(word.as_encoded_bytes());
-    if word.chars().all(|letter| letter.is_alphanumeric() || "/._-+".contains(letter)) {
-        return word;
+    let is_bare = |letter: char| letter.is_alphanumeric() || "/._-+".contains(letter);
+    match word.to_str() {
+        Some(word) if word.chars().all(is_bare) => word.into(),
+        Some(word) if !word.contains(char::is_control) => {
+            format!("'{}'", word.replace('\'', r"'\''"))
+        }
+        _ => format!("$'{}'", word.as_encoded_bytes().escape_ascii()),
     }
-    format!("'{}'", word.replace('\'', r"'\''"))
 }

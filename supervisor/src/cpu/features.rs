@@ -1,5 +1,6 @@
 //! The extensions to the x86-64 instruction set, and the levels that group them.
 
+use clap::builder::{EnumValueParser, TypedValueParser};
 use trace_format::{CpuidLeaf, Needs};
 
 use super::host::{EXTENDED, this_cpu};
@@ -24,8 +25,16 @@ impl Level {
         clap::ValueEnum::to_possible_value(&self).expect("none is skipped").get_name().into()
     }
 
+    /// Accepts only the levels that this machine has.
+    pub fn parser() -> impl TypedValueParser<Value = Self> {
+        EnumValueParser::new().try_map(|level: Self| match &level.lacking_here()[..] {
+            [] => Ok(level),
+            lacking => Err(format!("this CPU lacks {}; choose a lower level", lacking.join(", "))),
+        })
+    }
+
     /// The features of this level that this machine lacks.
-    pub fn lacking_here(self) -> Vec<&'static str> {
+    fn lacking_here(self) -> Vec<&'static str> {
         let here = this_cpu().features;
         let lacking = all().filter(|it| it.is_part_of(self) && !it.is_in(&here));
         lacking.map(|feature| feature.name).collect()

@@ -26,7 +26,7 @@ pub struct Options {
     #[arg(short = 'f', long, value_name = "PID", conflicts_with = "autopilot")]
     onfork: Option<i32>,
     /// Drop automatic checkpoints while they hold more memory than this, such as 500M
-    #[arg(long, value_name = "SIZE", value_parser = crate::record::size, conflicts_with = "autopilot")]
+    #[arg(long, value_name = "SIZE", value_parser = crate::units::size, conflicts_with = "autopilot")]
     pub(super) checkpoint_memory: Option<u64>,
     #[command(flatten)]
     pub output: OutputOptions,

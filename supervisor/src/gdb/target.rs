@@ -104,7 +104,7 @@ impl Inferior {
     }
 }
 
-pub fn to_gdb_id(id: i32) -> NonZeroUsize {
+fn to_gdb_id(id: i32) -> NonZeroUsize {
     NonZeroUsize::new(id as u32 as usize).unwrap_or(NonZeroUsize::MAX)
 }
 

@@ -13,7 +13,6 @@ mod journal;
 mod lifecycle;
 mod mapping;
 mod model;
-mod options;
 mod polling;
 mod recorder;
 mod residence;
@@ -35,8 +34,8 @@ use crate::counter::{self, Counter, Unusable};
 use crate::cpu::{Level, Shown};
 use crate::points::DirtyTracking;
 use crate::trace::Settings;
+use crate::units;
 pub use lifecycle::launch::CannotStart;
-pub use options::{parse_duration, size};
 use recorder::Recorder;
 pub use stats::Stats;
 
@@ -57,16 +56,16 @@ pub struct Options {
     #[arg(long, value_name = "METHOD")]
     dirty_pages: Option<DirtyTracking>,
     /// Show the program only this level's features, so that any CPU with them can replay it
-    #[arg(long, value_name = "LEVEL", value_parser = options::level())]
+    #[arg(long, value_name = "LEVEL", value_parser = Level::parser())]
     cpu: Option<Level>,
     /// Stop recording, and let the program run on, before the trace exceeds SIZE (such as 500M)
-    #[arg(long, value_name = "SIZE", value_parser = size)]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
     max_size: Option<u64>,
     /// Vary the schedule to bring races out
     #[arg(long, value_name = "SEED", require_equals = true)]
     chaos: Option<Option<u64>>,
     /// Kill a run that takes longer than this, such as 90, 500ms or 2m, and count it as failed
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
     timeout: Option<Duration>,
 }
 

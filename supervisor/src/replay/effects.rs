@@ -132,7 +132,11 @@ impl Replayer {
                     format!("backspin: the recording ends here, before the program did: {why}\n");
                 self.repeat(Stream::Stderr, note.as_bytes());
             }
-            Event::Signal { .. } | Event::Clock(_) | Event::End { .. } | Event::Chaos { .. } => {}
+            Event::Signal { .. }
+            | Event::Clock(_)
+            | Event::End { .. }
+            | Event::Chaos { .. }
+            | Event::Delay(_) => {}
             Event::PageHashes(pairs) => {
                 let count = self.state.page_hashes.count() + pairs.iter().len();
                 ensure!(count <= MAX_PAGE_HASHES, senseless("a point has too many hashes"));

@@ -31,6 +31,14 @@ impl NotATrace {
     pub(super) fn new(path: &Path, cause: impl ToString) -> Self {
         Self { path: path.into(), cause: cause.to_string() }
     }
+
+    /// For a directory whose events file cannot be opened.
+    pub(super) fn for_events(path: &Path, error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::NotFound => Self::new(path, "it holds no events file"),
+            _ => Self::new(path, format_args!("its events file: {error}")),
+        }
+    }
 }
 
 /// Clones are cheap, and share the open files.
@@ -51,14 +59,15 @@ enum Store {
 impl Trace {
     /// Reads the header only: later damage is found on reaching it.
     pub fn open(path: &Path) -> Result<Self> {
-        let path = path.canonicalize().map_err(|error| NotATrace::new(path, error))?;
+        let path = path.canonicalize().map_err(|error| match path.exists() {
+            true => NotATrace::new(path, "it is a pipe or the like; save it to a file first"),
+            false => NotATrace::new(path, error),
+        })?;
         let not_a_trace = |error: io::Error| NotATrace::new(&path, error);
         let (header, events, store) = if path.is_dir() {
             let directory = Directory::open(&path).map_err(not_a_trace)?;
-            let events = directory.read(EVENTS).map_err(|error| match error.kind() {
-                io::ErrorKind::NotFound => NotATrace::new(&path, "it holds no events file"),
-                _ => NotATrace::new(&path, format_args!("its events file: {error}")),
-            })?;
+            let events =
+                directory.read(EVENTS).map_err(|error| NotATrace::for_events(&path, error))?;
             (Chunk::read_first(&events)?, events, Store::Directory(directory))
         } else {
             let file = files::open_regular(CWD, &path).map_err(not_a_trace)?;

@@ -14,16 +14,16 @@ use super::objects::is_copy;
 /// It works on a damaged trace too. `path` is not a link.
 pub fn remove(path: &Path) -> Result<()> {
     let cannot = || format!("cannot remove {path:?}");
-    let not_a_trace = |error| NotATrace::new(path, error);
     if !path.is_dir() {
-        let file = files::open_regular(CWD, path).map_err(not_a_trace)?;
+        let file = files::open_regular(CWD, path).map_err(|error| NotATrace::new(path, error))?;
         let is_packed = files::starts_like(&file, Preamble::PACKED);
         ensure!(is_packed, NotATrace::new(path, "it is some other kind of file"));
         return fs::remove_file(path).with_context(cannot);
     }
 
     // On a full disk, a recording may not have got as far as its first byte.
-    let events = files::open_regular(CWD, &path.join(EVENTS)).map_err(not_a_trace)?;
+    let events = files::open_regular(CWD, &path.join(EVENTS))
+        .map_err(|error| NotATrace::for_events(path, error))?;
     let is_events = events.metadata()?.len() == 0 || files::starts_like(&events, Preamble::CURRENT);
     ensure!(is_events, NotATrace::new(path, "its events file is some other kind of file"));
     let names =

@@ -89,6 +89,9 @@ pub fn describe(event: &Event) -> String {
         Event::Clock(nanoseconds) => {
             format!("time {:.6} s", Duration::from_nanos(*nanoseconds).as_secs_f64())
         }
+        Event::Delay(nanoseconds) => {
+            format!("delayed for {:.6} s", Duration::from_nanos(*nanoseconds).as_secs_f64())
+        }
         Event::Chaos { seed } => format!("chaos with seed {seed}"),
         Event::ThreadName(bytes) => format!("named {}", name(bytes.0)),
         Event::BindToCore { core, .. } => format!("bound to core {core}"),

@@ -6,12 +6,11 @@ mod tracks;
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use super::TraceArgument;
+use super::{TraceArgument, output};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -29,16 +28,15 @@ impl Arguments {
     /// A damaged trace is drawn up to the damage, and is an error afterwards.
     pub fn run(self) -> Result<u8> {
         let trace = self.trace.open()?;
-        let cannot = || format!("cannot write {:?}; choose another file with -o", self.output);
+        let file = output::open(&self.output, File::options().create(true).truncate(true))?;
+        let mut out = BufWriter::new(file);
         let (tracks, outcome) = tracks::read(&trace);
-        let file =
-            File::options().write(true).create(true).truncate(true).mode(0o600).open(&self.output);
-        let mut out = BufWriter::new(file.with_context(cannot)?);
         let written = if self.html {
             page::write(&tracks, &mut out)
         } else {
             chrome::write(&tracks, &mut out)
         };
+        let cannot = || format!("cannot write {:?} (choose another file with -o)", self.output);
         written.and_then(|()| out.flush()).with_context(cannot)?;
         outcome.map(|()| 0)
     }

@@ -1,4 +1,4 @@
-//! Turns events into each thread's running stretches, blocking calls, signals and preemptions.
+//! Turns events into each thread's running stretches, blocking calls, delays, signals and preemptions.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -19,6 +19,7 @@ const USUAL_STEP: u64 = 20_000;
 pub enum Activity {
     Running,
     Blocked(&'static str),
+    Delayed,
     Signal(Signal),
     Preempted,
 }
@@ -28,6 +29,7 @@ impl Activity {
         match self {
             Self::Running => "running".into(),
             Self::Blocked(call) => call.into(),
+            Self::Delayed => "delayed by chaos".into(),
             Self::Signal(signal) => signal.to_string(),
             Self::Preempted => "preempted".into(),
         }
@@ -36,7 +38,7 @@ impl Activity {
     pub fn category(self) -> &'static str {
         match self {
             Self::Running => "running",
-            Self::Blocked(_) => "blocked",
+            Self::Blocked(_) | Self::Delayed => "blocked",
             Self::Signal(_) => "signal",
             Self::Preempted => "preemption",
         }
@@ -68,6 +70,13 @@ struct Thread {
     /// The mark and event at which its stretch began.
     running_since: Option<(u64, u64)>,
     call: Option<Entered>,
+    delay: Option<Delay>,
+}
+
+struct Delay {
+    mark: u64,
+    until: u64,
+    event: u64,
 }
 
 struct Entered {
@@ -139,6 +148,7 @@ impl Reader {
                 self.run(id);
             }
             Event::Enter(call) => self.enter(id, call, now),
+            Event::Delay(length) => self.begin_delay(id, now.saturating_add(*length)),
             Event::Point(_) => self.instant(id, Activity::Preempted),
             Event::Signal { signal, .. } => self.instant(id, Activity::Signal(Signal(*signal))),
             Event::Exit { .. } => self.end(id, now),
@@ -151,7 +161,7 @@ impl Reader {
             |bytes: &[u8]| String::from_utf8_lossy(&bytes[..bytes.len().min(200)]).into_owned();
         let new = |process, pid, tid, process_name, name| {
             let track = Track { pid, tid, process_name, name, slices: Vec::new() };
-            Thread { track, process, running_since: None, call: None }
+            Thread { track, process, running_since: None, call: None, delay: None }
         };
         match event {
             Event::Exec(exec) => {
@@ -192,6 +202,7 @@ impl Reader {
     }
 
     fn run(&mut self, id: ThreadId) {
+        self.end_delay(id);
         let event = self.stops.max(1);
         let (thread, process) = self.parts(id);
         if thread.running_since.is_none() {
@@ -234,6 +245,23 @@ impl Reader {
         }
     }
 
+    fn begin_delay(&mut self, id: ThreadId, until: u64) {
+        self.pause(id);
+        let event = self.stops;
+        let (thread, process) = self.parts(id);
+        thread.delay = Some(Delay { mark: process.mark(process.now), until, event });
+    }
+
+    fn end_delay(&mut self, id: ThreadId) {
+        let (thread, process) = self.parts(id);
+        if let Some(Delay { mark: start, until, event }) = thread.delay.take() {
+            // Death may cut it short.
+            process.now = process.now.max(until.min(process.next));
+            let end = process.mark(process.now);
+            thread.track.slices.push(Slice { activity: Activity::Delayed, start, end, event });
+        }
+    }
+
     fn instant(&mut self, id: ThreadId, activity: Activity) {
         let event = self.stops;
         let (thread, process) = self.parts(id);
@@ -242,6 +270,7 @@ impl Reader {
     }
 
     fn end(&mut self, id: ThreadId, now: u64) {
+        self.end_delay(id);
         self.end_call(id, now);
         self.pause(id);
     }

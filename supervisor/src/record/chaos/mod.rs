@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use fastrand::Rng;
-use trace_format::Registers;
+use trace_format::{Event, Registers};
 
 use super::model::{State, Thread};
 use super::recorder::Recorder;
@@ -123,6 +123,7 @@ impl Recorder {
 
     /// Takes the baton from a thread at rest, and holds it in its stop for a while.
     pub fn sit_out(&mut self, thread: &mut Thread, delay: Duration) {
+        self.journal.log(thread, &Event::Delay(delay.as_nanos() as u64));
         thread.group.baton.set_rank(thread.slot.index, LOWEST_PRIORITY);
         self.release_baton(thread);
         thread.state = State::Delayed { until: Instant::now() + delay };

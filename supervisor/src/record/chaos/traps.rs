@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
-use trace_format::{Addr, PAGE_SIZE, Span};
+use trace_format::{Addr, HLT, PAGE_SIZE, Span};
 
 use crate::record::model::Thread;
 use crate::record::recorder::Recorder;
@@ -16,7 +16,6 @@ use crate::rewrite::{self, Code};
 use crate::sys::arena::MappedFile;
 use crate::tracee::Memory;
 
-const HLT: u8 = 0xf4;
 /// Of a larger file, each run takes a random part.
 const MOST_CODE: u64 = 2 << 20;
 /// Races are seldom in these, and every process would pay for them.

@@ -138,7 +138,7 @@ impl Recorder {
         Ok(object)
     }
 
-    pub fn log_view(&mut self, thread: &mut Thread, object: &Rc<Object>, placement: Placement) {
+    fn log_view(&mut self, thread: &mut Thread, object: &Rc<Object>, placement: Placement) {
         let Placement { range, protection, offset, writes_through } = placement;
         // Natively, a private mapping too follows its file, until the program writes to the page.
         let backing = if writes_through {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use iced_x86::{Decoder, DecoderOptions};
 use rrpage::layout::IMAGE;
-use trace_format::{Addr, Event, Registers};
+use trace_format::{Addr, Event, HLT, Registers};
 
 use crate::points::name_by_count;
 use crate::record::model::{Next, State, Thread};
@@ -18,7 +18,6 @@ use crate::tracee::{Resume, Signal};
 const WAIT_PER_COST: u32 = 9;
 /// What it takes to read and hash a page of another process, on a fast machine.
 const LEAST_NANOSECONDS_PER_PAGE: u64 = 500;
-const HLT: u8 = 0xf4;
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
 
 impl Recorder {

@@ -10,7 +10,7 @@ use crate::tracee::Signal;
 const GRACE: Duration = Duration::from_millis(100);
 
 impl Recorder {
-    pub fn is_out_of_time(&self, now: Instant) -> bool {
+    fn is_out_of_time(&self, now: Instant) -> bool {
         self.options.timeout.is_some_and(|limit| self.journal.elapsed(now) >= limit)
     }
 

@@ -26,7 +26,7 @@ const EQUIVALENTS: &[(u32, Sysno)] = &[
     (224, gettid), (238, tkill), (252, exit_group), (270, tgkill), (295, openat), (355, getrandom),
 ];
 
-pub fn i386_args(registers: &Registers) -> Args {
+fn i386_args(registers: &Registers) -> Args {
     let Registers { rbx, rcx, rdx, rsi, rdi, rbp, .. } = *registers;
     [rbx, rcx, rdx, rsi, rdi, rbp].map(|argument| argument & 0xffff_ffff)
 }
