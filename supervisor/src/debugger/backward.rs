@@ -7,13 +7,13 @@ use trace_format::{Event, ThreadId};
 use super::run::{Leg, Run};
 use super::timeline::Moment;
 use super::traps::Traps;
-use super::travel::UNREPEATABLE;
+use super::travel::{Seen, UNREPEATABLE};
 use super::{Motion, Stop, StopReason};
 use crate::executor::OnHit;
 
 /// A hit costs ptrace stops. After this many, a scan skips half of what remains, and comes back to
 /// that half only if the rest has no hit.
-const PATIENCE: u32 = 8;
+pub const PATIENCE: u32 = 8;
 
 /// The last hit that a scan saw.
 #[derive(Clone, Copy)]
@@ -84,9 +84,13 @@ impl Run<'_> {
     /// up no earlier than `floor`.
     fn search(&mut self, traps: &Traps, floor: Moment) -> Result<Option<StopReason>> {
         loop {
-            if let Some(clear_from) = self.measure_with(traps)? {
-                self.rewind(clear_from)?;
-                continue;
+            match self.measure_with(traps)? {
+                Seen::Unknown => {}
+                Seen::NothingSince(moment) => {
+                    self.rewind(moment)?;
+                    continue;
+                }
+                Seen::LastHit(moment, reason) => return self.go_to(moment).map(|()| Some(reason)),
             }
             let end = self.now();
             if end <= floor {
@@ -178,21 +182,15 @@ impl Run<'_> {
     ) -> Result<Option<Found>> {
         let mut hits = 0;
         while self.now().count < end && self.is_ours() {
-            let before = self.now();
-            let leg =
-                Leg { budget: Some(end - before.count), on_hit: OnHit::Note, ..Leg::default() };
+            let budget = Some(end - self.now().count);
+            let leg = Leg { budget, on_hit: OnHit::Note, ..Leg::default() };
             let counted = self.count(traps, leg)?;
             ensure!(!counted.has_arrived(), UNREPEATABLE);
-            let now = self.now();
-            if let Some(count) = counted.outcome.latest_hit {
-                found =
-                    Some(Found::At(now.with_count(before.count + count), StopReason::Breakpoint));
-            }
-            let Some(reason) = counted.hit else { continue };
-            found = Some(Found::At(now.with_count(now.count - 1), reason));
-            hits += 1;
-            let middle = now.count.midpoint(end);
-            if hits >= PATIENCE && middle > now.count {
+            found =
+                counted.latest_hit().map(|(moment, reason)| Found::At(moment, reason)).or(found);
+            hits += u32::from(counted.hit.is_some());
+            let middle = self.now().count.midpoint(end);
+            if hits >= PATIENCE && middle > self.now().count {
                 self.run_to_count(middle)?;
                 self.checkpoint()?;
                 (found, hits) = (None, 0);

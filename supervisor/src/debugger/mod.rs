@@ -181,6 +181,7 @@ impl Debugger {
         run.leave_rrpage()?;
         drop(run);
         if motion == Motion::Continue {
+            self.timeline.prepare_for_checkpoints(&mut self.replayer);
             self.timeline.save_memory(&self.replayer);
         }
         if !self.all_threads().any(|(id, _)| id == stop.thread) {

@@ -44,9 +44,19 @@ pub struct Counted {
     pub outcome: Outcome,
     /// The trap that ended it.
     pub hit: Option<StopReason>,
+    /// The moment at which it ended.
+    end: Moment,
 }
 
 impl Counted {
+    /// The last trap that a leg which notes breakpoints met, with the moment before its instruction.
+    pub fn latest_hit(&self) -> Option<(Moment, StopReason)> {
+        let before_end = |instructions| self.end.with_count(self.end.count - instructions);
+        let Outcome { executed, latest_hit, .. } = self.outcome;
+        let noted = latest_hit.map(|count| (before_end(executed - count), StopReason::Breakpoint));
+        self.hit.map(|reason| (before_end(1), reason)).or(noted)
+    }
+
     /// Whether the thread has reached its stop event, or the leg's goal.
     pub fn has_arrived(&self) -> bool {
         matches!(self.outcome.reason, Reason::Syscall | Reason::Fault(_) | Reason::Probe)
@@ -191,7 +201,7 @@ impl Run<'_> {
             }
             _ => None,
         };
-        Ok(Counted { outcome, hit })
+        Ok(Counted { outcome, hit, end: self.now() })
     }
 
     /// Heeds the alarm, and sets it again.

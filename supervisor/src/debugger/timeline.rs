@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use crate::replay::{Replayer, Snapshot};
+use crate::replay::{Replayer, Snapshot, Space};
 
 /// The least running time between checkpoints, which is also what a first step back re-runs.
 const MIN_INTERVAL: Duration = Duration::from_millis(40);
@@ -20,6 +20,9 @@ const MIN_INTERVAL: Duration = Duration::from_millis(40);
 /// Checkpoints are at least this many times their own cost apart. The cost that can be measured is
 /// the `fork`; the page faults that follow it come to several times as much.
 const INTERVAL_PER_COST: u32 = 40;
+
+/// In less, no program fills enough fresh memory to slow a `fork` down.
+const TIME_TO_FILL_MEMORY: Duration = Duration::from_millis(10);
 
 /// Checkpoints are given up to keep one part in this many of the machine's memory available.
 const SPARE_MEMORY_SHARE: u64 = 8;
@@ -76,8 +79,12 @@ pub struct Timeline {
     now: Moment,
     /// How long it took to run from the start to now.
     clock: Duration,
+    /// The clock at the latest [`Self::prepare_for_checkpoints`].
+    prepared: Duration,
     /// In order. The first is as far back as one can go.
     checkpoints: Vec<Checkpoint>,
+    /// One that a search may return to, which stays until the next rewind.
+    kept: Option<Moment>,
     anchors: u64,
     interval: Duration,
     /// The bytes that checkpoints may hold, if the user has said.
@@ -90,7 +97,16 @@ impl Timeline {
         let (now, clock) = (Moment::at(replayer.state.index), Duration::ZERO);
         let checkpoints =
             vec![Checkpoint { moment: now, clock, snapshot: replayer.snapshot()?.into() }];
-        Ok(Self { now, clock, checkpoints, anchors: 0, interval: MIN_INTERVAL, budget })
+        Ok(Self {
+            now,
+            clock,
+            prepared: clock,
+            checkpoints,
+            kept: None,
+            anchors: 0,
+            interval: MIN_INTERVAL,
+            budget,
+        })
     }
 
     /// Forgets the past. The replayer is between events.
@@ -101,7 +117,7 @@ impl Timeline {
 
     /// A copy that has the fewest checkpoints, of which the latest is at the present moment.
     pub fn excerpt(&self, replayer: &Replayer) -> Result<Self> {
-        let mut excerpt = self.clone();
+        let mut excerpt = Self { kept: None, ..self.clone() };
         if self.latest().moment != self.now {
             excerpt.add_checkpoint(replayer)?;
         }
@@ -132,6 +148,12 @@ impl Timeline {
         moments.rfind(|earlier| *earlier < moment).unwrap_or(self.start())
     }
 
+    /// Keeps the checkpoint that [`Self::rewind`] would take for `moment`, in place of any other.
+    pub fn keep_checkpoint_for(&mut self, moment: Moment) {
+        let mut moments = self.checkpoints.iter().map(|checkpoint| checkpoint.moment);
+        self.kept = moments.rfind(|earlier| *earlier <= moment);
+    }
+
     pub fn passed_events(&mut self, index: u64) {
         if index != self.now.index {
             self.now = Moment::at(index);
@@ -157,11 +179,12 @@ impl Timeline {
     }
 
     pub fn checkpoint(&mut self, replayer: &mut Replayer) -> Result<()> {
-        let began = Instant::now();
         if self.latest().moment == self.now {
             self.clock = self.latest().clock;
             return Ok(());
         }
+        self.prepare_for_checkpoints(replayer);
+        let began = Instant::now();
         self.add_checkpoint(replayer)?;
         if let Ok((_, space)) = replayer.current() {
             space.host()?;
@@ -170,6 +193,14 @@ impl Timeline {
         self.thin();
         self.save_memory(replayer);
         Ok(())
+    }
+
+    /// Makes the next ones cheaper, if the program has run for long enough to fill much memory.
+    pub fn prepare_for_checkpoints(&mut self, replayer: &mut Replayer) {
+        if self.clock >= self.prepared + TIME_TO_FILL_MEMORY {
+            self.prepared = self.clock;
+            replayer.state.spaces.values_mut().for_each(Space::use_huge_pages);
+        }
     }
 
     /// Each checkpoint may hold a copy of all that the program writes, and the oldest share the least.
@@ -187,9 +218,18 @@ impl Timeline {
     }
 
     fn drop_oldest_while(&mut self, are_too_many: impl Fn(&Self) -> bool) {
-        while self.checkpoints.len() > FEWEST_CHECKPOINTS && are_too_many(self) {
-            self.checkpoints.remove(1);
+        let mut oldest = 1;
+        while self.checkpoints.len() >= FEWEST_CHECKPOINTS + oldest && are_too_many(self) {
+            if self.is_kept(oldest) {
+                oldest += 1;
+            } else {
+                self.checkpoints.remove(oldest);
+            }
         }
+    }
+
+    fn is_kept(&self, index: usize) -> bool {
+        self.kept == Some(self.checkpoints[index].moment)
     }
 
     /// Drops checkpoints while no gap grows longer than its distance from the present. That leaves
@@ -197,7 +237,7 @@ impl Timeline {
     fn thin(&mut self) {
         for middle in (1..self.checkpoints.len() - 1).rev() {
             let [before, after] = [middle - 1, middle + 1].map(|at| self.checkpoints[at].clock);
-            if after - before < self.clock - after {
+            if after - before < self.clock - after && !self.is_kept(middle) {
                 self.checkpoints.remove(middle);
             }
         }
@@ -208,6 +248,7 @@ impl Timeline {
         let kept = self.checkpoints.partition_point(|checkpoint| checkpoint.moment <= moment);
         self.checkpoints.truncate(kept.max(1));
         (self.now, self.clock) = (self.latest().moment, self.latest().clock);
+        (self.kept, self.prepared) = (None, self.clock);
         replayer.restore(&self.latest().snapshot)
     }
 

@@ -4,10 +4,12 @@ use anyhow::{Result, ensure};
 use rrpage::layout::ENTRY;
 use trace_format::Event;
 
+use super::StopReason;
+use super::backward::PATIENCE;
 use super::run::{Leg, Run};
 use super::timeline::Moment;
 use super::traps::Traps;
-use crate::executor::Reason;
+use crate::executor::{OnHit, Reason};
 use crate::tracee::Signal;
 
 /// One step back is usually followed by more. So a journey leaves a checkpoint each time that this
@@ -15,6 +17,14 @@ use crate::tracee::Signal;
 const SHARE: u64 = 32;
 const FEW_EVENTS: u64 = 32;
 const FEW_INSTRUCTIONS: u64 = 128;
+
+/// What a re-run up to the present showed of the traps.
+pub enum Seen {
+    Unknown,
+    /// That moment has a checkpoint.
+    NothingSince(Moment),
+    LastHit(Moment, StopReason),
+}
 
 /// Where to leave the next checkpoint on the way between two counts.
 fn waypoint(from: u64, to: u64, few: u64) -> Option<u64> {
@@ -72,26 +82,31 @@ impl Run<'_> {
         Ok(self.now())
     }
 
-    /// The same. If that takes a re-run, and it hits none of `traps`, this returns the checkpoint
-    /// from which on there is no hit.
-    pub fn measure_with(&mut self, mut traps: &Traps) -> Result<Option<Moment>> {
+    /// The same, and if that takes a re-run, it looks out for `traps` on the way.
+    pub fn measure_with(&mut self, mut traps: &Traps) -> Result<Seen> {
         let now = self.now();
         let earlier = self.timeline.checkpoint_before(now);
         if now.is_measured_from(earlier) {
-            return Ok(None);
+            return Ok(Seen::Unknown);
         }
         let mut search = self.replayer.name_state()?;
         self.rewind(earlier)?;
         self.approach_event(now.index)?;
         let from = self.now();
+        self.timeline.keep_checkpoint_for(from);
+        let (mut seen, mut stops) = (Seen::NothingSince(from), 0);
         loop {
-            // A new checkpoint might thin out the one to be returned.
-            self.takes_checkpoints = traps.is_empty();
-            let counted = self.count(traps, Leg { goal: Some(&mut search), ..Leg::default() })?;
-            self.takes_checkpoints = true;
-            if counted.hit.is_some() {
-                traps = Traps::NONE;
-            } else if counted.has_arrived() {
+            let leg = Leg { goal: Some(&mut search), on_hit: OnHit::Note, ..Leg::default() };
+            let counted = self.count(traps, leg)?;
+            if let Some((moment, reason)) = counted.latest_hit() {
+                self.timeline.keep_checkpoint_for(moment);
+                seen = Seen::LastHit(moment, reason);
+            }
+            stops += u32::from(counted.hit.is_some());
+            if stops >= PATIENCE {
+                (traps, seen) = (Traps::NONE, Seen::Unknown);
+            }
+            if counted.has_arrived() {
                 ensure!(counted.outcome.reason == Reason::Probe, UNREPEATABLE);
                 break;
             }
@@ -100,7 +115,7 @@ impl Run<'_> {
             // That checkpoint may have an anchor of its own.
             return self.measure_with(traps);
         }
-        Ok((!traps.is_empty()).then_some(from))
+        Ok(seen)
     }
 
     fn approach_event(&mut self, index: u64) -> Result<()> {

@@ -98,6 +98,8 @@ pub struct Forward {
 pub struct Assembler {
     origin: Addr,
     bytes: Vec<u8>,
+    /// A bit for each register whose saved value is still the program's.
+    saved: u16,
 }
 
 /// A `jmp` to be written at `from`.
@@ -108,7 +110,7 @@ pub fn jump(from: Addr, to: Addr) -> [u8; JMP_LENGTH] {
 
 impl Assembler {
     pub fn new(origin: Addr) -> Self {
-        Self { origin, bytes: Vec::with_capacity(1024) }
+        Self { origin, bytes: Vec::with_capacity(1024), saved: 0 }
     }
 
     pub fn finish(self) -> Vec<u8> {
@@ -171,8 +173,20 @@ impl Assembler {
         self.with_variable(0x8b, register, variable);
     }
 
+    /// Stores only those that have changed since they were last saved. Storing what has just been
+    /// restored would chain every lap of a loop to the one before, at several cycles a link.
     pub fn save(&mut self, registers: &[Gpr]) {
-        registers.iter().for_each(|register| self.store(layout::saved(*register), *register));
+        for &register in registers {
+            if self.saved & 1 << register as u16 == 0 {
+                self.store(layout::saved(register), register);
+            }
+            self.saved |= 1 << register as u16;
+        }
+    }
+
+    /// Notes that the program may have changed these since [`Self::save`].
+    pub fn outdate(&mut self, registers: impl IntoIterator<Item = Gpr>) {
+        registers.into_iter().for_each(|register| self.saved &= !(1 << register as u16));
     }
 
     pub fn restore(&mut self, registers: &[Gpr]) {

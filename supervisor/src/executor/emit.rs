@@ -3,7 +3,7 @@
 //! Translated code never uses the program's stack, and keeps its flags by computing with `lea` and
 //! testing with `jrcxz`. When it needs registers it borrows them, and the marks say which.
 
-use iced_x86::{Code, Instruction, InstructionInfoFactory, OpKind, Register};
+use iced_x86::{Code, Instruction, InstructionInfoFactory, OpAccess, OpKind, Register};
 use trace_format::{Addr, Span};
 
 use super::Gpr::{self, Rax, Rbp, Rbx, Rcx, Rdi, Rdx, Rsi, Rsp};
@@ -138,6 +138,10 @@ impl Emitter<'_> {
             }
             self.count_branch(step);
             self.step(step, state);
+            let used = self.info.info(&step.fetched.instruction).used_registers().iter();
+            let written =
+                used.filter(|it| !matches!(it.access(), OpAccess::Read | OpAccess::CondRead));
+            self.code.outdate(written.filter_map(|it| Gpr::containing(it.register())));
         }
         let done = path.steps.len() as u8;
         let (address, trap) = match path.end {
@@ -366,6 +370,7 @@ impl Emitter<'_> {
     }
 
     fn cold_code(&mut self, cold: Cold) {
+        self.code.outdate(Gpr::ALL);
         match cold {
             Cold::Exit(branch, target, done) => {
                 self.code.bind(branch);

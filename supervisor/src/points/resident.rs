@@ -40,6 +40,13 @@ impl Pagemap {
             && entry & (FILE_OR_SHARED | EXCLUSIVE) == 0
     }
 
+    /// Whether all of it is in memory that no other process shares.
+    pub fn is_exclusive(&self, pages: Span) -> bool {
+        let mut entries = vec![0u64; (pages.length / PAGE_SIZE) as usize];
+        self.read_entries(pages.start, &mut entries).is_ok()
+            && entries.iter().all(|entry| entry & EXCLUSIVE != 0)
+    }
+
     fn read_entries(&self, first: Addr, entries: &mut [u64]) -> io::Result<()> {
         self.0.read_exact_at(entries.as_mut_bytes(), first.0 / PAGE_SIZE * 8)
     }

@@ -12,6 +12,7 @@ mod error;
 mod fitness;
 mod footprint;
 mod host;
+mod huge_pages;
 mod lanes;
 mod objects;
 mod observer;

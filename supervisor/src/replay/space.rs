@@ -6,6 +6,7 @@ use anyhow::Result;
 use trace_format::{Addr, Span};
 
 use super::host::Host;
+use super::huge_pages::HugePages;
 use super::patches::Patches;
 use crate::executor::Executor;
 
@@ -18,12 +19,18 @@ pub struct SpaceId(pub u64);
 pub struct Space {
     host: Rc<Host>,
     executor: Executor,
+    huge_pages: Rc<HugePages>,
     pub patches: Rc<Patches>,
 }
 
 impl Space {
     pub fn new(host: Host) -> Self {
-        Self { host: host.into(), executor: Executor::default(), patches: Rc::default() }
+        Self {
+            host: host.into(),
+            executor: Executor::default(),
+            huge_pages: Rc::default(),
+            patches: Rc::default(),
+        }
     }
 
     /// The task, for looking only.
@@ -37,6 +44,14 @@ impl Space {
             self.host = self.host.fork()?.into();
         }
         Ok(&self.host)
+    }
+
+    /// Makes later copies cheaper, unless the task has stood still since the last.
+    pub fn use_huge_pages(&mut self) {
+        if Rc::strong_count(&self.host) == 1 {
+            // A kernel may lack the means, or huge pages. Nothing depends on them but speed.
+            let _ = Rc::make_mut(&mut self.huge_pages).collapse(self.host.task());
+        }
     }
 
     /// Notes that the code in `span` may have changed other than by the program's own stores.

@@ -1,0 +1,47 @@
+//! Moves memory that the program has filled to huge pages. A `fork` copies an entry for each page,
+//! so this makes the checkpoints of a large heap far cheaper.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use linux_raw_sys::general::{MADV_COLLAPSE, PAGE_IS_FILE, PAGE_IS_HUGE, PAGE_IS_PRESENT};
+use syscalls::Sysno;
+use trace_format::{Addr, Span};
+
+use crate::points::{Pagemap, writable_mappings};
+use crate::sys::pagemap::{self, Query};
+use crate::tracee::Task;
+
+const HUGE_PAGE: u64 = 2 << 20;
+
+/// For each place that could be a huge page, how often it has been found filled.
+#[derive(Clone, Default)]
+pub struct HugePages(BTreeMap<Addr, u32>);
+
+impl HugePages {
+    /// Takes only places that have been written all over since the last `fork`. So no memory is added
+    /// or unshared, and the copying costs less than the page faults that came before it.
+    pub fn collapse(&mut self, task: Task) -> io::Result<()> {
+        let (pagemap, mut runs) = (Pagemap::open(task)?, Vec::new());
+        let none_of = PAGE_IS_FILE | PAGE_IS_HUGE;
+        let small = Query { all_of: PAGE_IS_PRESENT, none_of, ..Query::default() };
+        for mapping in writable_mappings(task)? {
+            if mapping.inode == 0 && mapping.range.length >= HUGE_PAGE {
+                pagemap::scan(&pagemap.0, mapping.range, small, &mut runs)?;
+            }
+        }
+        for run in runs {
+            let numbers = run.start.0.div_ceil(HUGE_PAGE)..run.end().0 / HUGE_PAGE;
+            let places = numbers.map(|it| Span { start: Addr(it * HUGE_PAGE), length: HUGE_PAGE });
+            for place in places.filter(|place| pagemap.is_exclusive(*place)) {
+                let times = self.0.entry(place.start).or_default();
+                *times += 1;
+                // The first write after a `fork` splits it again, so some never pay off.
+                if times.is_power_of_two() {
+                    task.inject(Sysno::madvise, &[place.start.0, HUGE_PAGE, MADV_COLLAPSE.into()])?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
