@@ -161,22 +161,51 @@ fn checkpoints_are_worded_as_delve_expects() {
     server.finish().succeeds();
 }
 
-#[test]
-fn checkpoints_keep_to_a_budget() {
+/// Each checkpoint of the guest comes to hold 16 MiB.
+fn checkpoints_keep_to(budget: u32, least: u32) {
+    let held: &[&str] = &["monitor checkpoint-memory", "automatic checkpoints hold"];
     let outputs = debug_with(
         &recorded("churn"),
-        &["--checkpoint-memory", "40M"],
+        &["--checkpoint-memory", &format!("{budget}M")],
         &[
             &["break finished"],
             &["continue", "finished"],
-            &["monitor checkpoint-memory", "automatic checkpoints hold"],
+            held,
             &["watch memory[0]"],
             &["reverse-continue", "Old value = -113", "New value = -114"],
             &["print lap", "= 399"],
+            held,
         ],
     );
-    let mebibytes: u32 = outputs[2].rsplit(' ').nth(1).unwrap().parse().unwrap();
-    assert!((15..=40).contains(&mebibytes), "{}", outputs[2]);
+    let [ahead, back] = [2, 6].map(|at| outputs[at].rsplit(' ').nth(1).unwrap().parse().unwrap());
+    assert!((least..=budget).contains(&ahead) && back <= budget, "{outputs:?}");
+}
+
+#[test]
+fn checkpoints_keep_to_a_budget() {
+    checkpoints_keep_to(40, 15);
+}
+
+#[test]
+fn checkpoints_keep_to_a_budget_that_is_too_small_for_one() {
+    checkpoints_keep_to(8, 0);
+}
+
+#[test]
+fn a_filled_heap_is_the_same_at_each_checkpoint() {
+    debug(
+        &recorded("churn"),
+        &[
+            &["break churn.c:13 if lap == 1"],
+            &["continue"],
+            &["checkpoint"],
+            &["condition 1 lap == 3"],
+            &["continue"],
+            &["print memory[9000000]", "= 3"],
+            &["restart 1"],
+            &["print memory[9000000]", "= 1"],
+        ],
+    );
 }
 
 #[test]

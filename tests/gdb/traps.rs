@@ -93,3 +93,24 @@ fn of_two_watchpoints_that_a_store_covers_the_changed_one_stops() {
         ],
     );
 }
+
+#[test]
+fn a_string_instruction_that_faults_has_still_stored() {
+    let sandbox = recorded("runaway");
+    for watch in ["watch -l *victim", "watch -l victim[0]@8"] {
+        debug(
+            &sandbox,
+            &[
+                &["continue", "SIGSEGV"],
+                &[watch],
+                &["reverse-continue", "Old value", "rep stosb"],
+                &["print $rcx", "= 1048576"],
+                &["continue", "New value", "72340172838076673"],
+                &["reverse-stepi", "Old value"],
+                &["print $rcx", "= 1048576"],
+                &["delete"],
+                &["continue", "SIGSEGV"],
+            ],
+        );
+    }
+}

@@ -75,7 +75,9 @@ impl Debugger {
         let (replayer, timeline) = (&mut self.replayer, &mut self.timeline);
         let mut run = Run { replayer, timeline, process, alarm, takes_checkpoints: true };
         run.rewind(Moment::at(index))?;
-        let Err(error) = run.run_to_event(index) else { return Ok(()) };
+        let reached = run.run_to_event(index);
+        run.timeline.tidy(run.replayer);
+        let Err(error) = reached else { return Ok(()) };
         run.alarm.ignore_user();
         if error.is::<Interrupted>() {
             return run.leave_rrpage().and(Err(error));

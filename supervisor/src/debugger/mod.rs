@@ -15,6 +15,8 @@ mod timeline;
 mod traps;
 mod travel;
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Context, Result};
 use rrpage::layout::RESERVED;
 use trace_format::{Addr, ObjectId, Registers, Span, ThreadId};
@@ -33,6 +35,9 @@ pub use crate::executor::{Access, Watchpoint};
 use crate::replay::{Divergence, Replayer, Snapshot, Space, Thread};
 use crate::trace::Trace;
 use crate::tracee::{ExtendedState, SignalInfo, maps};
+
+/// After a shorter one, measuring the checkpoints' memory would cost more than the step did.
+const SHORT_STEP: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -156,7 +161,7 @@ impl Debugger {
         interrupted: &mut dyn FnMut() -> bool,
     ) -> Result<Stop> {
         let _pinned = self.replayer.pin();
-        let is_at_signal = std::mem::take(&mut self.is_at_signal);
+        let (began, is_at_signal) = (Instant::now(), std::mem::take(&mut self.is_at_signal));
         self.replayer.echo = self.echoes && direction == Direction::Forward;
         let (replayer, timeline) = (&mut self.replayer, &mut self.timeline);
         let (process, alarm) = (self.origin.process, Alarm::new(interrupted)?);
@@ -180,9 +185,8 @@ impl Debugger {
         };
         run.leave_rrpage()?;
         drop(run);
-        if motion == Motion::Continue {
-            self.timeline.prepare_for_checkpoints(&mut self.replayer);
-            self.timeline.save_memory(&self.replayer);
+        if motion == Motion::Continue || began.elapsed() > SHORT_STEP {
+            self.timeline.tidy(&mut self.replayer);
         }
         if !self.all_threads().any(|(id, _)| id == stop.thread) {
             stop.thread = self.oldest_thread().0;

@@ -27,7 +27,7 @@ const TIME_TO_FILL_MEMORY: Duration = Duration::from_millis(10);
 /// Checkpoints are given up to keep one part in this many of the machine's memory available.
 const SPARE_MEMORY_SHARE: u64 = 8;
 
-/// Kept however short memory is: the first, the latest, which may be at the present moment, and the
+/// Kept during a run however short memory is: the first, the latest, which may be at the present moment, and the
 /// one that the present is then measured from.
 const FEWEST_CHECKPOINTS: usize = 3;
 
@@ -121,7 +121,7 @@ impl Timeline {
         if self.latest().moment != self.now {
             excerpt.add_checkpoint(replayer)?;
         }
-        excerpt.drop_oldest_while(|_| true);
+        excerpt.drop_oldest_while(FEWEST_CHECKPOINTS, |_| true);
         Ok(excerpt)
     }
 
@@ -196,7 +196,7 @@ impl Timeline {
     }
 
     /// Makes the next ones cheaper, if the program has run for long enough to fill much memory.
-    pub fn prepare_for_checkpoints(&mut self, replayer: &mut Replayer) {
+    fn prepare_for_checkpoints(&mut self, replayer: &mut Replayer) {
         if self.clock >= self.prepared + TIME_TO_FILL_MEMORY {
             self.prepared = self.clock;
             replayer.state.spaces.values_mut().for_each(Space::use_huge_pages);
@@ -204,11 +204,22 @@ impl Timeline {
     }
 
     /// Each checkpoint may hold a copy of all that the program writes, and the oldest share the least.
-    pub fn save_memory(&mut self, replayer: &Replayer) {
-        self.drop_oldest_while(|it| {
-            is_memory_short() == Some(true)
-                || it.budget.is_some_and(|budget| it.footprint(replayer) > budget)
+    fn save_memory(&mut self, replayer: &Replayer) {
+        self.drop_oldest_while(FEWEST_CHECKPOINTS, |it| {
+            is_memory_short() == Some(true) || it.is_over_budget(replayer)
         });
+    }
+
+    fn is_over_budget(&self, replayer: &Replayer) -> bool {
+        self.budget.is_some_and(|budget| self.footprint(replayer) > budget)
+    }
+
+    /// To be called between requests, when any checkpoint but the first can be done without.
+    pub fn tidy(&mut self, replayer: &mut Replayer) {
+        self.kept = None;
+        self.prepare_for_checkpoints(replayer);
+        self.drop_oldest_while(1, |it| it.is_over_budget(replayer));
+        self.drop_oldest_while(FEWEST_CHECKPOINTS, |_| is_memory_short() == Some(true));
     }
 
     fn add_checkpoint(&mut self, replayer: &Replayer) -> Result<()> {
@@ -217,9 +228,9 @@ impl Timeline {
         Ok(())
     }
 
-    fn drop_oldest_while(&mut self, are_too_many: impl Fn(&Self) -> bool) {
+    fn drop_oldest_while(&mut self, fewest: usize, are_too_many: impl Fn(&Self) -> bool) {
         let mut oldest = 1;
-        while self.checkpoints.len() >= FEWEST_CHECKPOINTS + oldest && are_too_many(self) {
+        while self.checkpoints.len() >= fewest + oldest && are_too_many(self) {
             if self.is_kept(oldest) {
                 oldest += 1;
             } else {

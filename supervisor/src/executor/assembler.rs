@@ -247,6 +247,16 @@ impl Assembler {
         }
     }
 
+    /// Returns a branch of any length that is taken if `rcx` is zero. Its `jmp` lies inside a `nop`,
+    /// so that the other way takes no branch at all.
+    pub fn branch_if_zero(&mut self) -> Forward {
+        const LONG_NOP: &[u8] = &[0x0f, 0x1f, 0x84];
+        let zero = self.forward_short(JRCXZ);
+        self.raw(LONG_NOP);
+        self.bind(zero);
+        self.forward(JMP)
+    }
+
     /// Returns a branch that is taken if the top byte of `rcx` is zero, which is how a count up
     /// from below zero ends. It changes `rcx`.
     pub fn branch_if_spent(&mut self) -> Forward {

@@ -32,6 +32,8 @@ pub enum Role {
     Boundary,
     /// Part of the way through one, at an access that may fault. The state is that before it.
     Inside,
+    /// At a string instruction that repeats. `rcx` was saved before the first repetition.
+    Repeating,
     /// At the load that tests whether an indirect branch's target exists.
     TargetCheck,
     /// At one of the executor's own `int3`s.

@@ -60,6 +60,7 @@ enum Cold {
     Stale(Vec<Forward>, State),
     UnexpectedReturn(Forward, Box<Step>, State),
     Literal(Forward, Addr),
+    Probe(Forward, Addr, State),
 }
 
 struct Emitter<'a> {
@@ -158,11 +159,8 @@ impl Emitter<'_> {
 
     fn run_hooks(&mut self, address: Addr, state: State, skip: Skip) {
         if let Some(site) = self.hooks.probe.filter(|site| site.address == address && !skip.probe) {
-            site.emit(&mut self.code, |code| {
-                let (role, state) = (Role::Trap(Trap::Probe), state.borrowing(&[Rcx]));
-                self.marks.push(Mark { at: code.here(), role, state });
-                code.raw(&[INT3]);
-            });
+            let (passed, back) = site.emit(&mut self.code);
+            self.cold.push(Cold::Probe(passed, back, state));
         }
         let breakpoints = &self.hooks.breakpoints;
         if let Ok(index) = breakpoints.binary_search_by_key(&address, |(address, _)| *address)
@@ -259,7 +257,9 @@ impl Emitter<'_> {
         if instruction.is_ip_rel_memory_operand() {
             return self.relocated(step, before);
         }
-        if self.marks.last().is_none_or(|last| last.at != self.code.here()) {
+        if step.repeats() {
+            self.mark(Role::Repeating, before);
+        } else if self.marks.last().is_none_or(|last| last.at != self.code.here()) {
             self.mark(Role::Inside, before);
         }
         self.code.raw(step.fetched.bytes());
@@ -385,6 +385,14 @@ impl Emitter<'_> {
                 self.code.bind(branch);
                 self.code.restore(&[Rcx]);
                 self.indirect(&step, before);
+            }
+            Cold::Probe(branch, back, state) => {
+                self.code.bind(branch);
+                Site::emit_rest(&mut self.code, back, |code| {
+                    let (role, state) = (Role::Trap(Trap::Probe), state.borrowing(&[Rcx]));
+                    self.marks.push(Mark { at: code.here(), role, state });
+                    code.raw(&[INT3]);
+                });
             }
             Cold::Literal(reference, value) => {
                 // The program may have set the flag that checks alignment.

@@ -52,7 +52,8 @@ pub type Overlay<'a> = &'a dyn Fn(Addr, &mut [u8]);
 /// reports that, having executed nothing. The probe comes before a breakpoint at the same moment.
 #[derive(Clone, Copy, Default)]
 pub struct Request<'a> {
-    /// Stop after exactly this many instructions. One with a `rep` prefix counts once.
+    /// Stop after exactly this many instructions. One with a `rep` prefix counts once, and so do the
+    /// repetitions that it completes before a fault.
     pub budget: Option<u64>,
     pub breakpoints: Breakpoints<'a>,
     /// Any number, of any size. Each of the program's accesses of their kind costs a few cycles more.

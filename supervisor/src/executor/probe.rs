@@ -5,7 +5,7 @@ use trace_format::page_hash::{KEY_STEP, KEYS};
 use trace_format::{Addr, PAGE_SIZE};
 
 use super::Gpr::{self, R8, R9, R10, Rax, Rcx, Rdi, Rdx, Rsi};
-use super::assembler::{Assembler, Forward, JE, JMP, JMP_RCX, JMP_SHORT, JNE, JRCXZ, LEA_RCX};
+use super::assembler::{Assembler, Forward, JE, JMP, JMP_RCX, JNE, LEA_RCX};
 use super::layout::{self, PATIENCE, PROBE, PROBE_BUFFER, ROUTINE_FLAGS, ROUTINE_RETURN};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -100,22 +100,28 @@ pub(super) struct Site {
 }
 
 impl Site {
-    /// `trap` must emit one `int3`, at which `rcx` is borrowed.
-    pub fn emit(self, code: &mut Assembler, trap: impl FnOnce(&mut Assembler)) {
+    /// Returns the branch that is taken if the quick test passes, and the place to come back to.
+    pub fn emit(self, code: &mut Assembler) -> (Forward, Addr) {
         code.save(&[Rcx]);
-        let failed = self.quick_test.map(|test| {
-            test.emit_difference(code);
-            let passed = code.forward_short(JRCXZ);
-            let failed = code.forward_short(JMP_SHORT);
-            code.bind(passed);
-            failed
-        });
-        let back = code.forward(LEA_RCX);
+        let passed = match self.quick_test {
+            Some(test) => {
+                test.emit_difference(code);
+                code.branch_if_zero()
+            }
+            None => code.forward(JMP),
+        };
+        let back = code.here();
+        code.restore(&[Rcx]);
+        (passed, back)
+    }
+
+    /// Where that branch leads. `trap` must emit one `int3`, at which `rcx` is borrowed.
+    pub fn emit_rest(code: &mut Assembler, back: Addr, trap: impl FnOnce(&mut Assembler)) {
+        let failed = code.forward(LEA_RCX);
         code.relative(JMP, PROBE.start);
         trap(code);
-        code.bind(back);
-        failed.into_iter().for_each(|failed| code.bind(failed));
-        code.restore(&[Rcx]);
+        code.bind(failed);
+        code.relative(JMP, back);
     }
 }
 

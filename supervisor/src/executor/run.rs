@@ -15,7 +15,7 @@ use super::layout::{CONDITIONS, MAX_BLOCK_INSTRUCTIONS, VARIABLES, Variables};
 use super::path::{End, Step};
 use super::source::Source;
 use super::suspect::Suspect;
-use super::{Outcome, Reason, Request, condition, x87};
+use super::{Gpr, Outcome, Reason, Request, condition, x87};
 use crate::tracee::{Memory, Resume, Signal, SignalInfo, Stop, Task};
 
 /// The thread stops by itself after a slice of instructions, so that nothing ever has to interrupt
@@ -119,7 +119,7 @@ impl<'a> Run<'a> {
         self.cache.flush(self.task)?;
         self.task.set_registers(&Registers { rip: entry.0, ..self.registers.normalized() })?;
 
-        let (place, registers, state, event) = self.wait_for_event()?;
+        let (place, registers, state, mut event) = self.wait_for_event()?;
         let variables: Variables = self.task.read_value(VARIABLES)?;
         let before = self.executed;
         let count_at = |now: i64| before + now.wrapping_sub(counter) as u64;
@@ -139,6 +139,14 @@ impl<'a> Run<'a> {
             })?;
         }
 
+        // What it did before the fault is a step of its own, which can set off a watchpoint.
+        if let Event::Fault(_) = event
+            && self.cache.marks_at(place).any(|mark| mark.role == Role::Repeating)
+            && (self.half_done.is_some() || registers.rcx != variables.saved[Gpr::Rcx as usize])
+        {
+            self.executed += 1;
+            event = Event::Trap(Trap::Leave);
+        }
         if self.executed > before {
             let slots = self.half_done.map(|slots| Reason::Watchpoint { slots });
             if let Some(reason) = slots.or_else(|| self.judge_suspect()) {

@@ -27,7 +27,9 @@ fn compare_with_stepping(guest: &mut Guest, native: &Guest, count: u64) -> Reaso
             expected.reason = Reason::Syscall;
             break;
         }
-        let signal = native.step();
+        let (is_string, rcx) =
+            (native.next_instruction().is_string_instruction(), native.registers().rcx);
+        let signal = native.step().filter(|_| !is_string || native.registers().rcx == rcx);
         expected.executed += u64::from(matches!(signal, None | Some(Signal::SIGTRAP)));
         expected.reason = signal.map_or(Reason::Budget, Reason::Fault);
     }
