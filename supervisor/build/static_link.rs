@@ -6,9 +6,8 @@ use std::{env, fs};
 
 use crate::Result;
 
-const NO_UNWINDING: &str = "SECTIONS { /DISCARD/ : {
-    EXCLUDE_FILE(*crtbegin*.o *crtend*.o) *(.eh_frame .gcc_except_table*)
-} } INSERT AFTER .text;";
+/// Only Rust's objects: the unwinder aborts without its own tables, as when `RUST_BACKTRACE` is set.
+const NO_UNWINDING: &str = "SECTIONS { /DISCARD/ : { *.rcgu.o(.eh_frame) } } INSERT AFTER .text;";
 
 pub fn configure(out: &Path) -> Result<()> {
     let folder = out.join("static-libraries");
@@ -23,7 +22,7 @@ pub fn configure(out: &Path) -> Result<()> {
     for option in ["-static", "-no-pie"] {
         println!("cargo::rustc-link-arg-bins={option}");
     }
-    // A release aborts on a panic and has no symbols for a backtrace, so nothing reads these tables.
+    // A release aborts on a panic and has no symbols for a backtrace, so it needs no unwind tables.
     if env::var("PROFILE")? == "release" && env::var("DEBUG")? == "false" {
         let script = out.join("no-unwinding.ld");
         fs::write(&script, NO_UNWINDING)?;

@@ -3,6 +3,7 @@
 //! This crate is internal to Backspin. The bytes of a trace are stable; these Rust items are not.
 #![no_std]
 
+mod codec;
 mod digest;
 mod event;
 pub mod framing;
@@ -12,6 +13,8 @@ pub mod page_hash;
 mod registers;
 pub mod syscalls;
 
+#[doc(hidden)]
+pub use codec::Encoder;
 pub use digest::{digest_bytes, digest_words};
 pub use event::*;
 pub use header::{Cpu, CpuidLeaf, Header, Needs, XsaveComponent};

@@ -6,9 +6,7 @@ use core::slice;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Release};
 
-use trace_format::{Addr, Call, Event, ThreadId};
-
-use super::encode::Encoder;
+use trace_format::{Addr, Call, Encoder, Event, ThreadId};
 
 /// One stop to drain it per 50,000 small calls or so.
 const CAPACITY: usize = (2 << 20) - (12 << 10);

@@ -12,7 +12,6 @@ mod arena;
 mod baton;
 mod clearance;
 mod descriptors;
-mod encode;
 mod entry;
 mod fast_path;
 mod log;

@@ -34,8 +34,8 @@ pub unsafe extern "C" fn play() {
     };
     let mut player = Player { slots, current: 0, loaded: 0, output: OUTPUT.start.0 as *mut u8 };
     let mut rest = events;
-    while let Ok((event, after)) = postcard::take_from_bytes::<Event>(rest) {
-        let end = (events.len() - after.len()) as u64;
+    while let Some(event) = Event::take(&mut rest) {
+        let end = (events.len() - rest.len()) as u64;
         // SAFETY: the control block is mapped; the read is volatile since the supervisor writes it.
         let length = unsafe { ptr::read_volatile(&raw const (*SHARED).length) };
         if end > length || player.apply(&event).is_none() {
@@ -45,7 +45,6 @@ pub unsafe extern "C" fn play() {
         // SAFETY: the control block is mapped, and nothing holds a reference to it.
         unsafe { (*SHARED).done = end };
         compiler_fence(Ordering::SeqCst);
-        rest = after;
     }
 }
 

@@ -63,19 +63,18 @@ impl Plan {
         let mut plan = Self { threads: vec![(state.current, None)], ..Self::default() };
         let mut rest = events;
         while plan.bytes < size
-            && let Ok((event, after)) = postcard::take_from_bytes::<Event>(rest)
+            && let Some(event) = Event::take(&mut rest)
             && (plan.events == 0 || observer.may_batch(state.index + plan.events, &event))
             && effects::is_allowed(&event)
             && plan.add(state, &event).is_some()
         {
-            rest = after;
             plan.bytes = events.len() - rest.len();
             plan.events += 1;
         }
         plan
     }
 
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, state: &State, event: &Event) -> Option<()> {
         match *event {
             Event::Switch(id) => self.current = self.slot(state, id)?,

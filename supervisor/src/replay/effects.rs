@@ -32,7 +32,7 @@ fn span(start: Addr, bytes: Bytes) -> Span {
 }
 
 /// The memory of the current thread that an event reads or changes.
-#[inline]
+#[inline(always)]
 pub fn ranges(event: &Event) -> [Option<Span>; 2] {
     match *event {
         Event::Write { address, bytes } | Event::Poke { address, bytes } => {
@@ -52,16 +52,18 @@ pub fn ranges(event: &Event) -> [Option<Span>; 2] {
 }
 
 /// Whether an event keeps to what is the program's.
-#[inline]
+#[inline(always)]
 pub fn is_allowed(event: &Event) -> bool {
     if let Event::Advise { advice, .. } = event
         && !REPLAYABLE_ADVICE.contains(advice)
     {
         return false;
     }
-    ranges(event).into_iter().flatten().all(|range| {
+    let is_its_own = |range: Span| {
         !range.overlaps(RESERVED) && !RESERVED.contains(range.start) && range.end() <= KERNEL_SPACE
-    })
+    };
+    let [first, second] = ranges(event);
+    first.is_none_or(is_its_own) && second.is_none_or(is_its_own)
 }
 
 pub fn check_ranges(event: &Event) -> Result<()> {

@@ -35,9 +35,11 @@ pub struct Entry {
 
 impl Entry {
     pub fn event(&self) -> Event<'_> {
-        postcard::from_bytes(self.encoded()).expect("it was decoded to find its end")
+        Event::take(&mut &self.chunk.contents[self.start..])
+            .expect("it was decoded to find its end")
     }
 
+    #[cfg(test)]
     pub fn encoded(&self) -> &[u8] {
         &self.chunk.contents[self.start..self.end]
     }
@@ -64,7 +66,8 @@ impl Cursor {
         if self.ended {
             return Ok(None);
         }
-        let Ok((event, after)) = postcard::take_from_bytes::<Event>(self.rest_of_chunk()?) else {
+        let mut after = self.rest_of_chunk()?;
+        let Some(event) = Event::take(&mut after) else {
             let (within, offset) = (self.consumed, self.chunk.offset);
             let problem = format!("no event starts {within} bytes into the chunk at byte {offset}");
             return Err(Damaged::BadContents(problem).into());

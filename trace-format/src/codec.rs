@@ -1,16 +1,22 @@
-//! The three events that nearly every call logs, encoded as `postcard` does and several times faster.
+//! The three events that nearly every call logs, written and read as `postcard` does it and
+//! several times faster.
 
-use trace_format::{Addr, Call};
+use core::num::NonZero;
+
+use crate::{Addr, Bytes, Call, Event};
 
 /// The most that is written here, a varint's spare bytes included.
 const ROOM: usize = 128;
 
-/// Positions in [`trace_format::Event`].
+/// Positions in [`Event`].
 const ENTER: u8 = 1;
 const RETURN: u8 = 2;
 const WRITE: u8 = 3;
 
-pub(super) struct Encoder<'a> {
+/// The bit in each byte of a varint that says that another follows.
+const MORE: u64 = 0x8080_8080_8080_8080;
+
+pub struct Encoder<'a> {
     room: &'a mut [u8; ROOM],
     length: usize,
 }
@@ -59,7 +65,6 @@ impl<'a> Encoder<'a> {
 
     #[inline(always)]
     fn varint(&mut self, value: u64) {
-        const MORE: u64 = 0x8080_8080_8080_8080;
         if value < 1 << 7 {
             return self.put([value as u8]);
         }
@@ -80,17 +85,91 @@ impl<'a> Encoder<'a> {
     }
 }
 
+impl<'a> Event<'a> {
+    /// Decodes the event at the start of `bytes`, and moves past it.
+    #[inline(always)]
+    pub fn take(bytes: &mut &'a [u8]) -> Option<Self> {
+        let mut decoder = Decoder(bytes);
+        let event;
+        (event, *bytes) = match decoder.common_event() {
+            Some(event) => (event, decoder.0),
+            None => postcard::take_from_bytes(bytes).ok()?,
+        };
+        Some(event)
+    }
+}
+
+/// It gives up on anything unusual, such as a number of more than 56 bits.
+struct Decoder<'a>(&'a [u8]);
+
+impl<'a> Decoder<'a> {
+    #[inline(always)]
+    fn common_event(&mut self) -> Option<Event<'a>> {
+        match *self.0.split_off_first()? {
+            ENTER => {
+                let number = self.short_varint()?;
+                let mut args = heapless::Vec::new();
+                for _ in 0..self.short_varint()? {
+                    args.push(self.varint()?).ok()?;
+                }
+                let resume = Addr(self.varint()?);
+                let digest = u32::from_le_bytes(*self.0.split_off(..4)?.first_chunk()?);
+                Some(Event::Enter(Call { number, args, resume, digest }))
+            }
+            RETURN => {
+                let folded = self.varint()? as i64;
+                Some(Event::Return(folded >> 1 ^ -(folded & 1)))
+            }
+            WRITE => {
+                let (address, length) = (Addr(self.varint()?), self.varint()? as usize);
+                Some(Event::Write { address, bytes: Bytes(self.0.split_off(..length)?) })
+            }
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    fn short_varint(&mut self) -> Option<u32> {
+        let before = self.0.len();
+        let value = self.varint()?;
+        (before - self.0.len() <= 4).then_some(value as u32)
+    }
+
+    #[inline(always)]
+    fn varint(&mut self) -> Option<u64> {
+        let word = u64::from_le_bytes(*self.0.first_chunk()?);
+        if word & 0x80 == 0 {
+            self.0 = &self.0[1..];
+            return Some(word & 0x7f);
+        }
+        let ends = NonZero::new(!word & MORE)?;
+        self.0 = &self.0[ends.trailing_zeros() as usize / 8 + 1..];
+        let bits = word & (ends.get() ^ (ends.get() - 1));
+        let bits = bits & 0x007f_007f_007f_007f | (bits & 0x7f00_7f00_7f00_7f00) >> 1;
+        let bits = bits & 0x0000_3fff_0000_3fff | (bits & 0x3fff_0000_3fff_0000) >> 2;
+        Some(bits & 0x0fff_ffff | (bits & 0x0fff_ffff_0000_0000) >> 4)
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use trace_format::{Bytes, Event, Registers};
-
     use super::*;
+    use crate::Registers;
 
     fn check(event: &Event, rest: &[u8], encode: impl FnOnce(Encoder) -> usize) {
-        let (mut room, mut expected) = ([0xff; ROOM], [0; 512]);
+        let (mut room, mut buffer) = ([0xff; ROOM], [0; 512]);
         let length = encode(Encoder::new(&mut room));
-        let expected = postcard::to_slice(event, &mut expected).unwrap();
+        let expected = postcard::to_slice(event, &mut buffer).unwrap();
         assert_eq!(expected.split_at(length), (&room[..length], rest), "{event:?}");
+
+        // Damaged or not, it reads the same.
+        for (at, flip) in (0..length).flat_map(|at| [0, 1, 0x80].map(|flip| (at, flip))) {
+            let mut bytes = buffer;
+            bytes[at] ^= flip;
+            let mut rest = &bytes[..];
+            let taken = Event::take(&mut rest).map(|event| (event, rest));
+            assert_eq!(taken, postcard::take_from_bytes(&bytes).ok());
+        }
     }
 
     #[test]
