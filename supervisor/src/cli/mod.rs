@@ -5,12 +5,14 @@ mod dump;
 mod home;
 mod hunt;
 mod info;
-mod manage;
+mod ls;
 mod manuals;
 mod output;
+mod pack;
 mod ps;
 mod record;
 mod replay;
+mod rm;
 mod rr;
 mod text;
 mod timeline;
@@ -45,13 +47,13 @@ enum Command {
     /// Replay a trace: under gdb, unless told otherwise
     Replay(replay::Arguments),
     /// Write a trace as one file, which every command accepts
-    Pack(manage::Pack),
+    Pack(pack::Arguments),
     /// List the traces in the trace home
-    Ls(manage::List),
+    Ls(ls::Arguments),
     /// List a trace's processes
     Ps(TraceArgument),
     /// Delete traces
-    Rm(manage::Remove),
+    Rm(rm::Arguments),
     /// Describe a trace, in JSON
     Traceinfo(TraceArgument),
     /// Print a trace's events

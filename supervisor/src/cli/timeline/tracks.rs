@@ -1,4 +1,4 @@
-//! Turns events into each thread's running stretches, blocking calls, delays, signals and preemptions.
+//! Turns events into a track for each thread, of what it did when.
 
 use std::collections::{BTreeMap, HashMap};
 

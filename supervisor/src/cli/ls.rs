@@ -1,62 +1,18 @@
-//! `backspin pack`, `ls` and `rm`.
+//! `backspin ls`.
 
 use std::fmt::Write;
-use std::fs::{self, File};
+use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 
-use super::{TraceArgument, complain, home, output, rr, text};
+use super::{home, rr, text};
 use crate::trace::{self, Trace};
 
 #[derive(clap::Args)]
-pub struct Pack {
-    /// The file to write, which must be new
-    #[arg(short, long, value_name = "FILE")]
-    output: PathBuf,
-    #[command(flatten)]
-    trace: TraceArgument,
-}
-
-impl Pack {
-    pub fn run(self) -> Result<u8> {
-        let (trace, path) = (self.trace.open()?, &self.output);
-        let file = output::open(path, File::options().create_new(true))?;
-        let packed = trace::pack(&trace, &file).inspect_err(|_| drop(fs::remove_file(path)));
-        if !packed.with_context(|| format!("cannot pack into {path:?}"))? {
-            complain("warning: the trace is cut short; all that can be replayed has been packed");
-        }
-        Ok(0)
-    }
-}
-
-#[derive(clap::Args)]
-pub struct Remove {
-    /// A trace's directory or packed file, or its name in the trace home
-    #[arg(required = true, value_name = "TRACE")]
-    traces: Vec<PathBuf>,
-}
-
-impl Remove {
-    /// A failure keeps no other trace from being removed.
-    pub fn run(self) -> u8 {
-        let remove = |name: &PathBuf| {
-            let path = home::find_trace(Some(name))?;
-            trace::remove(&path.canonicalize().unwrap_or(path))?;
-            home::forget_lost_latest();
-            Ok(0)
-        };
-        let statuses =
-            self.traces.iter().map(|it| super::conclude(remove(it), super::failure_status));
-        statuses.max().unwrap_or(0)
-    }
-}
-
-#[derive(clap::Args)]
-pub struct List {
+pub struct Arguments {
     /// List the newest first
     #[arg(short = 't', long)]
     sort_by_age: bool,
@@ -74,7 +30,7 @@ struct Row {
     details: String,
 }
 
-impl List {
+impl Arguments {
     pub fn run(self) -> Result<u8> {
         let (mut rows, as_rr) = (rows()?, rr::is_linked());
         rows.sort_by(|a, b| a.name.cmp(&b.name));
