@@ -1,5 +1,7 @@
 //! `ls`, `rm`, `traceinfo`, progress, and the manuals.
 
+use std::collections::BTreeSet;
+
 use serde_json::json;
 use trace_format::Event;
 
@@ -86,4 +88,28 @@ fn completions_and_the_manual_know_the_options() {
     assert_eq!(sandbox.shell("bash complete").stdout, "--max-size\n");
     let page = sandbox.shell("backspin man").stdout;
     assert!([".TH backspin 1", ".SH PACK", r"max\-size"].iter().all(|it| page.contains(it)));
+}
+
+#[test]
+fn the_docs_name_every_command_and_option() {
+    let (sandbox, docs) = (Sandbox::new(), include_str!("../../docs/commands.md"));
+    let help = sandbox.shell("backspin --help").stdout;
+    let list = help.lines().skip_while(|line| *line != "Commands:").skip(1);
+    let commands: Vec<_> = list.map_while(|line| line.split_whitespace().next()).collect();
+    assert!(commands.contains(&"record"), "{help}");
+    for command in commands.into_iter().filter(|command| *command != "help") {
+        let is_about_it = |section: &&str| {
+            section.lines().next().unwrap().split(['`', ' ']).any(|word| word == command)
+        };
+        let section = docs.split("\n## ").find(is_about_it).expect(command);
+        let help = sandbox.backspin(&[command, "--help"]).run().succeeds().stdout;
+        let options = |text: &str| -> BTreeSet<String> {
+            let words = text.split(|letter: char| !letter.is_alphanumeric() && letter != '-');
+            let is_option =
+                |word: &&str| word.starts_with("--") && word.contains(char::is_alphabetic);
+            words.filter(is_option).filter(|word| *word != "--help").map(Into::into).collect()
+        };
+        let (offered, named) = (options(&help), options(section));
+        assert!(offered.is_subset(&named), "{command}: {:?}", offered.difference(&named));
+    }
 }
