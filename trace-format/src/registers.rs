@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::{Addr, digest_words};
+use crate::Addr;
+use crate::digest::digest_weighted;
 
 /// The kernel's `user_regs_struct`.
 #[derive(
@@ -79,9 +80,9 @@ impl Registers {
 
     /// Sums up a thread at a syscall. It leaves out `rax`, `rcx` and `r11`, which the instruction
     /// overwrites, and the flags, some of which are undefined and differ between CPUs.
-    #[inline]
+    #[inline(always)]
     pub fn digest_at_syscall(&self) -> u32 {
-        digest_words(&[
+        digest_weighted([
             self.rdi, self.rsi, self.rdx, self.r10, self.r8, self.r9, self.rbx, self.rbp, self.r12,
             self.r13, self.r14, self.r15, self.rsp,
         ])

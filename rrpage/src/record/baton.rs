@@ -94,6 +94,12 @@ impl Baton {
         taken
     }
 
+    /// For a thread that made it revocable: takes it back unless it has been revoked.
+    #[inline(always)]
+    pub fn try_keep(&self, thread: u32) -> bool {
+        self.replace(Holder::Revocable(thread), Holder::Firm(thread))
+    }
+
     /// Joins the waiters. The baton may have just come free, so [`Self::try_take`] must follow.
     pub fn start_waiting(&self, thread: u32) {
         let (word, bit) = position(thread);

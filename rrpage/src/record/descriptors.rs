@@ -20,9 +20,6 @@ pub enum Class {
     Output(Stream),
 }
 
-const CLASSES: [Class; 4] =
-    [Class::Unknown, Class::Plain, Class::Output(Stream::Stdout), Class::Output(Stream::Stderr)];
-
 /// The classes of one descriptor table's entries.
 #[repr(C)]
 pub struct Descriptors {
@@ -34,15 +31,24 @@ pub struct Descriptors {
 impl Descriptors {
     #[inline]
     pub fn class(&self, fd: u32) -> Class {
-        let class = self.classes.get(fd as usize).map_or(0, |class| class.load(Relaxed));
-        CLASSES[usize::from(class) % CLASSES.len()]
+        match self.classes.get(fd as usize).map_or(0, |class| class.load(Relaxed)) {
+            1 => Class::Plain,
+            2 => Class::Output(Stream::Stdout),
+            3 => Class::Output(Stream::Stderr),
+            _ => Class::Unknown,
+        }
     }
 
     pub fn set(&self, fd: u32, class: Class) {
         if let Some(entry) = self.classes.get(fd as usize) {
             self.used.fetch_max(fd + 1, SeqCst);
-            let code = CLASSES.iter().position(|known| *known == class).unwrap_or(0);
-            entry.store(code as u8, SeqCst);
+            let code = match class {
+                Class::Unknown => 0,
+                Class::Plain => 1,
+                Class::Output(Stream::Stdout) => 2,
+                Class::Output(Stream::Stderr) => 3,
+            };
+            entry.store(code, SeqCst);
         }
     }
 

@@ -137,10 +137,12 @@ impl FastCall<'_> {
         self.doubt_closed_descriptor();
         // With nobody waiting, a free baton spares a thread that wakes up any wait at all. A writer
         // of output keeps it, since that thread would only queue for the output lock.
-        let wanted = baton.has_waiters() || self.output.is_some();
         // Keeping it is also the cheaper move, and costs a newcomer to the group only one short wait.
-        let is_alone = group.members.load(Relaxed) == 1;
-        if is_alone || (wanted && !baton.overdue.load(Relaxed) && !self.would_wait()) {
+        let keeps_baton = group.members.load(Relaxed) == 1
+            || ((baton.has_waiters() || self.output.is_some())
+                && !baton.overdue.load(Relaxed)
+                && !self.would_wait());
+        if keeps_baton {
             baton.make_revocable(thread.index());
         } else {
             self.release();
@@ -152,7 +154,9 @@ impl FastCall<'_> {
             }
             kernel::yield_processor();
         }
-        self.acquire();
+        if !(keeps_baton && self.group().baton.try_keep(thread.index())) {
+            self.acquire();
+        }
         self.doubt_closed_descriptor();
         result
     }
