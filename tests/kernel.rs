@@ -86,6 +86,18 @@ fn exec_and_exit_in_unusual_company() {
 }
 
 #[test]
+fn a_kill_at_any_moment_leaves_nobody_stopped_and_no_store_lost() {
+    for recorded in Scenario::guest("deaths").replays() {
+        assert_eq!(recorded.stdout.matches("status 0").count(), 5, "{recorded}");
+    }
+}
+
+#[test]
+fn sharing_and_signals_that_begin_during_a_call() {
+    Scenario::guest("midway").matches_native();
+}
+
+#[test]
 fn calls_that_have_broken_recorders() {
     Scenario::guest("odd_calls").matches_native();
 }

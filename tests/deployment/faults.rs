@@ -104,6 +104,26 @@ fn something_unrecordable_ends_only_the_trace() {
 }
 
 #[test]
+fn a_failure_of_the_recorder_ends_only_the_trace() {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("too_much", &[]);
+    for (case, why) in [
+        ("many_processes", "ulimit -Hn"),
+        ("unreadable_file", "Permission denied"),
+        ("unreadable_program", "Permission denied"),
+        ("trap_flag", "trap flag"),
+    ] {
+        let native = sandbox.shell(&format!("./too_much {case}"));
+        for options in PATHS.map(|options| options.join(" ")) {
+            let script = format!("ulimit -n 64; backspin record {options} ./too_much {case}");
+            let recorded = sandbox.shell(&script).complains_of(&["warning", why]);
+            assert_eq!((&recorded.stdout, recorded.stderr.lines().count()), (&native.stdout, 1));
+            assert_eq!(sandbox.replay().succeeds().complains_of(&["ends here"]).stdout, "begun\n");
+        }
+    }
+}
+
+#[test]
 fn a_limit_that_makes_no_sense_is_refused() {
     for size in ["", "5", "1.5G", "7X", "99999999999T"] {
         let recorded = Sandbox::new().record(&["--max-size", size], &["true"]);

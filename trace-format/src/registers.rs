@@ -55,7 +55,7 @@ pub struct Registers {
 impl Registers {
     /// The `orig_rax` of a thread that is in no syscall.
     pub const NO_SYSCALL: u64 = u64::MAX;
-    const TRAP_FLAG: u64 = 1 << 8;
+    pub const TRAP_FLAG: u64 = 1 << 8;
     const RESUME_FLAG: u64 = 1 << 16;
 
     pub fn ip(&self) -> Addr {

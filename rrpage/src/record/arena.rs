@@ -83,6 +83,8 @@ pub struct Space {
     pub generates_code: AtomicBool,
     /// The supervisor knows that `MADV_DONTFORK` or `MADV_WIPEONFORK` has been asked for somewhere.
     pub has_fork_advice: AtomicBool,
+    /// It has had a writable shared mapping, which another group may come to share at any moment.
+    pub maps_shared: AtomicBool,
 }
 
 impl Space {

@@ -18,7 +18,11 @@ const _: () = assert!(offset_of!(Thread, saved) == 0);
 global_asm!(
     ".pushsection .rr.text, \"ax\"",
     // Up to `rr_record_saved` only r11 and rsp change; from there on, the slot has every register.
-    ".globl rr_record_entry, rr_record_saved",
+    ".globl rr_record_bypass, rr_record_entry, rr_record_saved",
+    // The entry of an address space that holds a thread with no slot: it declines every call.
+    "rr_record_bypass:",
+    "    lea r11, [rcx - 2]",
+    "    jmp r11",
     "rr_record_entry:",
     "    mov r11, [rip + rr_entry + {space}]",
     "    mov r11, [r11]",

@@ -2,7 +2,7 @@
 
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use linux_raw_sys::errno::{EFAULT, ENOMEM};
+use linux_raw_sys::errno::{EFAULT, EINTR, ENOMEM};
 use linux_raw_sys::general::{
     __NR_clock_gettime, __NR_read, __NR_sendto, __NR_write, POLLIN, POLLOUT, SIG_BLOCK,
     SIG_SETMASK, SIG_UNBLOCK,
@@ -100,7 +100,9 @@ impl FastCall<'_> {
     #[inline(always)]
     fn enter(&self, call: &Call) -> Option<Args> {
         let (thread, group) = (self.thread, self.group());
-        let others_may_run = self.wait != Wait::Never && group.members.load(Relaxed) > 1;
+        let others_may_run = self.wait != Wait::Never
+            && (group.members.load(Relaxed) > 1
+                || self.arena.space_of(thread).maps_shared.load(Relaxed));
         let scratch = others_may_run.then(|| thread.scratch());
         let prepared = thread.plan.lend(
             #[inline(always)]
@@ -184,6 +186,10 @@ impl FastCall<'_> {
     fn complete(&self, result: i64) -> Option<()> {
         if result == -i64::from(EFAULT) {
             // Only the supervisor can find out which part of a bad buffer was written.
+            return None;
+        }
+        if result == -i64::from(EINTR) {
+            // No signal has stopped this thread, so another took it. The supervisor resumes the wait.
             return None;
         }
         let may_be_partial = match self.row.handler() {

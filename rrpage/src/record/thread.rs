@@ -28,6 +28,10 @@ pub enum Phase {
     Done,
 }
 
+impl Phase {
+    const ALL: [Self; 4] = [Self::Fresh, Self::Entered, Self::Returned, Self::Done];
+}
+
 #[repr(C, align(4096))]
 pub struct Thread {
     /// The program's registers as it entered `rrpage`, with `rip` after its `syscall` instruction.
@@ -88,6 +92,16 @@ impl Thread {
         self.group.load(SeqCst)
     }
 
+    /// As it was a moment ago, for a thread that may be running.
+    pub fn phase(&self) -> Phase {
+        Phase::ALL[self.phase.load(SeqCst) as usize % Phase::ALL.len()]
+    }
+
+    /// For a thread that is back in the program's code, whoever finished its call.
+    pub fn mark_done(&self) {
+        self.phase.store(Phase::Done as u32, Relaxed);
+    }
+
     pub fn scratch(&self) -> Span {
         Span { start: self.scratch.address(), length: SCRATCH_SIZE as u64 }
     }
@@ -116,6 +130,6 @@ impl Thread {
         let next_head = self.next_head.swap(0, Relaxed);
         let published = next_head != 0 && next_head == log.head().0;
         let phase = if published { &self.next_phase } else { &self.phase }.load(Relaxed);
-        [Phase::Fresh, Phase::Entered, Phase::Returned, Phase::Done][phase as usize % 4]
+        Phase::ALL[phase as usize % Phase::ALL.len()]
     }
 }

@@ -39,6 +39,14 @@ impl Recorder {
     }
 }
 
+impl Thread {
+    pub fn instruction_at(&self, ip: Addr) -> Option<Instruction> {
+        let mut code = [0; 3];
+        self.space.memory.peek(ip, &mut code);
+        Instruction::decode(&code)
+    }
+}
+
 /// Takes and gives `rax`, `rbx`, `rcx` and `rdx`.
 pub fn emulate(cpu: Shown, kind: Instruction, [rax, rbx, rcx, _]: [u64; 4]) -> [u64; 4] {
     let in_halves = |value: u64, rcx| [value & 0xffff_ffff, rbx, rcx, value >> 32];

@@ -152,6 +152,10 @@ impl Journal {
         }
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.ended
+    }
+
     /// Tells the user something, once.
     pub fn warn(&mut self, message: String) {
         if !self.ended && !self.warnings.contains(&message) {

@@ -46,6 +46,9 @@ pub struct Recorder {
     pub newborn: HashMap<Task, Stop>,
     /// Tasks that run unrecorded.
     pub untracked: HashSet<Task>,
+    /// Some of those have stubs, and may share memory with recorded threads. They need no baton, so
+    /// no more code is patched, and `rrpage` is closed in their address spaces.
+    pub has_strays: bool,
     pub root: Task,
     /// The recorder is the first process of a pid namespace, in the place of the program.
     is_init: bool,
@@ -89,6 +92,7 @@ impl Recorder {
             backlog: VecDeque::new(),
             newborn: HashMap::new(),
             untracked: HashSet::new(),
+            has_strays: false,
             root,
             is_init: std::process::id() == 1,
             root_status: None,
@@ -148,7 +152,7 @@ impl Recorder {
     }
 
     /// Takes every stop there is, so that no task starves. Returns false once no task is left.
-    fn collect_stops(&mut self) -> Result<bool> {
+    pub fn collect_stops(&mut self) -> Result<bool> {
         loop {
             match Task::poll_any() {
                 Ok(Some(stop)) => self.backlog.push_back(stop),
@@ -165,17 +169,18 @@ impl Recorder {
         if let (Stop::Dead(status), true) = (stop, task == self.root) {
             self.root_status.get_or_insert(status);
         }
+        self.take_over_leader(task, stop)?;
         if self.untracked.contains(&task) {
             return self.pass_through(task, stop);
         }
-        if stop == Stop::Exec {
-            self.take_over_leader(task)?;
-        }
         if !self.threads.contains_key(&task) {
+            self.newborn.remove(&task);
             match stop {
-                Stop::Dead(_) => self.newborn.remove(&task),
-                _ => self.newborn.insert(task, stop),
-            };
+                Stop::Dead(_) => {}
+                // Its parent may have been killed too, and then will never report it.
+                Stop::Exiting => drop(task.let_die()),
+                _ => drop(self.newborn.insert(task, stop)),
+            }
             return Ok(());
         }
         self.with_thread(task, |recorder, thread| recorder.on_stop(thread, stop))
@@ -244,6 +249,26 @@ impl Recorder {
     pub fn stop_recording(&mut self, why: impl std::fmt::Display) {
         self.drain_all();
         self.journal.end_early(why);
+    }
+
+    /// For work that only the trace needs, and that leaves the thread as it was if it fails. Such a
+    /// failure ends the trace and spares the program.
+    pub fn for_the_trace<T, E: Into<anyhow::Error>>(
+        &mut self,
+        thread: &Thread,
+        outcome: Result<T, E>,
+    ) -> Result<Option<T>> {
+        match outcome.map_err(Into::into) {
+            Ok(value) => Ok(Some(value)),
+            Err(error) if self.is_being_killed(thread.task) && !thread.is_held_at_exit() => {
+                Err(error)
+            }
+            Err(error) => {
+                let tid = thread.task.0;
+                self.stop_recording(format_args!("cannot record thread {tid}: {error:#}"));
+                Ok(None)
+            }
+        }
     }
 
     pub fn new_thread_id(&mut self) -> ThreadId {

@@ -1,15 +1,19 @@
 //! Tasks that cannot be recorded. Their filter cannot be removed, so they still need a tracer.
 
+use std::fmt::Display;
 use std::io;
 use std::mem::offset_of;
 
 use anyhow::Result;
-use trace_format::{Addr, Instruction, Registers};
+use rrpage::layout::PRIVATE;
+use trace_format::{Addr, Instruction, Registers, Span};
 
+use super::chaos::Traps;
 use super::instruction::emulate;
+use super::model::{State, Thread};
 use super::recorder::Recorder;
 use crate::cpu::Shown;
-use crate::tracee::{Resume, Signal, Stop, Task};
+use crate::tracee::{Memory, Resume, Signal, Stop, Task, image};
 
 impl Recorder {
     pub fn pass_through(&mut self, task: Task, stop: Stop) -> Result<()> {
@@ -35,6 +39,39 @@ impl Recorder {
             _ => task.resume(Resume::Continue),
         };
         Ok(())
+    }
+
+    /// Ends the trace, and lets a new task that has not run yet do so unrecorded. `traps` are those
+    /// in its code.
+    pub fn give_up_on_newborn(&mut self, task: Task, mut traps: Traps, why: impl Display) {
+        self.stop_recording(why);
+        self.untracked.insert(task);
+        self.has_strays = true;
+        // Its stubs would take it for whichever thread last had the baton.
+        let freed = Memory::open(task).and_then(|memory| {
+            traps.remove(&memory, Span::between(Addr::NULL, Addr(u64::MAX)))?;
+            memory.poke(PRIVATE.start, &image::RECORD_BYPASS.0.to_ne_bytes())
+        });
+        let _ = match freed {
+            Ok(()) => task.resume(Resume::Continue),
+            Err(_) => task.send(Signal::SIGKILL),
+        };
+    }
+
+    /// The last resort for a child that its parent, killed inside `fork`, has not named.
+    pub fn release_orphaned_newborn(&mut self) {
+        let is_forking =
+            |thread: &Thread| matches!(&thread.state, State::InCall(call) if call.clone.is_some());
+        // An untracked parent's forks begin unseen.
+        if !self.untracked.is_empty() || self.threads.values().any(|thread| is_forking(thread)) {
+            return;
+        }
+        for task in std::mem::take(&mut self.newborn).into_keys() {
+            if !task.is_exiting() {
+                let why = format!("the parent of process {} was killed as it forked", task.0);
+                self.give_up_on_newborn(task, Traps::default(), why);
+            }
+        }
     }
 
     pub fn stop_tracking(&mut self, task: Task) {

@@ -50,7 +50,7 @@ impl Task {
         let mut registers = saved.normalized();
         prepare(&mut registers);
         self.set_registers(&registers)?;
-        self.set_signal_mask(!Signal::FAULTS)?;
+        self.set_signal_mask(mask | !Signal::FAULTS)?;
 
         let mut postponed = Vec::new();
         let mut job_stopped = false;

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 
 use linux_raw_sys::errno::EFAULT;
@@ -28,6 +29,12 @@ impl Memory {
     /// Fails on shared mappings that are not writable.
     pub fn poke(&self, address: Addr, bytes: &[u8]) -> io::Result<()> {
         self.0.write_all_at(bytes, address.0)
+    }
+}
+
+impl AsFd for Memory {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

@@ -56,6 +56,12 @@ impl Task {
             .unwrap_or(self.0 as u32))
     }
 
+    /// The processes that this thread has made or inherited, oldest first.
+    pub fn children(self) -> io::Result<Vec<Self>> {
+        let list = self.proc_text(&format!("task/{}/children", self.0))?;
+        Ok(list.split_whitespace().filter_map(|pid| pid.parse().ok()).map(Self).collect())
+    }
+
     fn stat_text(self, number: usize) -> io::Result<String> {
         let stat = self.proc_text(&format!("task/{}/stat", self.0))?;
         // The second field is the name, in brackets, which may hold anything.

@@ -123,8 +123,10 @@ impl Recorder {
 
     /// Takes the baton from a thread at rest, and holds it in its stop for a while.
     pub fn sit_out(&mut self, thread: &mut Thread, delay: Duration) {
-        self.journal.log(thread, &Event::Delay(delay.as_nanos() as u64));
-        thread.group.baton.set_rank(thread.slot.index, LOWEST_PRIORITY);
+        if self.chaos.is_some() {
+            self.journal.log(thread, &Event::Delay(delay.as_nanos() as u64));
+            thread.group.baton.set_rank(thread.slot.index, LOWEST_PRIORITY);
+        }
         self.release_baton(thread);
         thread.state = State::Delayed { until: Instant::now() + delay };
         self.held.push(thread.task);

@@ -1,23 +1,47 @@
 //! A process's new life after `exec`.
 
 use std::cell::Cell;
-use std::fs;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::{fs, io};
 
-use anyhow::{Context, Result, bail};
-use linux_raw_sys::general::{PROT_EXEC, PROT_WRITE};
+use anyhow::{Context, Result, bail, ensure};
+use linux_raw_sys::general::{__NR_execve, PROT_EXEC, PROT_WRITE};
+use linux_raw_sys::prctl::{PR_SET_TSC, PR_TSC_ENABLE};
+use rustix::fs::{Access, access};
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+use syscalls::Sysno;
+use trace_format::syscalls::Handler;
 use trace_format::{Addr, Bytes, Event, Exec, MAX_PAYLOAD, Registers};
 
 use super::attach::attach;
 use crate::record::instruction::hide_kernel_features;
-use crate::record::model::{Next, Process, Space, Thread};
+use crate::record::model::{Next, Process, Space, State, Thread};
 use crate::record::recorder::{Fate, Recorder};
-use crate::tracee::{Resume, Task, maps};
+use crate::record::syscall::Call;
+use crate::tracee::{Resume, Stop, Task, maps};
 
 /// The field of `/proc/PID/stat` that says where the heap starts.
 const START_BRK_FIELD: usize = 47;
+/// Without descriptors for `/proc`, the recorder could not even keep the program running.
+const SPARE_DESCRIPTORS: u64 = 32;
+
+impl Thread {
+    /// A program that the user may run and not read is closed to the recorder, which could then not
+    /// even tell its trapped `rdtsc` from a crash.
+    pub fn spare_unreadable_program(&self, call: &mut Call) -> io::Result<()> {
+        let (directory, path) = if call.number == __NR_execve { (None, 0) } else { (Some(0), 1) };
+        let link = call.link_to(self.task, directory, path)?;
+        call.frees_rdtsc = access(&link, Access::READ_OK) == Err(Errno::ACCESS);
+        if call.frees_rdtsc { self.set_rdtsc_mode(PR_TSC_ENABLE) } else { Ok(()) }
+    }
+
+    pub fn set_rdtsc_mode(&self, mode: u32) -> io::Result<()> {
+        self.task.inject(Sysno::prctl, &[PR_SET_TSC.into(), mode.into()]).map(drop)
+    }
+}
 
 impl Recorder {
     /// Makes the first thread, which is at the end of its `exec`.
@@ -28,6 +52,7 @@ impl Recorder {
             pid: task.0,
             trap_actions: Cell::default(),
             dumpable: Cell::new(true),
+            signals_taken: Cell::default(),
         });
         let descriptors = self.slots.descriptors(self.streams.descriptors())?;
         let group = self.new_group().context("there is no room for a group")?;
@@ -42,12 +67,24 @@ impl Recorder {
     }
 
     pub fn new_space(&self, task: Task) -> Result<Rc<Space>> {
-        Ok(Rc::new(Space::new(self.slots.spaces.take()?, task, self.options.dirty_pages)?))
+        let space = Space::new(self.slots.spaces.take()?, task, self.options.dirty_pages)?;
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        ensure!(
+            space.memory.as_fd().as_raw_fd() as u64 + SPARE_DESCRIPTORS.min(limit / 4) < limit,
+            "the program has too many processes at once for a limit of {limit} open files; \
+             raise it with `ulimit -Hn`"
+        );
+        Ok(Rc::new(space))
     }
 
     /// A thread that calls `exec` outlives the rest of its process, and takes its leader's id.
-    pub fn take_over_leader(&mut self, leader: Task) -> Result<()> {
-        let Ok(former) = leader.event_message().map(|tid| Task(tid as i32)) else { return Ok(()) };
+    pub fn take_over_leader(&mut self, leader: Task, stop: Stop) -> Result<()> {
+        let former = match stop {
+            Stop::Exec => leader.event_message().ok().map(|tid| Task(tid as i32)),
+            Stop::Exiting => None,
+            _ => return Ok(()),
+        };
+        let Some(former) = former.or_else(|| self.vanished_in_exec(leader)) else { return Ok(()) };
         let others = self
             .threads
             .values()
@@ -59,7 +96,17 @@ impl Recorder {
             thread.task = leader;
             self.threads.insert(leader, thread);
         }
+        if self.untracked.remove(&former) {
+            self.untracked.insert(leader);
+        }
         Ok(())
+    }
+
+    /// The thread that has taken this leader's id, and was killed before it could say so.
+    fn vanished_in_exec(&self, leader: Task) -> Option<Task> {
+        let in_exec = |thread: &Thread| matches!(&thread.state, State::InCall(call) if call.row.handler() == Handler::Exec);
+        let siblings = self.threads.values().filter(|it| it.process.pid == leader.0 && in_exec(it));
+        siblings.map(|it| it.task).find(|task| *task != leader && task.is_zombie())
     }
 
     pub fn on_exec(&mut self, thread: &mut Thread) -> Result<Fate> {
@@ -67,10 +114,15 @@ impl Recorder {
         thread.take_state();
         if let Err(error) = self.leave_old_program(thread).and_then(|()| self.enter_program(thread))
         {
-            let program = fs::read_link(thread.task.proc_path("exe"))?;
             if self.is_being_killed(thread.task) {
                 return Err(error);
             }
+            let program = fs::read_link(thread.task.proc_path("exe"))
+                .or_else(|_| {
+                    fs::read_to_string(thread.task.proc_path("comm"))
+                        .map(|name| name.trim_end().into())
+                })
+                .unwrap_or_default();
             self.stop_recording(format_args!("cannot record {program:?}: {error:#}"));
             self.stop_tracking(thread.task);
             thread.task.resume(Resume::Continue)?;

@@ -24,15 +24,19 @@ impl Recorder {
         thread.exiting = true;
         let status = thread.task.exit_status()?;
         let state = thread.take_state();
+        if let State::InCall(call) = &state {
+            self.adopt_unreported_child(thread, call)?;
+        }
         let last_call =
             if let State::InCall(call) = &state { Some(call.row.handler()) } else { None };
         let alone = last_call == Some(Handler::Exit);
         // A call that keeps the baton writes straight to the program's memory.
         let was_running = matches!(state, State::Running | State::InCall(_))
-            && !matches!(last_call, Some(Handler::Exit | Handler::ExitGroup))
+            && !matches!(last_call, Some(Handler::Exit | Handler::ExitGroup | Handler::Exec))
             && !thread.doomed
             && thread.group.baton.holder() == Holder::Firm(thread.slot.index);
-        self.log_last_call(thread, state)?;
+        let logged = self.log_last_call(thread, state);
+        self.for_the_trace(thread, logged)?;
         self.unlock_output(thread);
 
         // Does anyone who shares memory with it run on?
@@ -67,7 +71,8 @@ impl Recorder {
     /// Logs what the kernel is about to write. The thread keeps the baton until it has.
     pub fn die(&mut self, thread: &mut Thread, status: i32, was_running: bool) -> Result<()> {
         if was_running {
-            self.log_shared_memory(thread)?;
+            let logged = self.log_shared_memory(thread);
+            self.for_the_trace(thread, logged)?;
         }
         self.log_parting_writes(thread, &parting_writes(thread.task, thread.clear_child_tid)?);
         thread.state = State::Dying { status };
@@ -104,10 +109,13 @@ impl Recorder {
     }
 
     /// Replay cannot run a thread up to where it was killed, so what it stored meanwhile is logged:
-    /// every shared page that its process has touched.
+    /// every page that its process has touched and shares with another.
     fn log_shared_memory(&mut self, thread: &Thread) -> Result<()> {
         let (pagemap, mut touched) = (Pagemap::open(thread.task)?, Vec::new());
-        for mapping in writable_mappings(thread.task)?.iter().filter(|mapping| mapping.shared) {
+        let shares_all = self.threads.values().any(|other| {
+            Rc::ptr_eq(&other.space, &thread.space) && !Rc::ptr_eq(&other.process, &thread.process)
+        });
+        for mapping in writable_mappings(thread.task)?.iter().filter(|it| it.shared || shares_all) {
             pagemap.resident(mapping, &mut touched)?;
         }
         Ok(touched.into_iter().try_for_each(|span| self.journal.log_memory(thread, span))?)

@@ -26,6 +26,8 @@ pub struct CloneRequest {
     pidfd: Addr,
     parent_tid: Addr,
     child_tid: Addr,
+    /// The recorder has taken charge of the child.
+    reported: bool,
 }
 
 impl CloneRequest {
@@ -68,10 +70,10 @@ impl Call {
                 let (pidfd, parent_tid, child_tid) = (Addr(third), Addr(third), Addr(fourth));
                 CloneRequest {
                     flags: first & 0xffff_ffff,
-                    flags_address: None,
                     pidfd,
                     parent_tid,
                     child_tid,
+                    ..Default::default()
                 }
             }
             _ => {
@@ -88,6 +90,7 @@ impl Call {
                     pidfd,
                     parent_tid,
                     child_tid,
+                    reported: false,
                 }
             }
         });
@@ -98,28 +101,63 @@ impl Call {
 impl Recorder {
     pub fn on_spawn(&mut self, parent: &mut Thread) -> Result<()> {
         self.stats.count_stop("new thread or process");
-        let State::InCall(call) = &parent.state else {
+        let State::InCall(call) = &mut parent.state else {
             bail!("a thread was made outside any syscall")
         };
-        let Some(request) = call.clone else { bail!("a thread was made by {}", call.row.name()) };
-        let args = call.args;
+        let Some(request) = &mut call.clone else {
+            bail!("a thread was made by {}", call.row.name())
+        };
         let task = Task(parent.task.event_message()? as i32);
+        request.reported = true;
+        let (request, args) = (*request, call.args);
+        self.take_charge(parent, task, &request, args)?;
+        if request.has(CLONE_VFORK) {
+            self.release_baton(parent);
+        }
+        Ok(parent.task.resume(Resume::ToSyscallExit)?)
+    }
 
+    /// A parent that is killed inside `fork` may have a child and make no stop to say so. This is for
+    /// its exit stop, where the call's result is still in its registers.
+    pub fn adopt_unreported_child(&mut self, parent: &mut Thread, call: &Call) -> Result<()> {
+        let Some(request) = call.clone.filter(|it| !it.reported && !it.has(CLONE_THREAD)) else {
+            return Ok(());
+        };
+        let pid = parent.task.registers()?.rax as i32;
+        let child = if pid <= 0 {
+            None
+        } else if parent.task.tid_in_own_namespace()? == parent.task.0 as u32 {
+            Some(Task(pid))
+        } else {
+            let is_new = |it: &Task| {
+                !self.threads.contains_key(it) && !self.untracked.contains(it) && !it.is_zombie()
+            };
+            parent.task.children().unwrap_or_default().into_iter().rfind(is_new)
+        };
+        child.map_or(Ok(()), |child| self.take_charge(parent, child, &request, call.args))
+    }
+
+    fn take_charge(
+        &mut self,
+        parent: &mut Thread,
+        task: Task,
+        request: &CloneRequest,
+        args: Args,
+    ) -> Result<()> {
         // By its first stop, the kernel has written all that it writes for the child.
         let adopted = match self.first_stop(task) {
-            Ok(Stop::Interrupted) => self.adopt_child(parent, task, &request, args, false),
-            Ok(Stop::GroupStop(_)) => self.adopt_child(parent, task, &request, args, true),
+            Ok(Stop::Interrupted) => self.adopt_child(parent, task, request, args, false),
+            Ok(Stop::GroupStop(_)) => self.adopt_child(parent, task, request, args, true),
             Ok(stop) => {
                 self.backlog.push_back((task, stop));
                 Err(io::Error::from(io::ErrorKind::NotFound).into())
             }
             Err(error) => Err(error.into()),
         };
-        if let Err(error) = adopted {
-            if !self.is_being_killed(task) {
-                return Err(error);
-            }
-            self.untracked.insert(task);
+        if let Err(error) = adopted
+            && !self.is_being_killed(task)
+        {
+            return Err(error);
         }
 
         for (flag, address) in
@@ -129,10 +167,7 @@ impl Recorder {
                 self.log_word(parent, address)?;
             }
         }
-        if request.has(CLONE_VFORK) {
-            self.release_baton(parent);
-        }
-        Ok(parent.task.resume(Resume::ToSyscallExit)?)
+        Ok(())
     }
 
     fn first_stop(&mut self, task: Task) -> io::Result<Stop> {
@@ -151,7 +186,21 @@ impl Recorder {
         job_stopped: bool,
     ) -> Result<()> {
         let mut registers = task.registers()?;
-        let mut child = self.model_child(parent, task, request)?;
+        registers.set_syscall_args(args);
+        request.restore(task)?;
+        if let Some(mask) = parent.deferred.program_mask() {
+            task.set_signal_mask(mask)?;
+        }
+        let mut child = match self.model_child(parent, task, request) {
+            Ok(child) => child,
+            Err(error) if self.is_being_killed(task) => return Err(error),
+            Err(error) => {
+                task.set_registers(&registers)?;
+                let traps = parent.space.layout.borrow().traps.clone();
+                self.give_up_on_newborn(task, traps, format_args!("{error:#}"));
+                return Ok(());
+            }
+        };
         child.job_stopped = job_stopped;
         let spawn = Spawn {
             thread: child.id,
@@ -178,17 +227,13 @@ impl Recorder {
                 if parent.space.may_hold_generated_code() {
                     recorder.expect_generated_code(child);
                 }
-                recorder.log_fork_advice(parent, child)?;
+                let logged = recorder.log_fork_advice(parent, child);
+                recorder.for_the_trace(child, logged)?;
             }
             if request.has(CLONE_CHILD_SETTID) {
                 recorder.log_word(child, request.child_tid)?;
             }
-            request.restore(task)?;
-            if let Some(mask) = parent.deferred.program_mask() {
-                task.set_signal_mask(mask)?;
-            }
             child.note_signal_mask()?;
-            registers.set_syscall_args(args);
             child.rest_with(&registers)?;
             recorder.catch_refused_calls(child)?;
             recorder.unsettle_birth(parent, child);
@@ -213,6 +258,7 @@ impl Recorder {
                 pid: task.0,
                 trap_actions: Cell::new(if cleared { action.without_handlers() } else { action }),
                 dumpable: parent.process.dumpable.clone(),
+                signals_taken: Cell::default(),
             })
         };
         let space =

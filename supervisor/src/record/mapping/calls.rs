@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 use linux_raw_sys::general::{
@@ -133,9 +134,13 @@ impl Recorder {
                 self.warn_of_change(fs::read_link(link).as_deref().unwrap_or(link));
             }
         }
-        let object = self.objects.add_file(&mut self.journal, link, name)?;
+        let (file, watched) = (FileId::of(&status), &self.slots.arena.watched);
+        watched.insert(file.device, file.inode);
         self.slots.doubt_descriptors();
-        Ok(object)
+        self.await_writers(file);
+        let object = self.objects.add_file(&mut self.journal, link, name);
+        watched.remove(file.device, file.inode);
+        Ok(object?)
     }
 
     fn log_view(&mut self, thread: &mut Thread, object: &Rc<Object>, placement: Placement) {
@@ -144,6 +149,7 @@ impl Recorder {
         let backing = if writes_through {
             self.warn_of_other_mappers(thread, object);
             object.make_mutable(&mut self.journal);
+            thread.space.slot.maps_shared.store(true, Relaxed);
             Backing::Shared { object: object.id, offset }
         } else {
             Backing::Private { object: object.id, offset }

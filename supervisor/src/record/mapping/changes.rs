@@ -1,18 +1,21 @@
 //! Keeps all who map a changing object in one group, and logs changes made through descriptors.
 
-use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::rc::Rc;
 
 use anyhow::Result;
 use linux_raw_sys::errno::EINVAL;
-use linux_raw_sys::general::{AT_FDCWD, FALLOC_FL_KEEP_SIZE, O_APPEND, PATH_MAX};
+use linux_raw_sys::general::{
+    __NR_pwritev2, __NR_splice, FALLOC_FL_KEEP_SIZE, O_APPEND, O_NONBLOCK, POLLIN, RWF_APPEND,
+    SPLICE_F_NONBLOCK,
+};
 use rrpage::record::Class;
+use syscalls::Sysno;
 use trace_format::syscalls::{FileChange, Handler, Wait};
-use trace_format::{Addr, Bytes, Event};
+use trace_format::{Bytes, Event};
+use zerocopy::IntoBytes;
 
 use super::files::{self, FileId};
 use super::objects::Object;
@@ -24,6 +27,8 @@ use crate::record::syscall::{Call, Verdict};
 /// Finding out whether a file is still mapped is slow, so a stream of writes asks only so often.
 const WRITES_PER_CHECK: u32 = 64;
 
+const RWF_NOAPPEND: u32 = 0x20;
+
 /// A mapped file that a call changes.
 pub struct Target {
     object: Rc<Object>,
@@ -33,6 +38,19 @@ pub struct Target {
 }
 
 impl Thread {
+    /// Whether the call is a `splice` that would block on an empty pipe.
+    fn would_await_pipe(&self, call: &Call) -> Result<bool> {
+        let [source, .., flags] = call.args;
+        if call.number != __NR_splice || flags as u32 & SPLICE_F_NONBLOCK != 0 {
+            return Ok(false);
+        }
+        let entry = self.slot.spare.address();
+        self.task.write(entry, [source as u32, POLLIN].as_bytes())?;
+        Ok(self.task.inject(Sysno::poll, &[entry.0, 1, 0]).is_ok_and(|ready| ready == 0)
+            && files::position_and_flags(self.task, source as u32)
+                .is_ok_and(|(_, flags)| flags & O_NONBLOCK == 0))
+    }
+
     fn may_use(&self, object: &Rc<Object>) -> bool {
         let changes = |call: &Call| {
             call.target.as_ref().is_some_and(|target| Rc::ptr_eq(&target.object, object))
@@ -84,6 +102,9 @@ impl Recorder {
             return Ok(verdict);
         }
 
+        if call.target.is_some() && thread.would_await_pipe(call)? {
+            return Ok(Verdict::Later);
+        }
         if let (Some(target), FileChange::Range { .. } | FileChange::Whole) =
             (&mut call.target, change)
         {
@@ -124,21 +145,7 @@ impl Recorder {
         directory: Option<u8>,
         path: u8,
     ) -> Result<Verdict> {
-        let mut name = [0; PATH_MAX as usize];
-        let length = thread.task.read_some(Addr(call.argument(path)), &mut name)?;
-        let name = name[..length].split(|byte| *byte == 0).next().unwrap_or_default();
-        // The supervisor would take these to mean itself.
-        let own = name
-            .strip_prefix(b"/proc/self/")
-            .or(name.strip_prefix(b"/dev/").filter(|rest| rest.starts_with(b"fd/")));
-        let name = own.unwrap_or(name);
-        let base = match directory.map_or(AT_FDCWD, |directory| call.argument(directory) as i32) {
-            _ if own.is_some() => thread.task.proc_path(""),
-            _ if name.starts_with(b"/") => thread.task.proc_path("root"),
-            AT_FDCWD => thread.task.proc_path("cwd/"),
-            fd => thread.task.proc_path(format_args!("fd/{fd}/")),
-        };
-        let link = PathBuf::from(OsStr::from_bytes(&[base.as_bytes(), name].concat()));
+        let link = call.link_to(thread.task, directory, path)?;
         Ok(match fs::metadata(&link) {
             Ok(status) => self.aim(thread, call, FileId::of(&status), link),
             Err(_) => Verdict::Run,
@@ -196,9 +203,11 @@ impl Recorder {
         let range = match change {
             FileChange::Write | FileChange::WriteAt(_) => {
                 let (position, flags) = files::position_and_flags(task, fd)?;
+                let own_flags = if call.number == __NR_pwritev2 { call.args[5] as u32 } else { 0 };
                 match change {
                     FileChange::WriteAt(offset) if call.argument(offset) != u64::MAX => {
-                        let appends = flags & O_APPEND != 0;
+                        let appends = own_flags & RWF_APPEND != 0
+                            || (flags & O_APPEND != 0 && own_flags & RWF_NOAPPEND == 0);
                         ending_at(if appends { size } else { call.argument(offset) + length })
                     }
                     _ => ending_at(position),

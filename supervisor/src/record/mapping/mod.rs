@@ -10,3 +10,4 @@ mod outsiders;
 mod refusals;
 mod remote;
 mod snapshot;
+mod writers;

@@ -60,6 +60,7 @@ impl Space {
     ) -> io::Result<Self> {
         slot.generates_code.store(false, Relaxed);
         slot.has_fork_advice.store(false, Relaxed);
+        slot.maps_shared.store(false, Relaxed);
         Ok(Self {
             slot,
             memory: Memory::open(task)?,
@@ -75,6 +76,7 @@ impl Space {
         self.layout.replace(parent.layout.borrow().clone());
         self.slot.program_break.store(parent.slot.program_break.load(Relaxed), Relaxed);
         self.slot.has_fork_advice.store(parent.slot.has_fork_advice.load(Relaxed), Relaxed);
+        self.slot.maps_shared.store(parent.slot.maps_shared.load(Relaxed), Relaxed);
         self.memory.poke(PRIVATE.start + 8, &self.slot_address().0.to_ne_bytes())
     }
 

@@ -29,6 +29,8 @@ pub struct Process {
     pub trap_actions: Cell<TrapActions>,
     /// What the program believes. The supervisor could not read a process that really was not.
     pub dumpable: Cell<bool>,
+    /// How many signals its threads have stopped for, faults aside.
+    pub signals_taken: Cell<u64>,
 }
 
 pub enum State {
@@ -44,7 +46,7 @@ pub enum State {
     WantsOutput(Box<Call>),
     /// Stopped until this other thread, which it has attached to, is suspended.
     WantsStop(Box<Call>, Task),
-    /// At rest and without the baton, for the sake of chaos.
+    /// At rest and without the baton, for the sake of chaos or of a call that is to be made later.
     Delayed { until: Instant },
     /// The kernel is setting up a signal handler's frame.
     EnteringHandler(Signal),
@@ -102,6 +104,8 @@ pub struct Thread {
     pub delay: Option<Duration>,
     /// The supervisor has interrupted it, which may yet disturb a syscall.
     pub interrupt_sent: bool,
+    /// Its process's `signals_taken` as its last slow call began.
+    pub signals_before_call: u64,
     /// A trap after the string instruction that it is finishing, and the byte that this replaced.
     pub string_trap: Option<(Addr, u8)>,
     /// It has mapped this, and may not run until all who map it are in its group.
@@ -158,6 +162,7 @@ impl Thread {
             job_stopped: false,
             delay: None,
             interrupt_sent: false,
+            signals_before_call: 0,
             string_trap: None,
             must_join: None,
             policy: Policy::default(),

@@ -10,7 +10,6 @@ use rrpage::record::Holder;
 
 use crate::record::model::{Group, State, Thread};
 use crate::record::recorder::{Fate, Recorder};
-use crate::tracee::Signal;
 
 /// While a thread waits for something that the clock may have to bring about.
 const TICK: Duration = Duration::from_millis(1);
@@ -67,7 +66,7 @@ impl Recorder {
             self.drain_all();
             self.objects.retire_unused(&mut self.journal);
             self.journal.flush();
-            self.end_orphaned_newborn();
+            self.release_orphaned_newborn();
         }
         self.shuffle_priorities(now);
         self.enforce_time_limit(now);
@@ -161,15 +160,5 @@ impl Recorder {
             self.with_thread(task, |_, _| Ok(Fate::Gone { status }))?;
         }
         Ok(urgent)
-    }
-
-    /// A parent that is killed inside `fork` never reports its child, which would stay stopped.
-    fn end_orphaned_newborn(&mut self) {
-        if self.threads.is_empty() && self.untracked.is_empty() {
-            for task in self.newborn.drain().map(|(task, _)| task).collect::<Vec<_>>() {
-                self.untracked.insert(task);
-                let _ = task.send(Signal::SIGKILL);
-            }
-        }
     }
 }

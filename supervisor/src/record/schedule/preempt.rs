@@ -82,12 +82,28 @@ impl Recorder {
         let in_stub = thread.space.layout.borrow().sites.is_stub(registers.ip());
         // `rrpage` may have just declined this call, leaving registers that replay never has.
         let at_syscall = thread.task.read_value(registers.ip()).ok() == Some(SYSCALL);
-        if in_stub || at_syscall || thread.trap_after_string_instruction(registers.ip()) {
+        let is_recording = !self.journal.has_ended();
+        if in_stub
+            || at_syscall
+            || (is_recording && thread.trap_after_string_instruction(registers.ip()))
+        {
             // Even under job control: these few instructions are the way to a place to stop.
             return Ok(thread.task.resume(Resume::Continue)?);
         }
-        let (started, quiet) = (Instant::now(), thread.group.quiet_for().as_nanos() as u64);
-        let (space, branches) = (thread.space.clone(), self.branches_to(thread, registers.ip()));
+        let started = Instant::now();
+        if is_recording {
+            let logged = self.log_point(thread, registers.ip());
+            self.for_the_trace(thread, logged)?;
+        }
+        thread.space.point_cost.set(started.elapsed());
+        thread.left_handler = false;
+        thread.rest_with(&thread.task.registers()?.normalized())?;
+        self.proceed(thread)
+    }
+
+    fn log_point(&mut self, thread: &mut Thread, ip: Addr) -> Result<()> {
+        let quiet = thread.group.quiet_for().as_nanos() as u64;
+        let (space, branches) = (thread.space.clone(), self.branches_to(thread, ip));
         let mut log = |event: &Event| self.journal.log(thread, event);
         if let Some(branches) = branches {
             name_by_count(thread.task, branches, quiet, &mut log)?;
@@ -96,10 +112,7 @@ impl Recorder {
             space.namer.borrow_mut().name(thread.task, &space.memory, quiet, &mut log)?;
             self.stats.points += 1;
         }
-        space.point_cost.set(started.elapsed());
-        thread.left_handler = false;
-        thread.rest_with(&thread.task.registers()?.normalized())?;
-        self.proceed(thread)
+        Ok(())
     }
 }
 

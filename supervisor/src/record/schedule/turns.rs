@@ -11,6 +11,15 @@ use crate::record::model::{Group, Next, State, Thread};
 use crate::record::recorder::{Fate, Recorder};
 use crate::tracee::Resume;
 
+impl Thread {
+    /// Whether it is held for a baton that another has. Thousands may be, so this is kept cheap.
+    fn is_queueing(&self) -> bool {
+        matches!(self.state, State::WantsBaton(_))
+            && matches!(self.group.baton.holder(),
+                Holder::Firm(holder) | Holder::Revocable(holder) if holder != self.slot.index)
+    }
+}
+
 impl Recorder {
     /// Does `next` as soon as the thread has the baton, which may be at once.
     pub fn with_baton(&mut self, thread: &mut Thread, next: Next) -> Result<()> {
@@ -51,6 +60,10 @@ impl Recorder {
         let mut moved = true;
         while std::mem::take(&mut moved) {
             for task in std::mem::take(&mut self.held) {
+                if self.threads.get(&task).is_some_and(|thread| thread.is_queueing()) {
+                    self.held.push(task);
+                    continue;
+                }
                 self.with_thread(task, |recorder, thread| {
                     moved |= recorder.try_to_release(thread)?;
                     Ok(Fate::Lives)
@@ -88,7 +101,7 @@ impl Recorder {
                         | State::Suspended
                         | State::Delayed { .. }
                 );
-                if waits && !self.held.contains(&thread.task) {
+                if waits {
                     self.held.push(thread.task);
                 }
                 thread.state = state;
@@ -101,6 +114,7 @@ impl Recorder {
     /// Lets a thread that is at rest, and has the baton, do whatever comes next for it.
     pub fn proceed(&mut self, thread: &mut Thread) -> Result<()> {
         self.count_branches_afresh(thread);
+        thread.slot.mark_done();
         if let Some(object) = thread.must_join.take()
             && self.join_mappers(thread, &object)
         {

@@ -3,19 +3,22 @@
 use std::time::Instant;
 
 use anyhow::{Result, bail};
-use linux_raw_sys::general::SI_KERNEL;
+use linux_raw_sys::general::{SI_KERNEL, TRAP_TRACE};
 use rrpage::layout::IMAGE;
-use trace_format::{Addr, Bytes, Event, Instruction, Registers, Span};
+use trace_format::{Addr, Bytes, Event, Registers, Span};
 
 use super::disposition::Disposition;
 use crate::record::model::{State, Thread};
 use crate::record::recorder::Recorder;
-use crate::tracee::{Resume, Signal, SignalInfo, Task};
+use crate::tracee::{Resume, Signal, SignalInfo, Task, image};
 
 impl Recorder {
     /// `string_end` is where the thread had a trap after a string instruction.
     pub fn on_signal(&mut self, thread: &mut Thread, string_end: Option<Addr>) -> Result<()> {
         let (info, registers) = (thread.task.signal_info()?, thread.task.registers()?);
+        if !info.is_fault() {
+            thread.process.signals_taken.update(|count| count + 1);
+        }
         let at_rest = match thread.take_state() {
             // The kernel reports the step into a handler with this code.
             State::EnteringHandler(signal)
@@ -38,8 +41,19 @@ impl Recorder {
             }
             _ => thread.has_not_run(&registers),
         };
-        if info.is_fault() && !at_rest {
+        // A crash handler may queue itself a signal that looks like a fault. That comes in a syscall.
+        if info.is_fault() && !at_rest && (registers.orig_rax as i32) < 0 {
             return self.on_fault(thread, info, registers, string_end);
+        }
+        // A trap's signal merges with one that was blocked and pending.
+        if info.signal() == Signal::SIGSEGV
+            && !at_rest
+            && thread.blocks(Signal::SIGSEGV)
+            && let Some(kind) = thread.instruction_at(registers.ip())
+        {
+            thread.undo_forced_sigsegv()?;
+            thread.task.send(Signal::SIGSEGV)?;
+            return self.on_instruction(thread, kind, registers);
         }
 
         self.stats.count_stop("signal");
@@ -74,6 +88,17 @@ impl Recorder {
         string_end: Option<Addr>,
     ) -> Result<()> {
         let (signal, ip) = (info.signal(), registers.ip());
+        if signal == Signal::SIGTRAP && info.code() == TRAP_TRACE as i32 {
+            self.stop_recording("the program sets the trap flag");
+            if ip == image::ENTRY {
+                // Back to its own `syscall` instruction.
+                registers.rip = registers.rcx - 2;
+                thread.task.set_registers(&registers)?;
+            }
+            if ip == image::ENTRY || thread.space.layout.borrow().sites.is_stub(ip) {
+                return Ok(thread.task.resume(Resume::Continue)?);
+            }
+        }
         if IMAGE.contains(ip) {
             self.stats.count_stop("bad pointer");
             match signal {
@@ -94,9 +119,7 @@ impl Recorder {
             if let Some(hits) = self.spring_trap(thread, ip)? {
                 return self.on_chaos_trap(thread, registers, hits);
             }
-            let mut code = [0; 3];
-            thread.space.memory.peek(ip, &mut code);
-            if let Some(kind) = Instruction::decode(&code) {
+            if let Some(kind) = thread.instruction_at(ip) {
                 return self.on_instruction(thread, kind, registers);
             }
         }
@@ -149,7 +172,9 @@ impl Recorder {
         registers: Registers,
     ) -> Result<()> {
         self.stats.count_stop("signal");
-        self.journal.log_memory(thread, frame(thread.task, Addr(registers.rsp))?)?;
+        let logged = frame(thread.task, Addr(registers.rsp))
+            .and_then(|frame| Ok(self.journal.log_memory(thread, frame)?));
+        self.for_the_trace(thread, logged)?;
         self.journal.log_all_registers(thread, &registers)?;
         thread.note_handler_entry(signal)?;
         thread.rest_with(&registers.normalized())?;

@@ -18,6 +18,14 @@ pub enum Disposition {
 }
 
 impl Disposition {
+    /// Whether signals are about to reach the task, and it ignores them all.
+    pub fn ignores_all_pending(task: Task) -> io::Result<bool> {
+        let [own, shared, blocked, caught, ignored] =
+            task.status_masks(["SigPnd", "ShdPnd", "SigBlk", "SigCgt", "SigIgn"])?;
+        let pending = (own | shared) & !blocked;
+        Ok(pending != 0 && pending & !(ignored | IGNORED_BY_DEFAULT & !caught) == 0)
+    }
+
     pub fn of(signal: Signal, task: Task) -> io::Result<Self> {
         let [caught, ignored] = task.status_masks(["SigCgt", "SigIgn"])?;
         let is_in = |mask| signal.bit() & mask != 0;

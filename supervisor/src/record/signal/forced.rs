@@ -95,7 +95,7 @@ impl Thread {
         self.raise(info)
     }
 
-    fn blocks(&self, signal: Signal) -> bool {
+    pub(super) fn blocks(&self, signal: Signal) -> bool {
         self.slot.signal_mask.load(Relaxed) & signal.bit() != 0
     }
 

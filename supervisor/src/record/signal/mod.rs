@@ -7,5 +7,6 @@ mod forced;
 mod relay;
 
 pub use deferred::Deferred;
+pub use disposition::Disposition;
 pub use forced::{Action, TrapActions};
 pub use relay::{Inherited, Relay};

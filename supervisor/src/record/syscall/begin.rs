@@ -1,6 +1,7 @@
 //! From the trap at a syscall to the kernel's starting on it.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
 
 use anyhow::Result;
 use linux_raw_sys::errno::EINVAL;
@@ -16,6 +17,8 @@ use crate::record::model::{Next, State, Thread};
 use crate::record::recorder::Recorder;
 use crate::tracee::{Resume, Task, image};
 
+const RETRY_DELAY: Duration = Duration::from_millis(2);
+
 /// What is to become of a call that the thread has entered.
 pub enum Verdict {
     Run,
@@ -26,6 +29,8 @@ pub enum Verdict {
     AwaitOutputLock,
     /// It needs a thread that it has attached to to come to rest.
     AwaitStop(Task),
+    /// It would block with the baton held, so the thread is to make it again in a while.
+    Later,
 }
 
 impl Verdict {
@@ -61,10 +66,14 @@ impl Recorder {
         }
         let mut call = Call::new(registers.rax as u32, &registers);
         call.restarted = restarted;
-        let wants_fast_path =
-            !thread.slot.declines.load(Relaxed) && has_fast_path(call.row.handler(), &call.args);
+        let wants_fast_path = !self.has_strays
+            && registers.eflags & Registers::TRAP_FLAG == 0
+            && !thread.slot.declines.load(Relaxed)
+            && has_fast_path(call.row.handler(), &call.args);
         let was_declined = thread.slot.has_declined.swap(false, Relaxed);
-        let is_new = wants_fast_path && self.reroute_site(thread, registers.ip() - 2)?;
+        let rerouted =
+            if wants_fast_path { self.reroute_site(thread, registers.ip() - 2) } else { Ok(false) };
+        let is_new = self.for_the_trace(thread, rerouted)? == Some(true);
         // Even from a site with no detour, the way through `rrpage` spares the second stop.
         if is_new || (wants_fast_path && !was_declined && !restarted) {
             self.stats.count_stop(if is_new { "new call site" } else { "site with no detour" });
@@ -119,6 +128,10 @@ impl Recorder {
                 self.hold_without_baton(thread, State::WantsOutput(call));
                 return Ok(());
             }
+            Verdict::Later => {
+                thread.delay = Some(RETRY_DELAY);
+                return self.rewind(thread, call.registers);
+            }
             Verdict::AwaitStop(task) => {
                 self.hold_without_baton(thread, State::WantsStop(call, task));
                 return Ok(());
@@ -168,6 +181,7 @@ impl Recorder {
             }
             _ => self.release_baton(thread),
         }
+        thread.signals_before_call = thread.process.signals_taken.get();
         thread.state = State::InCall(call);
         Ok(thread.task.resume(Resume::ToSyscallExit)?)
     }
@@ -187,7 +201,8 @@ impl Recorder {
             }
             Handler::Mmap => return Ok(self.judge_mmap(thread, call)),
             Handler::ChangeFile { fd, change } => {
-                return self.judge_file_change(thread, call, fd, change);
+                let verdict = self.judge_file_change(thread, call, fd, change);
+                return Ok(self.for_the_trace(thread, verdict)?.unwrap_or(Verdict::Run));
             }
             Handler::ResizePath { directory, path } => {
                 return self.judge_resize(thread, call, directory, path);
@@ -198,7 +213,10 @@ impl Recorder {
                 .break_before_call
                 .store(thread.space.slot.program_break.load(Relaxed), Relaxed),
             Handler::Clone => return Ok(call.read_clone_request(thread.task)),
-            Handler::Exec => self.foresee_exec(thread, call)?,
+            Handler::Exec => {
+                self.foresee_exec(thread, call)?;
+                thread.spare_unreadable_program(call)?;
+            }
             Handler::Sigaction if TRAP_SIGNALS.contains(&(first as u32)) && second != 0 => {
                 call.trap_action = thread.task.read_value(Addr(second)).ok();
             }
@@ -242,10 +260,11 @@ impl Recorder {
     }
 
     pub fn log_checksum(&mut self, thread: &Thread) -> Result<()> {
-        if self.options.checksum {
-            crate::points::checksum(thread.task, &thread.space.memory, &mut |event| {
+        if self.options.checksum && !self.journal.has_ended() {
+            let logged = crate::points::checksum(thread.task, &thread.space.memory, &mut |event| {
                 self.journal.log(thread, event)
-            })?;
+            });
+            self.for_the_trace(thread, logged)?;
         }
         Ok(())
     }

@@ -1,7 +1,13 @@
 //! A syscall between its `Enter` and its `Return`.
 
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use linux_raw_sys::general::{AT_FDCWD, PATH_MAX};
 use trace_format::syscalls::{self, Args, Plan, Syscall, Wait};
-use trace_format::{Registers, Span, Stream};
+use trace_format::{Addr, Registers, Span, Stream};
 use zerocopy::FromZeros;
 
 use super::scratch::TaskMemory;
@@ -33,6 +39,8 @@ pub struct Call {
     /// What had to be read beforehand, as the call may overwrite it.
     pub clone: Option<CloneRequest>,
     pub trap_action: Option<Action>,
+    /// It is an `exec` for which `rdtsc` has been let run.
+    pub frees_rdtsc: bool,
 }
 
 impl Call {
@@ -55,11 +63,31 @@ impl Call {
             remote: None,
             clone: None,
             trap_action: None,
+            frees_rdtsc: false,
         })
     }
 
     pub fn argument(&self, position: u8) -> u64 {
         self.args[usize::from(position)]
+    }
+
+    /// The recorder's way to the file that the arguments at these positions name.
+    pub fn link_to(&self, task: Task, directory: Option<u8>, path: u8) -> io::Result<PathBuf> {
+        let mut name = [0; PATH_MAX as usize];
+        let length = task.read_some(Addr(self.argument(path)), &mut name)?;
+        let name = name[..length].split(|byte| *byte == 0).next().unwrap_or_default();
+        // The supervisor would take these to mean itself.
+        let own = name
+            .strip_prefix(b"/proc/self/")
+            .or(name.strip_prefix(b"/dev/").filter(|rest| rest.starts_with(b"fd/")));
+        let name = own.unwrap_or(name);
+        let base = match directory.map_or(AT_FDCWD, |directory| self.argument(directory) as i32) {
+            _ if own.is_some() => task.proc_path(""),
+            _ if name.starts_with(b"/") => task.proc_path("root"),
+            AT_FDCWD => task.proc_path("cwd/"),
+            fd => task.proc_path(format_args!("fd/{fd}/")),
+        };
+        Ok(PathBuf::from(OsStr::from_bytes(&[base.as_bytes(), name].concat())))
     }
 
     /// The memory that it has written out, given its result.

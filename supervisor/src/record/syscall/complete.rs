@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, bail};
 use linux_raw_sys::general::CLONE_FILES;
+use linux_raw_sys::prctl::PR_TSC_SIGSEGV;
 use rrpage::record::memory_change;
 use trace_format::syscalls::Handler;
 use trace_format::{Addr, Bytes, Event, Registers};
@@ -13,6 +14,7 @@ use super::Call;
 use super::disturbed::{RESTART_CODES, was_interrupted};
 use crate::record::model::{State, Thread, UNMOVED};
 use crate::record::recorder::Recorder;
+use crate::record::signal::Disposition;
 use crate::tracee::Signal;
 
 impl Recorder {
@@ -25,7 +27,11 @@ impl Recorder {
         self.stats.count_stop(call.row.name());
         let mut registers = thread.task.registers()?;
         // This stop takes the place of the one that an interrupt asked for.
-        if thread.interrupt_sent && was_interrupted(&registers) {
+        if was_interrupted(&registers)
+            && (thread.interrupt_sent
+                || Disposition::ignores_all_pending(thread.task)?
+                || self.sibling_took_signal(thread))
+        {
             thread.restart_if_interrupted(&mut registers);
         }
         self.conclude(thread, call, registers)
@@ -54,7 +60,8 @@ impl Recorder {
             self.lower_old_limit(thread, &call)?;
         }
         result = self.collect_outputs(thread, &call, result)?;
-        self.log_effects(thread, &call, result)?;
+        let logged = self.log_effects(thread, &call, result);
+        self.for_the_trace(thread, logged)?;
         self.journal.log(thread, &Event::Return(result));
         self.unlock_output(thread);
 
@@ -98,6 +105,7 @@ impl Recorder {
         match handler {
             Handler::Sigprocmask => thread.note_signal_mask()?,
             Handler::Clone => call.clone.iter().try_for_each(|clone| clone.restore(thread.task))?,
+            Handler::Exec if call.frees_rdtsc => thread.set_rdtsc_mode(PR_TSC_SIGSEGV)?,
             _ if (-4095..0).contains(&result) => {}
             Handler::ChangeFile { change, .. } => {
                 self.log_output(thread, call, change, result)?;

@@ -7,6 +7,7 @@
 use std::fs;
 use std::io;
 use std::os::unix::fs::FileTypeExt;
+use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -25,7 +26,7 @@ use super::scratch::TaskMemory;
 use crate::record::mapping::files;
 use crate::record::model::{Next, State, Thread, UNMOVED};
 use crate::record::recorder::Recorder;
-use crate::tracee::{Resume, image};
+use crate::tracee::{Resume, Stop, image};
 
 /// The results with which the kernel asks itself to restart a call once signals are dealt with.
 pub const RESTART_CODES: [i64; 4] = [-512, -513, RESTART_UNLESS_HANDLED, -516];
@@ -115,14 +116,29 @@ impl Thread {
         (flags & O_NONBLOCK == 0 && !is_file).then_some(rest)
     }
 
-    fn was_woken(&self) -> bool {
+    fn has_pending_signal(&self) -> bool {
         let pending = self.task.status_masks(["SigPnd", "ShdPnd", "SigBlk"]);
-        self.interrupt_sent
-            || pending.is_ok_and(|[own, shared, blocked]| (own | shared) & !blocked != 0)
+        pending.is_ok_and(|[own, shared, blocked]| (own | shared) & !blocked != 0)
     }
 }
 
 impl Recorder {
+    fn was_woken(&mut self, thread: &Thread) -> bool {
+        thread.interrupt_sent || thread.has_pending_signal() || self.sibling_took_signal(thread)
+    }
+
+    /// The kernel wakes one thread for a process's signal, but any that comes by may take it.
+    pub fn sibling_took_signal(&mut self, thread: &Thread) -> bool {
+        // The main loop meets any failure again.
+        let _ = self.collect_stops();
+        let is_sibling = |task| {
+            self.threads.get(task).is_some_and(|other| Rc::ptr_eq(&other.process, &thread.process))
+        };
+        let mut stops = self.backlog.iter();
+        thread.signals_before_call != thread.process.signals_taken.get()
+            || stops.any(|(task, stop)| matches!(stop, Stop::Signal(_)) && is_sibling(task))
+    }
+
     /// Lets a thread go on from a stop that it would not have had natively.
     pub fn resume_undisturbed(
         &mut self,
@@ -160,7 +176,7 @@ impl Recorder {
             thread.arrived.is_none() && !thread.job_stopped && thread.deferred.deadline().is_none();
         if may_go_on
             && thread.unwritten(&call, registers.rax as i64).is_some()
-            && thread.was_woken()
+            && self.was_woken(thread)
         {
             return self.write_more(thread, Remainder { call, registers });
         }
@@ -189,6 +205,7 @@ impl Recorder {
             0,
         ]);
         thread.task.set_registers(&again)?;
+        thread.signals_before_call = thread.process.signals_taken.get();
         thread.state = State::Remainder(Box::new(remainder));
         Ok(thread.task.resume(Resume::Continue)?)
     }
@@ -203,7 +220,7 @@ impl Recorder {
         remainder.registers.rax += written.max(0) as u64;
         if piece.rax == piece.rdx
             || RESTART_CODES.contains(&written)
-            || (written > 0 && thread.was_woken())
+            || (written > 0 && self.was_woken(thread))
         {
             return self.write_more(thread, remainder);
         }

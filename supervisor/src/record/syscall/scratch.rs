@@ -1,6 +1,7 @@
 //! Redirects a slow call's outputs, and collects them.
 
 use std::io;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use linux_raw_sys::errno::EFAULT;
@@ -51,7 +52,8 @@ impl Call {
     /// made with the baton held firmly.
     pub fn prepare(&mut self, thread: &Thread) -> Args {
         let memory = &mut TaskMemory::new(thread.task);
-        if self.wait != Wait::Never && thread.group.size() > 1 {
+        let may_be_seen = thread.group.size() > 1 || thread.space.slot.maps_shared.load(Relaxed);
+        if self.wait != Wait::Never && may_be_seen {
             let mut prepare = |scratch| {
                 table::prepare(self.row, &self.args, Some(scratch), memory, &mut self.plan)
             };

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use trace_format::{Addr, Registers};
 
 use super::Call;
+use super::disturbed::was_interrupted;
 use crate::record::model::{Next, Thread, UNMOVED};
 use crate::record::recorder::Recorder;
 use crate::tracee::image;
@@ -41,6 +42,20 @@ impl Recorder {
                 self.rewind(thread, registers)
             }
             Phase::Entered => self.with_baton(thread, Next::Rewind(Box::new(registers))),
+            // The signal that woke it has gone to a sibling.
+            Phase::Returned
+                if ip == image::DOORBELL_RUNG
+                    && thread.arrived.is_none()
+                    && was_interrupted(&Registers {
+                        orig_rax: registers.rax,
+                        rax: result,
+                        ..live
+                    }) =>
+            {
+                self.unlock_output(thread);
+                thread.restarting = true;
+                self.with_baton(thread, Next::Rewind(Box::new(registers)))
+            }
             Phase::Returned => {
                 call.plan = thread.slot.plan.get();
                 call.output = thread.stream_written_by(&call);
@@ -74,5 +89,5 @@ impl Thread {
 
 /// Whether the slot does not have the program's registers yet.
 fn is_entering(ip: Addr) -> bool {
-    ip == image::ENTRY || (image::RECORD_ENTRY..image::RECORD_SAVED).contains(&ip)
+    ip == image::ENTRY || (image::RECORD_BYPASS..image::RECORD_SAVED).contains(&ip)
 }
