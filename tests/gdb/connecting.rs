@@ -98,6 +98,25 @@ fn the_ends_of_the_trace_are_worded_as_rr_words_them() {
 }
 
 #[test]
+fn a_thread_with_a_low_id_has_one_name() {
+    let sandbox = Sandbox::new();
+    if !sandbox
+        .command("unshare")
+        .args(["-Urpf", "--mount-proc", "true"])
+        .status()
+        .unwrap()
+        .success()
+    {
+        return eprintln!("skipped: this machine gives no process namespace");
+    }
+    sandbox.shell("unshare -Urpf --mount-proc --kill-child backspin record true");
+    let (_server, line) = serve(&sandbox, &[]);
+    let mut client = Client::connect(&line);
+    let (list, stop) = (client.ask("qfThreadInfo"), client.ask("?"));
+    assert!(stop.contains(&format!("thread:{};", &list[1..])), "{list}, then {stop}");
+}
+
+#[test]
 fn malformed_packets_end_no_session() {
     let sandbox = recorded("stepping");
     let (server, line) = serve(&sandbox, &[]);

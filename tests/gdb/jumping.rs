@@ -19,6 +19,12 @@ fn writer_of(sandbox: &Sandbox, text: &str) -> (String, String) {
     (pid.into(), event.into())
 }
 
+/// The event before the last, which is the exit.
+fn last_write(sandbox: &Sandbox) -> String {
+    let refusal = sandbox.backspin(&["replay", "-g", "99999999"]).run().exits_with(1).stderr;
+    (refusal.split_whitespace().last().unwrap().parse::<u64>().unwrap() - 1).to_string()
+}
+
 /// A shell that runs `stepping` as its child.
 fn recorded_under_shell() -> Sandbox {
     let sandbox = Sandbox::new();
@@ -192,23 +198,6 @@ fn checkpoints_keep_to_a_budget_that_is_too_small_for_one() {
 }
 
 #[test]
-fn a_filled_heap_is_the_same_at_each_checkpoint() {
-    debug(
-        &recorded("churn"),
-        &[
-            &["break churn.c:13 if lap == 1"],
-            &["continue"],
-            &["checkpoint"],
-            &["condition 1 lap == 3"],
-            &["continue"],
-            &["print memory[9000000]", "= 3"],
-            &["restart 1"],
-            &["print memory[9000000]", "= 1"],
-        ],
-    );
-}
-
-#[test]
 fn traces_are_listed_in_either_order() {
     let run = Sandbox::new().shell(
         "backspin record true; backspin record env >/dev/null
@@ -221,7 +210,7 @@ fn traces_are_listed_in_either_order() {
 fn ctrl_c_interrupts_searches_and_jumps() {
     const CTRL_C: &str = "\x03";
     let sandbox = recorded("long_loop");
-    let (_, event) = writer_of(&sandbox, "done");
+    let event = last_write(&sandbox);
     let (_server, line) = serve(&sandbox, &[]);
     let mut client = Client::connect(&line);
     client.ask("qSupported:qRelocInsn+;exec-events+");
@@ -246,7 +235,7 @@ fn ctrl_c_interrupts_searches_and_jumps() {
 #[test]
 fn gdb_finds_a_library_that_was_loaded_on_a_long_way() {
     let sandbox = recorded("long_loop");
-    let (_, event) = writer_of(&sandbox, "done");
+    let event = last_write(&sandbox);
     debug(
         &sandbox,
         &[

@@ -113,8 +113,8 @@ pub(super) fn emit_checks(
     watched: Access,
     mut trap: impl FnMut(&mut Assembler),
 ) {
-    // The checks' copies of the segment bases are renewed at each stop.
-    if matches!(instruction.mnemonic(), Mnemonic::Wrfsbase | Mnemonic::Wrgsbase) {
+    // A stop renews the checks' copies of the segment bases. `enter` makes up to 62 accesses.
+    if matches!(instruction.mnemonic(), Mnemonic::Wrfsbase | Mnemonic::Wrgsbase | Mnemonic::Enter) {
         code.save(QUESTION_REGISTERS);
         return trap(code);
     }

@@ -19,6 +19,7 @@ use trace_format::{Addr, ThreadId};
 use super::breakpoints::Inserted;
 use super::commands::Checkpoints;
 use super::files::Files;
+use super::link::hex;
 use super::registers::{RIP, RegisterTable};
 use super::running::{Plan, Request};
 use crate::cpu::this_cpu;
@@ -87,10 +88,12 @@ impl Inferior {
         self.debugger.threads().iter().find(|it| it.id == thread).map(|thread| thread.tid)
     }
 
+    /// In whole bytes, as `gdbstub` spells it, since some debuggers compare names as text.
     pub fn thread_name(&self, tid: i32) -> String {
+        let spell = |id: i32| hex(&id.to_be_bytes()[(id.leading_zeros() as usize / 8).min(3)..]);
         match self.multiprocess {
-            true => format!("p{:x}.{tid:x}", self.debugger.pid()),
-            false => format!("{tid:x}"),
+            true => format!("p{}.{}", spell(self.debugger.pid()), spell(tid)),
+            false => spell(tid),
         }
     }
 

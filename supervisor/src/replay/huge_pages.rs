@@ -45,3 +45,31 @@ impl HugePages {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::executor::testing::Guest;
+
+    fn kibibytes(guest: &Guest, field: &str) -> u64 {
+        let text = std::fs::read_to_string(guest.task.proc_path("smaps_rollup")).unwrap();
+        text.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    }
+
+    #[test]
+    fn only_filled_and_unshared_memory_is_collapsed() {
+        let guest = Guest::assemble(".bss; heap: .skip 16 << 20; .text; syscall");
+        let heap = Addr(guest.symbol("heap").0.next_multiple_of(HUGE_PAGE));
+        let fill = |place, length| guest.task.write(heap + place * HUGE_PAGE, &vec![1; length]);
+        fill(0, 2 << 20).unwrap();
+        let _checkpoint = guest.fork();
+        fill(1, 4 << 20).unwrap();
+        fill(3, 1 << 20).unwrap();
+        let (huge, all) = (kibibytes(&guest, "AnonHugePages:"), kibibytes(&guest, "Anonymous:"));
+        if huge > 0 || HugePages::default().collapse(guest.task).is_err() {
+            return eprintln!("skipped: this kernel gives huge pages always, or not on request");
+        }
+        assert_eq!(kibibytes(&guest, "AnonHugePages:"), 4 << 10);
+        assert_eq!(kibibytes(&guest, "Anonymous:"), all);
+    }
+}

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::*;
 
 /// Follows a real program from syscall to syscall, until its second `getppid`.
-fn follow(program: &str, arguments: &[&str]) {
+fn follow(program: &str, arguments: &[&str], watchpoints: &[Watchpoint]) {
     let mut guest = Guest::start(Path::new(program), arguments);
     let mut random = fastrand::Rng::with_seed(2);
     let mut stepped = 0;
@@ -18,7 +18,7 @@ fn follow(program: &str, arguments: &[&str]) {
                 compare_with_stepping(&mut guest, &stepping, random.u64(1..1000));
                 stepped += 1;
             }
-            reason = guest.run(budget(random.u64(1..3_000_000))).reason;
+            reason = guest.run(Request { watchpoints, ..budget(random.u64(1..3_000_000)) }).reason;
         }
         assert_eq!(reason, Reason::Syscall);
         native.run_natively_to_syscall();
@@ -34,11 +34,13 @@ fn follow(program: &str, arguments: &[&str]) {
 }
 
 #[test]
-fn perl_runs_as_it_does_natively() {
+fn perl_runs_as_it_does_natively_with_its_accesses_checked() {
     let work = r#"my %h; $h{sprintf("%x", $_ * 7919 % 1000)} .= sqrt($_) for 1..30000;
                   my $n = grep { /(\d)\1/ } sort values %h;"#;
     let script = format!("getppid; {work}; getppid");
-    follow("/usr/bin/perl", &["-e", &script]);
+    // Every access passes the filter, and none is in this range.
+    let range = Span { start: Addr(0), length: 1 << 16 };
+    follow("/usr/bin/perl", &["-e", &script], &[Watchpoint { range, access: Access::ReadOrWrite }]);
 }
 
 #[test]
@@ -47,5 +49,6 @@ fn python_runs_as_it_does_natively() {
     follow(
         "/usr/bin/python3",
         &["-Sc", &format!("from posix import *; getppid(); {work}; getppid()")],
+        &[],
     );
 }

@@ -1,5 +1,7 @@
 //! The executor's own watchpoints against the CPU's.
 
+use iced_x86::{Decoder, DecoderOptions, InstructionInfoFactory};
+
 use super::*;
 
 /// Where each run ends, and after how many instructions, up to a syscall.
@@ -136,4 +138,19 @@ fn a_gather_reads_only_its_elements() {
         let (found, _) = stops(start.fork(), &[Watchpoint { range, access: Access::Read }]);
         assert_eq!(found.len(), hits, "{offset}");
     }
+}
+
+#[test]
+fn any_instruction_can_be_checked() {
+    let (mut random, mut info) = (fastrand::Rng::with_seed(6), InstructionInfoFactory::new());
+    let bytes: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(300_000).collect();
+    let mut checked = 0;
+    for instruction in Decoder::with_ip(64, &bytes, 1 << 40, DecoderOptions::NONE) {
+        let mut code = assembler::Assembler::new(layout::BLOCKS.start);
+        watch::emit_checks(&mut code, &mut info, &instruction, Access::ReadOrWrite, |_| {
+            checked += 1
+        });
+        assert!(code.finish().len() < 512, "{:?}", instruction.code());
+    }
+    assert!(checked > 30_000, "{checked}");
 }
