@@ -11,7 +11,9 @@ fn threads_have_their_recorded_ids_names_and_variables() {
     debug(
         &sandbox,
         &[
-            &["break take_turn if counter == 3"],
+            // gdb numbers threads as it meets them, so it is to hear of the earlier hits too.
+            &["break take_turn"],
+            &["ignore 1 3"],
             &["continue"],
             &[
                 "info threads",

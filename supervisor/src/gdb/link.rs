@@ -117,7 +117,8 @@ pub fn escape_into(packet: &mut Vec<u8>, bytes: &[u8]) {
 }
 
 pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+    let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
+    digits.map(|digit| char::from(b"0123456789abcdef"[usize::from(digit)])).collect()
 }
 
 pub fn unhex(digits: &[u8]) -> Option<Vec<u8>> {

@@ -103,10 +103,12 @@ impl Session<'_> {
                 return Some(hex(values.get(number(register)? as usize)?).into());
             }
             [b'm', range @ ..] => {
-                // `gdbstub` would build a reply of any length.
+                // `gdbstub` would build a reply of any length, and in its packet buffer, all of
+                // which it then searches for a `#` at every packet.
                 let (start, length) = split(range, b',');
-                let (start, length) = (number(start)?, number(length)?.min(MAX_DATA));
-                return self.forward(format!("m{start:x},{length:x}").as_bytes());
+                let mut bytes = vec![0; number(length)?.min(MAX_DATA) as usize];
+                let count = self.inferior.debugger.read_memory(Addr(number(start)?), &mut bytes);
+                return (count > 0).then(|| hex(&bytes[..count]).into());
             }
             [b'Z', b'0' | b'1', ..] if packet.contains(&b';') => {
                 return self

@@ -14,7 +14,7 @@ use gdbstub::target::ext::breakpoints::BreakpointsOps;
 use gdbstub::target::ext::extended_mode::*;
 use gdbstub::target::ext::host_io::HostIoOps;
 use gdbstub::target::{Target, TargetError, TargetResult};
-use trace_format::{Addr, ThreadId};
+use trace_format::ThreadId;
 
 use super::breakpoints::Inserted;
 use super::commands::Checkpoints;
@@ -191,11 +191,9 @@ impl MultiThreadBase for Inferior {
         Err(TargetError::NonFatal)
     }
 
-    fn read_addrs(&mut self, start: u64, data: &mut [u8], _: Tid) -> TargetResult<usize, Self> {
-        match self.debugger.read_memory(Addr(start), data) {
-            0 => Err(TargetError::NonFatal),
-            count => Ok(count),
-        }
+    /// The session reads and writes memory itself.
+    fn read_addrs(&mut self, _: u64, _: &mut [u8], _: Tid) -> TargetResult<usize, Self> {
+        Err(TargetError::NonFatal)
     }
 
     fn write_addrs(&mut self, _: u64, _: &[u8], _: Tid) -> TargetResult<(), Self> {
