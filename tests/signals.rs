@@ -34,6 +34,11 @@ fn an_interrupt_that_overtakes_a_trap_kills_nothing() {
 }
 
 #[test]
+fn a_restarted_wait_never_shows_the_kernels_own_codes() {
+    handlers("waits_under_a_timer").matches_native();
+}
+
+#[test]
 fn signals_are_read_and_waited_for() {
     handlers("signal_descriptor").matches_native();
 }

@@ -1,5 +1,6 @@
 /* What handlers see and do. The argument names the case. */
 #include "guest.h"
+#include <poll.h>
 #include <setjmp.h>
 #include <sys/signalfd.h>
 #include <sys/time.h>
@@ -114,6 +115,23 @@ static void traps_under_a_timer(void) {
         if (rand() % 32 == 0)
             laps = __rdtsc();
     }
+    tick_every(ITIMER_REAL, 0);
+    SAY("finished");
+}
+
+static void *nap_often(void *unused) {
+    for (int lap = 0; lap < 500; lap++)
+        CHECK(poll(NULL, 0, 1) == 0 || errno == EINTR);
+    return NULL;
+}
+
+/* A tick wakes one thread and goes to another, so waits are restarted, with handlers in between. */
+static void waits_under_a_timer(void) {
+    handle(SIGALRM, count, 0);
+    tick_every(ITIMER_REAL, 100);
+    pthread_t others[] = {start_thread(nap_often, NULL), start_thread(nap_often, NULL)};
+    for (int other = 0; other < 2; other++)
+        join_thread(others[other]);
     tick_every(ITIMER_REAL, 0);
     SAY("finished");
 }
@@ -249,6 +267,7 @@ int main(int count, char **arguments) {
     CASE(timers);
     CASE(timer_faster_than_its_handler);
     CASE(traps_under_a_timer);
+    CASE(waits_under_a_timer);
     CASE(signal_descriptor);
     CASE(edited_context);
     CASE(jumping_out);

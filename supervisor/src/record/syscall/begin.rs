@@ -58,6 +58,10 @@ impl Recorder {
         registers.rax = registers.orig_rax;
         let restarted = std::mem::take(&mut thread.restarting);
         if restarted {
+            if thread.interrupted_call.as_ref().is_some_and(|it| it.registers.rip != registers.rip)
+            {
+                self.stop_recording("the kernel did not restart an interrupted call");
+            }
             self.journal.log_registers(thread, &Registers { rip: registers.rip - 2, ..registers });
         }
         // Only the `syscall` instruction leaves the return address in `rcx`.
@@ -66,7 +70,8 @@ impl Recorder {
         }
         let mut call = Call::new(registers.rax as u32, &registers);
         call.restarted = restarted;
-        let wants_fast_path = !self.has_strays
+        let wants_fast_path = !restarted
+            && !self.has_strays
             && registers.eflags & Registers::TRAP_FLAG == 0
             && !thread.slot.declines.load(Relaxed)
             && has_fast_path(call.row.handler(), &call.args);
@@ -75,7 +80,7 @@ impl Recorder {
             if wants_fast_path { self.reroute_site(thread, registers.ip() - 2) } else { Ok(false) };
         let is_new = self.for_the_trace(thread, rerouted)? == Some(true);
         // Even from a site with no detour, the way through `rrpage` spares the second stop.
-        if is_new || (wants_fast_path && !was_declined && !restarted) {
+        if is_new || (wants_fast_path && !was_declined) {
             self.stats.count_stop(if is_new { "new call site" } else { "site with no detour" });
             registers =
                 Registers { rip: image::ENTRY.0, orig_rax: Registers::NO_SYSCALL, ..registers };

@@ -33,6 +33,8 @@ impl Recorder {
                 || self.sibling_took_signal(thread))
         {
             thread.restart_if_interrupted(&mut registers);
+            // The kernel restarts a call only on its way through signal handling.
+            thread.task.interrupt()?;
         }
         self.conclude(thread, call, registers)
     }

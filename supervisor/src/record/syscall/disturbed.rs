@@ -13,7 +13,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use linux_raw_sys::errno::EINTR;
-use linux_raw_sys::general::{__NR_close, __NR_sendto, __NR_write, O_NONBLOCK};
+use linux_raw_sys::general::{
+    __NR_close, __NR_restart_syscall, __NR_sendto, __NR_write, O_NONBLOCK,
+};
 use linux_raw_sys::net::MSG_NOSIGNAL;
 use rrpage::layout::IMAGE;
 use rustix::time::{ClockId, clock_gettime};
@@ -235,7 +237,9 @@ impl Recorder {
 }
 
 pub fn was_interrupted(registers: &Registers) -> bool {
-    // An interrupted `close` has closed the descriptor all the same.
-    let repeatable = registers.orig_rax as i32 >= 0 && registers.orig_rax as u32 != __NR_close;
+    // An interrupted `close` has closed the descriptor all the same, and `restart_syscall` fails
+    // only once a handler has run.
+    let repeatable = registers.orig_rax as i32 >= 0
+        && ![__NR_close, __NR_restart_syscall].contains(&(registers.orig_rax as u32));
     repeatable && registers.rax as i64 == -i64::from(EINTR)
 }
