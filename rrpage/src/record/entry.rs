@@ -10,7 +10,7 @@ use linux_raw_sys::general as linux;
 use trace_format::syscalls::{Fault, Memory};
 use trace_format::{Addr, Registers, Span};
 
-use super::{Arena, Phase, Thread, fast_path};
+use super::{Arena, Phase, Thread, dispatch};
 use crate::layout::{ARENA, ENTRY, PRIVATE};
 
 const _: () = assert!(offset_of!(Thread, saved) == 0);
@@ -160,7 +160,7 @@ global_asm!(
 
 extern "C" fn record(thread: &Thread) -> bool {
     // SAFETY: the supervisor attaches the arena before it lets a process run.
-    let is_recorded = fast_path::record(unsafe { Arena::mapped() }, thread);
+    let is_recorded = dispatch::record(unsafe { Arena::mapped() }, thread);
     if !is_recorded {
         thread.has_declined.store(true, Relaxed);
     }

@@ -3,10 +3,7 @@
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use linux_raw_sys::errno::{EFAULT, EINTR, ENOMEM};
-use linux_raw_sys::general::{
-    __NR_clock_gettime, __NR_read, __NR_sendto, __NR_write, POLLIN, POLLOUT, SIG_BLOCK,
-    SIG_SETMASK, SIG_UNBLOCK,
-};
+use linux_raw_sys::general::{POLLIN, POLLOUT, SIG_BLOCK, SIG_SETMASK, SIG_UNBLOCK};
 use trace_format::syscalls::{self, Args, Handler, Memory, Syscall, Wait};
 use trace_format::{Addr, Call, Event, MAX_PAYLOAD, Span, Stream, digest_bytes, digest_words};
 
@@ -20,33 +17,9 @@ use crate::gate::ring_doorbell;
 /// only while it holds a lock would starve that lock's waiter.
 const WAKES_PER_YIELD: u32 = 8;
 
-/// Records the call in `thread.saved`, or returns false if it is to take the slow path.
-#[inline]
-#[allow(non_upper_case_globals, reason = "they are the kernel's names")]
-pub(super) fn record(arena: &Arena, thread: &Thread) -> bool {
-    // The commonest calls each get a copy of the code, from which the compiler folds their row away.
-    match thread.saved.lend(|saved| saved.rax as u32) {
-        _ if thread.declines.load(Relaxed) => false,
-        __NR_read => record_known::<__NR_read>(arena, thread),
-        __NR_write => record_known::<__NR_write>(arena, thread),
-        __NR_sendto => record_known::<__NR_sendto>(arena, thread),
-        __NR_clock_gettime => record_known::<__NR_clock_gettime>(arena, thread),
-        number => record_any(arena, thread, number),
-    }
-}
-
-#[inline(never)]
-fn record_known<const NUMBER: u32>(arena: &Arena, thread: &Thread) -> bool {
-    record_call(arena, thread, NUMBER)
-}
-
-#[inline(never)]
-fn record_any(arena: &Arena, thread: &Thread, number: u32) -> bool {
-    record_call(arena, thread, number)
-}
-
+/// Returns false if the call is to take the slow path.
 #[inline(always)]
-fn record_call(arena: &Arena, thread: &Thread, number: u32) -> bool {
+pub(super) fn record_call(arena: &Arena, thread: &Thread, number: u32) -> bool {
     let args = thread.saved.lend(|saved| saved.syscall_args());
     let row = syscalls::describe(number, &args);
     let particulars = || {

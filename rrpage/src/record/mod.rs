@@ -12,6 +12,7 @@ mod arena;
 mod baton;
 mod clearance;
 mod descriptors;
+mod dispatch;
 mod entry;
 mod fast_path;
 mod log;
