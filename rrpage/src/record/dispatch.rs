@@ -2,7 +2,9 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
-use linux_raw_sys::general::{__NR_clock_gettime, __NR_read, __NR_sendto, __NR_write};
+use linux_raw_sys::general::{
+    __NR_clock_gettime, __NR_gettimeofday, __NR_read, __NR_sendto, __NR_write,
+};
 
 use super::fast_path::record_call;
 use super::{Arena, Thread};
@@ -17,6 +19,7 @@ pub(super) fn record(arena: &Arena, thread: &Thread) -> bool {
         __NR_write => record_known::<__NR_write>(arena, thread),
         __NR_sendto => record_known::<__NR_sendto>(arena, thread),
         __NR_clock_gettime => record_known::<__NR_clock_gettime>(arena, thread),
+        __NR_gettimeofday => record_known::<__NR_gettimeofday>(arena, thread),
         number => record_any(arena, thread, number),
     }
 }

@@ -25,6 +25,7 @@ const TABLE: u64 = size_of::<Preamble>() as u64;
 const INDEX: u64 = TABLE + size_of::<PackedTable>() as u64;
 const ENTRY_SIZE: u64 = size_of::<PackedEntry>() as u64;
 /// Nobody waits on the packer as a program does on the recorder.
+/// The binary lacks the compressors for levels above 8.
 const COMPRESSION_LEVEL: i32 = 6;
 
 pub struct Packed {
