@@ -31,6 +31,8 @@ use crate::sys::process::spawn_without_signals;
 /// A buffer is handed over once it holds this much. Larger chunks compress little better, and every
 /// checkpoint of a replay keeps one.
 const CHUNK_TARGET: usize = 256 << 10;
+/// Longer runs of events are cut up, or each buffer would sooner or later grow to a whole log's size.
+const LARGEST_PIECE: usize = 3 * CHUNK_TARGET;
 /// How many buffers may wait for the thread. With the one being filled, they are all there are.
 const SPARE_BUFFERS: usize = 2;
 /// A queued copy holds a descriptor.
@@ -95,7 +97,16 @@ impl TraceWriter {
     }
 
     /// Appends whole events that are already encoded: at most 2 MiB of them.
-    pub fn append_encoded(&mut self, events: &[u8]) {
+    pub fn append_encoded(&mut self, mut events: &[u8]) {
+        let mut rest = events;
+        while events.len() > LARGEST_PIECE && Event::take(&mut rest).is_some() {
+            let length = events.len() - rest.len();
+            if self.buffer.len() + length >= CHUNK_TARGET {
+                self.buffer.extend_from_slice(&events[..length]);
+                self.flush();
+                events = rest;
+            }
+        }
         self.buffer.extend_from_slice(events);
         self.flush_if_full();
     }
