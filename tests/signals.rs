@@ -39,6 +39,11 @@ fn a_restarted_wait_never_shows_the_kernels_own_codes() {
 }
 
 #[test]
+fn a_tick_that_waits_for_its_turn_does_not_kill() {
+    handlers("timer_stopped_by_another_thread").matches_native();
+}
+
+#[test]
 fn signals_are_read_and_waited_for() {
     handlers("signal_descriptor").matches_native();
 }

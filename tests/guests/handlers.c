@@ -136,6 +136,28 @@ static void waits_under_a_timer(void) {
     SAY("finished");
 }
 
+static void *sleep_for_ever(void *unused) {
+    for (;;)
+        pause();
+}
+
+/* The other thread takes the ticks, and has to wait for its turn to handle them. */
+static void timer_stopped_by_another_thread(void) {
+    start_thread(sleep_for_ever, NULL);
+    mask(SIG_BLOCK, SIGALRM);
+    for (int lap = 0; lap < 20; lap++) {
+        sigset_t pending;
+        handle(SIGALRM, count, 0);
+        tick_every(ITIMER_REAL, 100);
+        for (laps = 0; laps < 200000; laps++) {}
+        tick_every(ITIMER_REAL, 0);
+        while (sigpending(&pending) == 0 && sigismember(&pending, SIGALRM)) {}
+        signal(SIGALRM, SIG_DFL);
+        usleep(1000);
+    }
+    SAY("finished");
+}
+
 static void signal_descriptor(void) {
     sigset_t set;
     sigemptyset(&set);
@@ -268,6 +290,7 @@ int main(int count, char **arguments) {
     CASE(timer_faster_than_its_handler);
     CASE(traps_under_a_timer);
     CASE(waits_under_a_timer);
+    CASE(timer_stopped_by_another_thread);
     CASE(signal_descriptor);
     CASE(edited_context);
     CASE(jumping_out);

@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use linux_raw_sys::general::{
     AT_FDCWD, MADV_DONTFORK, MADV_DONTNEED, MADV_FREE, MAP_FIXED, MAP_GROWSDOWN, MREMAP_FIXED,
-    PROT_EXEC, PROT_GROWSDOWN, SIGSEGV, SIGSYS,
+    PROT_EXEC, PROT_GROWSDOWN, SIGALRM, SIGPROF, SIGSEGV, SIGSYS, SIGVTALRM,
 };
 use trace_format::syscalls::{Args, FileChange, Handler};
 use trace_format::{Addr, Span, Stream};
@@ -37,7 +37,12 @@ pub fn has_fast_path(handler: Handler, args: &Args) -> bool {
         Handler::Mmap => maps_private_zeros(args) && args[3] as u32 & MAP_GROWSDOWN == 0,
         Handler::Mprotect => args[2] as u32 & PROT_GROWSDOWN == 0,
         Handler::Madvise => matches!(kernel_advice(args[2]) as u32, MADV_DONTNEED | MADV_DONTFORK),
-        Handler::Sigaction => !TRAP_SIGNALS.contains(&(args[0] as u32)) || args[1] == 0,
+        Handler::Sigaction => {
+            let signal = args[0] as u32;
+            // The supervisor must see a tick arrive before its handler goes.
+            let is_tick = matches!(signal, SIGALRM | SIGVTALRM | SIGPROF);
+            !(is_tick || TRAP_SIGNALS.contains(&signal)) || args[1] == 0
+        }
         _ => false,
     }
 }

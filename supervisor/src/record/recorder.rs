@@ -155,6 +155,8 @@ impl Recorder {
     pub fn collect_stops(&mut self) -> Result<bool> {
         loop {
             match Task::poll_any() {
+                // Ahead of any call that would change the signal's action.
+                Ok(Some(stop @ (_, Stop::Signal(_)))) => self.backlog.push_front(stop),
                 Ok(Some(stop)) => self.backlog.push_back(stop),
                 Ok(None) => return Ok(true),
                 Err(error) if error.raw_os_error() == Some(ECHILD as i32) => {

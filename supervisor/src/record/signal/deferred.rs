@@ -12,6 +12,7 @@ use linux_raw_sys::general::{SI_KERNEL, SI_TIMER, SI_TKILL};
 use trace_format::Addr;
 use trace_format::syscalls::{Handler, TimerSetting, Wait};
 
+use super::disposition::Disposition;
 use crate::record::model::Thread;
 use crate::record::syscall::Call;
 use crate::tracee::{Signal, SignalInfo};
@@ -31,6 +32,8 @@ pub struct Deferred {
     in_no_hurry: bool,
     /// The thread has stopped a timer, whose last tick may still be pending in the kernel.
     timer_stopped: bool,
+    /// The signals that had a handler when they last reached the thread.
+    handled_on_arrival: u64,
     program_mask: Option<u64>,
     carrier_sent: bool,
 }
@@ -46,13 +49,30 @@ impl Deferred {
     }
 }
 
+fn is_tick(info: &SignalInfo) -> bool {
+    info.code() == SI_TIMER
+        || (info.code() == SI_KERNEL as i32 && info.signal().bit() & TIMERS != 0)
+}
+
 impl Thread {
     /// Recording a signal takes longer than a fast timer's period. If each tick were delivered as
     /// the last one's handler returns, the program would never get any further.
     pub fn would_starve(&mut self, info: &SignalInfo) -> bool {
-        let from_timer = info.code() == SI_TIMER
-            || (info.code() == SI_KERNEL as i32 && info.signal().bit() & TIMERS != 0);
-        from_timer && !std::mem::take(&mut self.deferred.timer_stopped) && self.left_handler
+        is_tick(info) && !std::mem::take(&mut self.deferred.timer_stopped) && self.left_handler
+    }
+
+    pub(super) fn note_disposition_on_arrival(&mut self, info: &SignalInfo, found: Disposition) {
+        self.deferred.handled_on_arrival &= !info.signal().bit();
+        if found == Disposition::Handle {
+            self.deferred.handled_on_arrival |= info.signal().bit();
+        }
+    }
+
+    /// While a tick waits for its thread's turn, another thread may stop the timer and remove the
+    /// handler. Natively the tick would have been handled by then, so it must not kill.
+    pub(super) fn is_stale_tick(&self, info: &SignalInfo, now: Disposition) -> bool {
+        let had_handler = self.deferred.handled_on_arrival & info.signal().bit() != 0;
+        is_tick(info) && had_handler && now == Disposition::Kill
     }
 
     fn stops_timer(&self, call: &Call, setting: TimerSetting) -> bool {

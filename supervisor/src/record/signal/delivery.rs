@@ -61,7 +61,9 @@ impl Recorder {
             return self.deliver(thread, info);
         }
         self.relay.note_arrival(&info);
-        match Disposition::of(info.signal(), thread.task)? {
+        let disposition = Disposition::of(info.signal(), thread.task)?;
+        thread.note_disposition_on_arrival(&info, disposition);
+        match disposition {
             Disposition::Ignore => self.resume_undisturbed(thread, registers),
             Disposition::Stop => Ok(thread.task.resume_with(Resume::Continue, info.signal())?),
             Disposition::Handle | Disposition::Kill if IMAGE.contains(registers.ip()) => {
@@ -143,11 +145,13 @@ impl Recorder {
         let disposition = Disposition::of(signal, task)?;
         thread.space.slot.set_running(&thread.slot);
         self.update_fast_path(thread);
-        if blocked || matches!(disposition, Disposition::Ignore | Disposition::Stop) {
+        let is_dropped = !blocked && thread.is_stale_tick(&info, disposition);
+        if blocked || is_dropped || matches!(disposition, Disposition::Ignore | Disposition::Stop) {
             // No handler runs. The kernel queues a blocked signal again.
             thread.hold_signals_if_deferred()?;
             self.update_fast_path(thread);
-            return Ok(task.resume_with(Resume::Continue, signal)?);
+            let passed = if is_dropped { Signal(0) } else { signal };
+            return Ok(task.resume_with(Resume::Continue, passed)?);
         }
 
         let fatal = disposition == Disposition::Kill;
