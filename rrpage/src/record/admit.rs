@@ -17,6 +17,8 @@ use crate::layout::RESERVED;
 
 /// The signals that the recorder's own traps raise. The supervisor follows their actions.
 pub const TRAP_SIGNALS: [u32; 2] = [SIGSEGV, SIGSYS];
+/// The signals of the interval timers. The supervisor must see one arrive before its handler goes.
+pub const TICK_SIGNALS: [u32; 3] = [SIGALRM, SIGVTALRM, SIGPROF];
 
 /// Whether the fast path takes such a call, given ordinary descriptors.
 #[inline(always)]
@@ -39,9 +41,7 @@ pub fn has_fast_path(handler: Handler, args: &Args) -> bool {
         Handler::Madvise => matches!(kernel_advice(args[2]) as u32, MADV_DONTNEED | MADV_DONTFORK),
         Handler::Sigaction => {
             let signal = args[0] as u32;
-            // The supervisor must see a tick arrive before its handler goes.
-            let is_tick = matches!(signal, SIGALRM | SIGVTALRM | SIGPROF);
-            !(is_tick || TRAP_SIGNALS.contains(&signal)) || args[1] == 0
+            !(TICK_SIGNALS.contains(&signal) || TRAP_SIGNALS.contains(&signal)) || args[1] == 0
         }
         _ => false,
     }

@@ -20,7 +20,7 @@ mod memory_change;
 mod output;
 mod thread;
 
-pub use admit::{TRAP_SIGNALS, has_fast_path, reaches_reserved};
+pub use admit::{TICK_SIGNALS, TRAP_SIGNALS, has_fast_path, reaches_reserved};
 pub use arena::{Arena, Group, Space};
 pub use baton::{Baton, Holder};
 pub use clearance::{Clearance, Particulars};

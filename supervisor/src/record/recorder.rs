@@ -227,9 +227,9 @@ impl Recorder {
                 self.backlog.push_back((task, stop));
                 Ok(Fate::Lives)
             }
-            Ok(None) if self.is_being_killed(task) && !thread.is_held_at_exit() => Ok(Fate::Lives),
+            Ok(None) if self.will_report_death(task, &thread) => Ok(Fate::Lives),
             Ok(None) => Err(error.context(format!("cannot record thread {}", task.0))),
-            Err(_) if self.backlog.iter().any(|(other, _)| *other == task) => Ok(Fate::Lives),
+            Err(_) if self.has_stop_in_backlog(task) => Ok(Fate::Lives),
             Err(_) => Ok(Fate::Gone { status: Signal::SIGKILL.0.into() }),
         })?;
         match fate {
@@ -240,7 +240,15 @@ impl Recorder {
     }
 
     pub fn is_being_killed(&self, task: Task) -> bool {
-        self.backlog.iter().any(|(other, _)| *other == task) || task.is_exiting()
+        self.has_stop_in_backlog(task) || task.is_exiting()
+    }
+
+    fn will_report_death(&self, task: Task, thread: &Thread) -> bool {
+        self.is_being_killed(task) && !thread.is_held_at_exit()
+    }
+
+    pub fn has_stop_in_backlog(&self, task: Task) -> bool {
+        self.backlog.iter().any(|(other, _)| *other == task)
     }
 
     pub fn drain_all(&mut self) {
@@ -262,9 +270,7 @@ impl Recorder {
     ) -> Result<Option<T>> {
         match outcome.map_err(Into::into) {
             Ok(value) => Ok(Some(value)),
-            Err(error) if self.is_being_killed(thread.task) && !thread.is_held_at_exit() => {
-                Err(error)
-            }
+            Err(error) if self.will_report_death(thread.task, thread) => Err(error),
             Err(error) => {
                 let tid = thread.task.0;
                 self.stop_recording(format_args!("cannot record thread {tid}: {error:#}"));

@@ -23,7 +23,7 @@ impl Recorder {
         let writers = self.threads.values().filter(|thread| thread.is_changing(file));
         for task in writers.map(|thread| thread.task).collect::<Vec<Task>>() {
             while self.threads[&task].is_changing(file)
-                && !self.backlog.iter().any(|(other, _)| *other == task)
+                && !self.has_stop_in_backlog(task)
                 && Instant::now() < deadline
                 && self.collect_stops().is_ok()
             {
@@ -44,10 +44,7 @@ impl Thread {
         };
         match &self.state {
             State::InCall(call) => changes(call),
-            State::Running if self.slot.phase() == Phase::Entered => {
-                let saved = self.slot.saved.get();
-                changes(&Call::new(saved.rax as u32, &saved))
-            }
+            State::Running if self.slot.phase() == Phase::Entered => changes(&self.fast_call()),
             _ => false,
         }
     }

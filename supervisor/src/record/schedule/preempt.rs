@@ -12,13 +12,13 @@ use trace_format::{Addr, Event, HLT, Registers};
 use crate::points::name_by_count;
 use crate::record::model::{Next, State, Thread};
 use crate::record::recorder::Recorder;
+use crate::rewrite::SYSCALL;
 use crate::tracee::{Resume, Signal};
 
 /// Waiting this many times the cost of a point before naming one keeps that to a tenth of run time.
 const WAIT_PER_COST: u32 = 9;
 /// What it takes to read and hash a page of another process, on a fast machine.
 const LEAST_NANOSECONDS_PER_PAGE: u64 = 500;
-const SYSCALL: [u8; 2] = [0x0f, 0x05];
 
 impl Recorder {
     pub fn on_pause(&mut self, thread: &mut Thread, job_stopped: bool) -> Result<()> {

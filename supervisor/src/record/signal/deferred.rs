@@ -9,6 +9,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use linux_raw_sys::general::{SI_KERNEL, SI_TIMER, SI_TKILL};
+use rrpage::record::TICK_SIGNALS;
 use trace_format::Addr;
 use trace_format::syscalls::{Handler, TimerSetting, Wait};
 
@@ -19,7 +20,10 @@ use crate::tracee::{Signal, SignalInfo};
 
 /// The kernel never sends this one, and programs leave it alone.
 const CARRIER: Signal = Signal::SIGSTKFLT;
-const TIMERS: u64 = Signal::mask(&[Signal::SIGALRM, Signal::SIGVTALRM, Signal::SIGPROF]);
+const TIMERS: u64 = {
+    let [real, user, profiling] = TICK_SIGNALS;
+    Signal::mask(&[Signal(real as u8), Signal(user as u8), Signal(profiling as u8)])
+};
 /// How long a signal waits for a syscall, besides the allowance for the cost of a point.
 const LEAST_WAIT: Duration = Duration::from_millis(1);
 

@@ -148,8 +148,7 @@ impl Recorder {
         mut registers: Registers,
     ) -> Result<()> {
         if registers.ip() == image::RECORD_RETURNED && registers.orig_rax as i32 >= 0 {
-            let saved = thread.slot.saved.get();
-            let call = Call::new(saved.rax as u32, &saved);
+            let call = thread.fast_call();
             if thread.unwritten(&call, registers.rax as i64).is_some() {
                 thread.interrupt_sent = true;
                 return self.take_over(thread, registers);

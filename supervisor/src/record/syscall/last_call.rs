@@ -56,8 +56,8 @@ fn unlogged_call(thread: &Thread, state: State) -> io::Result<Option<(Box<Call>,
             Some((remainder.call, remainder.registers.rax as i64 + last_piece))
         }
         State::Running if IMAGE.contains(live.ip()) => {
-            let ((phase, result), saved) = (thread.fast_progress(&live), thread.slot.saved.get());
-            (phase == Phase::Returned).then(|| (Call::new(saved.rax as u32, &saved), result as i64))
+            let (phase, result) = thread.fast_progress(&live);
+            (phase == Phase::Returned).then(|| (thread.fast_call(), result as i64))
         }
         // It was killed while the recorder was dealing with the call's end.
         State::Running if leaves_call => {

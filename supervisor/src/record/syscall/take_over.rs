@@ -75,6 +75,12 @@ impl Recorder {
 }
 
 impl Thread {
+    /// The call with which it last entered `rrpage`.
+    pub fn fast_call(&self) -> Box<Call> {
+        let saved = self.slot.saved.get();
+        Call::new(saved.rax as u32, &saved)
+    }
+
     /// How far the call of a thread that is stopped in `rrpage` has got, and its result if any.
     pub(super) fn fast_progress(&self, live: &Registers) -> (Phase, u64) {
         if is_entering(live.ip()) {
