@@ -2,27 +2,24 @@
 
 use trace_format::Addr;
 
-use super::link::{number, split, unhex};
 use super::registers::RIP;
 use crate::executor::Sign::{Signed, Unsigned};
 use crate::executor::{Binary, Condition, Gpr, Operation, Unary};
 
-/// By gdb's numbers.
+/// The general registers, in the order of gdb's numbers for them.
 const REGISTERS: [Gpr; 16] = {
     use Gpr::*;
     [Rax, Rbx, Rcx, Rdx, Rsi, Rdi, Rbp, Rsp, R8, R9, R10, R11, R12, R13, R14, R15]
 };
 
-/// Any number of `XLENGTH,BYTES`, with or without `;` between. It fails unless all can be compiled.
-pub fn parse(breakpoint: Addr, mut list: &[u8]) -> Option<Vec<Condition>> {
-    let mut conditions = Vec::new();
-    while !list.is_empty() {
-        let (length, rest) = split(list.strip_prefix(b"X")?, b',');
-        let (digits, rest) = rest.split_at_checked((number(length)? as usize).checked_mul(2)?)?;
-        conditions.push(decode(breakpoint, &unhex(digits)?)?);
-        list = rest.strip_prefix(b";").unwrap_or(rest);
-    }
-    Some(conditions)
+/// The list is any number of `XLENGTH,BYTES`, with or without `;` between them. It fails unless all
+/// of them can be compiled.
+pub fn parse(breakpoint: Addr, list: &str) -> Option<Vec<Condition>> {
+    let parse_one = |expression: &str| {
+        let (_length, digits) = expression.trim_end_matches(';').split_once(',')?;
+        decode(breakpoint, &hex::decode(digits).ok()?)
+    };
+    list.strip_prefix('X')?.split('X').map(parse_one).collect()
 }
 
 fn decode(breakpoint: Addr, bytecode: &[u8]) -> Option<Condition> {

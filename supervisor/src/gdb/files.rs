@@ -1,9 +1,10 @@
-//! The files that a debugger reads: executables and libraries come from the trace.
+//! The files that a client reads: executables and libraries come from the trace.
 //!
-//! A debugger asks for them by name, through host I/O. That is slow and talkative, so gdb is
+//! A client asks for them by name, through host I/O. That is slow and talkative, so gdb is
 //! normally told to read local files, and is sent to the trace only for those that have changed.
 
-use std::collections::HashMap;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
 use std::fs::{File, Metadata};
 use std::io::{self, Write};
@@ -15,8 +16,8 @@ use anyhow::Result;
 use rustix::fs::{MemfdFlags, Mode, OFlags, memfd_create};
 use trace_format::{Addr, ObjectId};
 
-use super::documents;
 use super::loader::{Library, Loader};
+use super::proc_files;
 use crate::debugger::{Debugger, Mapping};
 use crate::trace::Trace;
 
@@ -28,49 +29,51 @@ type Version = (u64, u64, i64, i64);
 
 pub struct Files {
     trace: Trace,
-    /// Every name that the debugger was told, since it may ask after the file is unmapped.
-    names: HashMap<Vec<u8>, ObjectId>,
-    compared: HashMap<(ObjectId, Version), bool>,
-    /// Whether the debugger understands [`FROM_SERVER`].
-    pub client_is_gdb: bool,
+    /// Every name that the client was told, since it may ask for one after the file is unmapped.
+    names: RefCell<HashMap<Vec<u8>, ObjectId>>,
+    /// Whether each version of a local file was found to hold what was recorded.
+    compared: RefCell<HashMap<(ObjectId, Version), bool>>,
+    /// The files that the client has open, by descriptor.
+    open: BTreeMap<u32, File>,
 }
 
 impl Files {
     pub fn new(trace: Trace) -> Self {
-        Self { trace, names: HashMap::new(), compared: HashMap::new(), client_is_gdb: false }
+        Self {
+            trace,
+            names: RefCell::default(),
+            compared: RefCell::default(),
+            open: BTreeMap::new(),
+        }
     }
 
-    /// The name under which the debugger will find this object's recorded contents.
-    pub fn announce(&mut self, name: &[u8], object: ObjectId) -> Vec<u8> {
+    /// The name under which the client will find this object's recorded contents. Only gdb
+    /// understands [`FROM_SERVER`].
+    pub fn announce(&self, name: &[u8], object: ObjectId, is_gdb: bool) -> Vec<u8> {
         // gdb would look for a relative name in its own directory, and XML cannot hold every byte.
         let is_plain = str::from_utf8(name).is_ok_and(|name| !name.contains(char::is_control));
         let name = match is_plain {
             true => name.to_vec(),
             false => name.escape_ascii().collect(),
         };
-        self.names.insert(name.clone(), object);
-        match self.client_is_gdb && !self.is_unchanged(&name, object) {
+        self.names.borrow_mut().insert(name.clone(), object);
+        match is_gdb && !self.is_unchanged(&name, object) {
             true => [FROM_SERVER, &name].concat(),
             false => name,
         }
     }
 
-    pub fn announce_executable(&mut self, debugger: &Debugger) -> Vec<u8> {
-        let (object, path) = debugger.executable();
-        self.announce(&path, object)
-    }
-
     /// Whether the local file of this name is the one that was recorded.
-    fn is_unchanged(&mut self, name: &[u8], object: ObjectId) -> bool {
+    fn is_unchanged(&self, name: &[u8], object: ObjectId) -> bool {
         let Ok((file, it)) = open_local(name) else { return false };
         let version = (it.dev(), it.ino(), it.ctime(), it.ctime_nsec());
         let compare = || self.trace.stored_object(object).is_ok_and(|stored| stored.matches(&file));
-        *self.compared.entry((object, version)).or_insert_with(compare)
+        *self.compared.borrow_mut().entry((object, version)).or_insert_with(compare)
     }
 
     /// Whether gdb may read local files. It opens the loader by the name in the executable, so that
     /// one file cannot be redirected.
-    pub fn loader_is_unchanged(&mut self, debugger: &mut Debugger) -> bool {
+    pub fn loader_is_unchanged(&self, debugger: &mut Debugger) -> bool {
         interpreter(debugger).is_none_or(|(name, object)| self.is_unchanged(&name, object))
     }
 
@@ -78,7 +81,7 @@ impl Files {
     /// session, but only beside the original can gdb find a separate file of debug info, or the
     /// script that a distribution installs for the program, such as CPython's. lldb puts the file's
     /// name in every frame.
-    pub fn local_executable(&mut self, debugger: &Debugger, is_lldb: bool) -> Result<PathBuf> {
+    pub fn local_executable(&self, debugger: &Debugger, is_lldb: bool) -> Result<PathBuf> {
         let (object, path) = debugger.executable();
         let stored = self.trace.stored_object(object)?;
         let is_split = links_to_debug_info(&stored.file).unwrap_or(false);
@@ -90,11 +93,31 @@ impl Files {
         })
     }
 
-    pub fn open(&mut self, name: &[u8], debugger: &mut Debugger) -> io::Result<File> {
-        if let Some(object) = find_mapped(name, debugger).or(self.names.get(name).copied()) {
+    /// Opens a file for the client, and returns its descriptor.
+    pub fn open(&mut self, name: &[u8], debugger: &mut Debugger) -> io::Result<u32> {
+        let descriptor = self.open.last_key_value().map_or(1, |(highest, _)| highest + 1);
+        self.open.insert(descriptor, self.find(name, debugger)?);
+        Ok(descriptor)
+    }
+
+    pub fn opened(&self, descriptor: u32) -> Option<&File> {
+        self.open.get(&descriptor)
+    }
+
+    pub fn close(&mut self, descriptor: u32) -> Option<()> {
+        self.open.remove(&descriptor).map(drop)
+    }
+
+    pub fn close_all(&mut self) {
+        self.open.clear();
+    }
+
+    fn find(&self, name: &[u8], debugger: &mut Debugger) -> io::Result<File> {
+        let announced = self.names.borrow().get(name).copied();
+        if let Some(object) = find_mapped(name, debugger).or(announced) {
             return Ok(self.trace.stored_object(object).map_err(io::Error::other)?.file);
         }
-        if let Some(contents) = documents::proc_file(name, debugger) {
+        if let Some(contents) = proc_files::read(name, debugger) {
             let mut file = File::from(memfd_create("proc", MemfdFlags::CLOEXEC)?);
             file.write_all(&contents)?;
             return Ok(file);
@@ -148,7 +171,7 @@ fn names_debug_info(name: &[u8]) -> bool {
         || endings.iter().any(|ending| name.ends_with(ending))
 }
 
-/// Opens only a regular file at an absolute path: the name comes from the trace or the debugger.
+/// Opens only a regular file at an absolute path: the name comes from the trace or the client.
 fn open_local(name: &[u8]) -> io::Result<(File, Metadata)> {
     let path = OsStr::from_bytes(name);
     if !name.starts_with(b"/") || !std::fs::metadata(path)?.is_file() {

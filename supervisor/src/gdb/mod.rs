@@ -1,28 +1,25 @@
-//! The remote protocol, and starting gdb.
+//! Serves a [`Debugger`](crate::debugger::Debugger) over gdb's remote protocol, and starts gdb.
 //!
-//! A packet passes from `link` to `session`, which answers it or hands it through `stub` to
-//! `gdbstub`. That calls on `target`, `breakpoints` and `host_io`. A request to run comes back to
-//! `running`, and `stops` words the result.
+//! The *client* is the program at the other end: gdb, lldb or Delve. Its packets arrive in
+//! [`adapter`], which hands them to `gdbstub`. That calls the traits in [`target`], which act on the
+//! [`session`]. The other modules are the session's parts, and know nothing of it.
 
+mod adapter;
 mod breakpoints;
-mod calls;
-mod client;
-mod commands;
+mod checkpoints;
 mod conditions;
-mod documents;
 mod files;
-mod host_io;
-mod jumping;
-mod link;
+mod invocation;
 mod listener;
 mod loader;
+mod plan;
+mod proc_files;
 mod registers;
-mod running;
 mod session;
 mod signals;
-mod stops;
-mod stub;
+mod symbols;
 mod target;
+mod xml;
 
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, SocketAddrV4};
@@ -31,10 +28,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use self::client::Invocation;
-pub use self::client::{ClientOptions, SCRIPT};
+use self::invocation::Invocation;
+pub use self::invocation::{ClientOptions, SCRIPT};
 use self::listener::Listener;
-use self::target::Inferior;
+use self::session::Session;
 use crate::debugger::Options;
 use crate::sys::process::block_signals;
 use crate::trace::Trace;
@@ -51,38 +48,38 @@ pub fn serve(
     address: SocketAddrV4,
     keep_listening: bool,
 ) -> Result<()> {
-    let mut inferior = Inferior::new(trace, options)?;
+    let mut session = Session::new(trace, options)?;
     let listener = Listener::bind(address)?;
     loop {
-        let invocation = Invocation::new(client, &mut inferior, listener.address()?)?;
+        let invocation = Invocation::new(client, &mut session, listener.address()?)?;
         let _ = io::stderr().write_all(invocation.announcement().as_bytes());
         let stream = listener.accept()?;
         if !keep_listening {
             drop(listener);
-            return session::run(&mut inferior, stream);
+            return adapter::serve(&mut session, stream);
         }
-        session::run(&mut inferior, stream)?;
-        inferior.forget_client()?;
+        adapter::serve(&mut session, stream)?;
+        session = session.for_next_client()?;
     }
 }
 
 /// Starts gdb, connected to a replay, and returns when gdb does.
 pub fn launch(trace: &Trace, options: &Options, client: &ClientOptions) -> Result<ExitStatus> {
-    let mut inferior = Inferior::new(trace, options)?;
+    let mut session = Session::new(trace, options)?;
     let listener = Listener::bind(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0))?;
-    let mut gdb = Invocation::new(client, &mut inferior, listener.address()?)?.start()?;
-    let served = serve_child(inferior, listener, &mut gdb);
+    let mut gdb = Invocation::new(client, &mut session, listener.address()?)?.start()?;
+    let served = serve_child(session, listener, &mut gdb);
     let status = gdb.wait()?;
     served.map(|()| status)
 }
 
-fn serve_child(mut inferior: Inferior, listener: Listener, gdb: &mut Child) -> Result<()> {
+fn serve_child(mut session: Session, listener: Listener, gdb: &mut Child) -> Result<()> {
     // The terminal sends these to its whole foreground group, but they are meant for gdb.
     block_signals(Signal::mask(&[Signal::SIGINT, Signal::SIGQUIT]))?;
     while gdb.try_wait()?.is_none() {
         if let Some(stream) = listener.accept_within(Some(GDB_CHECK_INTERVAL))? {
             drop(listener);
-            return session::run(&mut inferior, stream);
+            return adapter::serve(&mut session, stream);
         }
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! The registers that a debugger sees: one table gives their description and their values.
+//! The registers that a client sees: one table gives their description and their values.
 
 use std::fmt::Write;
 use std::mem::offset_of;
@@ -41,6 +41,11 @@ const VECTOR_TYPES: &str = concat!(
 const EFLAGS_BITS: &str = "CF - PF - AF - ZF SF TF IF DF OF - - NT - RF VM AC VIF VIP ID";
 const MXCSR_BITS: &str = "IE DE ZE OE UE PE DAZ IM DM ZM OM UM PM - - FZ";
 
+/// A register's place in the table, by which the protocol names it.
+#[derive(Clone, Copy, Debug)]
+pub struct RegisterNumber(pub usize);
+
+/// Where a register's value is kept.
 #[derive(Clone, Copy)]
 enum Source {
     General(usize),
@@ -72,7 +77,7 @@ macro_rules! general {
 }
 
 impl RegisterTable {
-    /// Has the registers that both CPUs have. Values arrive in the layout of `this` one.
+    /// The table has the registers that both CPUs have. Values arrive in the layout of `this` CPU.
     pub fn new(recorded: &Cpu, this: &Cpu) -> Self {
         let mut table = Self(Vec::new());
         table.add_general();

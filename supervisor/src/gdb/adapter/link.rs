@@ -1,18 +1,35 @@
-//! The connection to a debugger: packet framing, acknowledgements and Ctrl-C.
+//! The connection to a client: packet framing, acknowledgements and Ctrl-C.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::TcpStream;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-/// The longest packet that a debugger may send, and about the longest that it will ask for.
+/// The longest packet that a client may send, and about the longest that it will ask for.
 pub const MAX_PACKET: usize = 128 << 10;
 const INTERRUPT: u8 = 0x03;
+
+/// A packet as it arrived: `$`, its body, `#` and two digits of checksum.
+pub struct Packet(Vec<u8>);
+
+impl Packet {
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    pub fn body(&self) -> &[u8] {
+        &self.0[1..self.0.len() - 3]
+    }
+
+    fn is_intact(&self) -> bool {
+        hex::decode(&self.0[self.0.len() - 2..]).is_ok_and(|sum| sum == [checksum(self.body())])
+    }
+}
 
 pub struct Link {
     stream: BufReader<TcpStream>,
     acknowledging: bool,
-    /// Kept in case the debugger asks for it again.
+    /// Kept in case the client asks for it again.
     last_sent: Vec<u8>,
 }
 
@@ -22,15 +39,15 @@ impl Link {
         Ok(Self { stream: BufReader::new(stream), acknowledging: true, last_sent: Vec::new() })
     }
 
-    /// The next packet's body, or `None` once the debugger has gone.
-    pub fn receive(&mut self) -> io::Result<Option<Vec<u8>>> {
+    /// Waits for the next packet. It returns `None` once the client has gone.
+    pub fn receive(&mut self) -> io::Result<Option<Packet>> {
         match self.read_packet() {
             Err(error) if is_hang_up(&error) => Ok(None),
             result => result.map(Some),
         }
     }
 
-    fn read_packet(&mut self) -> io::Result<Vec<u8>> {
+    fn read_packet(&mut self) -> io::Result<Packet> {
         loop {
             match self.read_bytes()? {
                 [b'$'] => {}
@@ -38,21 +55,22 @@ impl Link {
                     self.stream.get_ref().write_all(&self.last_sent)?;
                     continue;
                 }
-                // An acknowledgement, or a Ctrl-C that crossed a stop.
+                // This is an acknowledgement, or a Ctrl-C that was sent just as the replay stopped.
                 _ => continue,
             }
-            let mut body = Vec::new();
-            (&mut self.stream).take(MAX_PACKET as u64).read_until(b'#', &mut body)?;
-            if body.len() == MAX_PACKET {
+            let mut bytes = vec![b'$'];
+            (&mut self.stream).take(MAX_PACKET as u64).read_until(b'#', &mut bytes)?;
+            if bytes.len() > MAX_PACKET {
                 return Err(io::Error::other("the debugger sent an oversized packet"));
             }
-            body.pop();
-            let intact = number(&self.read_bytes::<2>()?) == Some(checksum(&body).into());
-            if self.acknowledging {
-                self.stream.get_ref().write_all(if intact { b"+" } else { b"-" })?;
+            bytes.extend(self.read_bytes::<2>()?);
+            let packet = Packet(bytes);
+            if !self.acknowledging {
+                return Ok(packet);
             }
-            if intact || !self.acknowledging {
-                return Ok(body);
+            self.stream.get_ref().write_all(if packet.is_intact() { b"+" } else { b"-" })?;
+            if packet.is_intact() {
+                return Ok(packet);
             }
         }
     }
@@ -63,9 +81,16 @@ impl Link {
         Ok(bytes)
     }
 
-    /// A debugger that has gone is noticed by the next [`Self::receive`].
     pub fn send(&mut self, body: &[u8]) -> io::Result<()> {
-        self.last_sent = frame(body);
+        self.send_framed([b"$", body, b"#", hex::encode([checksum(body)]).as_bytes()].concat())
+    }
+
+    /// Sends whole packets. If the client has gone, the next [`Self::receive`] says so.
+    pub fn send_framed(&mut self, packets: Vec<u8>) -> io::Result<()> {
+        if packets.is_empty() {
+            return Ok(());
+        }
+        self.last_sent = packets;
         match self.stream.get_ref().write_all(&self.last_sent) {
             Err(error) if is_hang_up(&error) => Ok(()),
             result => result,
@@ -76,7 +101,7 @@ impl Link {
         self.acknowledging = false;
     }
 
-    /// Whether the debugger has asked for a stop, or has gone. It never blocks.
+    /// Whether the client has asked for a stop, or has gone. It never blocks.
     pub fn interrupted(&mut self) -> bool {
         while !self.stream.buffer().is_empty() || self.is_readable() {
             match self.stream.fill_buf() {
@@ -102,35 +127,12 @@ fn checksum(body: &[u8]) -> u8 {
     body.iter().fold(0, |sum, byte| sum.wrapping_add(*byte))
 }
 
-pub fn frame(body: &[u8]) -> Vec<u8> {
-    [b"$", body, format!("#{:02x}", checksum(body)).as_bytes()].concat()
-}
-
-/// Appends bytes in the protocol's binary form.
-pub fn escape_into(packet: &mut Vec<u8>, bytes: &[u8]) {
-    for &byte in bytes {
+/// Appends binary data to a packet's body, escaping the bytes that frame packets.
+pub fn append_binary(body: &mut Vec<u8>, data: &[u8]) {
+    for &byte in data {
         match byte {
-            b'#' | b'$' | b'}' | b'*' => packet.extend([b'}', byte ^ 0x20]),
-            _ => packet.push(byte),
+            b'#' | b'$' | b'}' | b'*' => body.extend([b'}', byte ^ 0x20]),
+            _ => body.push(byte),
         }
     }
-}
-
-pub fn hex(bytes: &[u8]) -> String {
-    let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
-    digits.map(|digit| char::from(b"0123456789abcdef"[usize::from(digit)])).collect()
-}
-
-pub fn unhex(digits: &[u8]) -> Option<Vec<u8>> {
-    digits.chunks(2).map(|pair| number(pair).filter(|_| pair.len() == 2).map(|n| n as u8)).collect()
-}
-
-/// Parses a number, which the protocol always gives in hexadecimal.
-pub fn number(digits: &[u8]) -> Option<u64> {
-    u64::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
-}
-
-/// Splits off what precedes the first `separator`, or everything where there is none.
-pub fn split(bytes: &[u8], separator: u8) -> (&[u8], &[u8]) {
-    memchr::memchr(separator, bytes).map_or((bytes, &[]), |at| (&bytes[..at], &bytes[at + 1..]))
 }

@@ -1,19 +1,20 @@
-//! Host I/O: read-only access to what [`super::files`] offers.
+//! Host I/O: read-only access to what [`crate::gdb::files`] offers.
 
 use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use gdbstub::target::ext::host_io::*;
 
-use super::target::{Inferior, supports};
+use super::supports;
+use crate::gdb::session::Session;
 
-impl Inferior {
+impl Session {
     fn open_file(&self, descriptor: u32) -> HostIoResult<&File, Self> {
-        self.open_files.get(&descriptor).ok_or(HostIoError::Errno(HostIoErrno::EBADF))
+        self.files.opened(descriptor).ok_or(HostIoError::Errno(HostIoErrno::EBADF))
     }
 }
 
-impl HostIo for Inferior {
+impl HostIo for Session {
     supports! {
         support_open: HostIoOpenOps<'_, Self>,
         support_close: HostIoCloseOps<'_, Self>,
@@ -22,7 +23,7 @@ impl HostIo for Inferior {
     }
 }
 
-impl HostIoOpen for Inferior {
+impl HostIoOpen for Session {
     fn open(
         &mut self,
         name: &[u8],
@@ -32,20 +33,17 @@ impl HostIoOpen for Inferior {
         if flags.intersects(HostIoOpenFlags::O_WRONLY | HostIoOpenFlags::O_RDWR) {
             return Err(HostIoError::Errno(HostIoErrno::EROFS));
         }
-        let file = self.files.open(name, &mut self.debugger)?;
-        let descriptor = self.open_files.last_key_value().map_or(1, |(highest, _)| highest + 1);
-        self.open_files.insert(descriptor, file);
-        Ok(descriptor)
+        Ok(self.files.open(name, &mut self.debugger)?)
     }
 }
 
-impl HostIoClose for Inferior {
+impl HostIoClose for Session {
     fn close(&mut self, descriptor: u32) -> HostIoResult<(), Self> {
-        self.open_files.remove(&descriptor).map(drop).ok_or(HostIoError::Errno(HostIoErrno::EBADF))
+        self.files.close(descriptor).ok_or(HostIoError::Errno(HostIoErrno::EBADF))
     }
 }
 
-impl HostIoPread for Inferior {
+impl HostIoPread for Session {
     fn pread(
         &mut self,
         descriptor: u32,
@@ -59,7 +57,7 @@ impl HostIoPread for Inferior {
     }
 }
 
-impl HostIoFstat for Inferior {
+impl HostIoFstat for Session {
     fn fstat(&mut self, descriptor: u32) -> HostIoResult<HostIoStat, Self> {
         let metadata = self.open_file(descriptor)?.metadata()?;
         // gdb takes two files with the same name, inode and time for one.

@@ -11,7 +11,7 @@ use std::process::{Child, Command};
 use anyhow::{Result, anyhow};
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::target::Inferior;
+use super::session::Session;
 
 pub const SCRIPT: &str = include_str!("backspin.gdb");
 
@@ -52,7 +52,7 @@ pub struct Invocation<'a> {
 impl<'a> Invocation<'a> {
     pub fn new(
         client: &'a ClientOptions,
-        inferior: &mut Inferior,
+        session: &mut Session,
         server: SocketAddr,
     ) -> Result<Self> {
         let mut arguments = Vec::new();
@@ -66,7 +66,7 @@ impl<'a> Invocation<'a> {
         } else {
             // Restarting a large replay can outlast gdb's usual patience of two seconds.
             add("-l", &"10000");
-            if !client.serve_files && inferior.files.loader_is_unchanged(&mut inferior.debugger) {
+            if !client.serve_files && session.files.loader_is_unchanged(&mut session.debugger) {
                 add("-ex", &"set sysroot /");
             }
             add("-ex", &"set exec-file-mismatch off");
@@ -76,12 +76,11 @@ impl<'a> Invocation<'a> {
             arguments.extend(client.fullname.then(|| "--fullname".into()));
         }
         arguments.extend_from_slice(&client.arguments);
-        arguments
-            .push(inferior.files.local_executable(&inferior.debugger, client.is_lldb())?.into());
+        arguments.push(session.files.local_executable(&session.debugger, client.is_lldb())?.into());
         Ok(Self { client, arguments })
     }
 
-    /// In the form that rr prints, which other tools parse.
+    /// The command for the user to run. It has the form that rr prints, since other tools parse that.
     pub fn announcement(&self) -> String {
         let quote = |word: &OsStr| format!("'{}'", word.to_string_lossy().replace('\'', r"'\''"));
         let words = self.arguments.iter().map(OsString::as_os_str);

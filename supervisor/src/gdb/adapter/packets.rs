@@ -1,0 +1,161 @@
+//! The packets that `gdbstub` lacks, or answers in a way that a replay cannot use.
+
+use gdbstub::common::Signal;
+use trace_format::{Addr, ThreadId};
+
+use super::link::{Link, MAX_PACKET, append_binary};
+use super::stop_replies;
+use crate::gdb::breakpoints::Kind;
+use crate::gdb::session::{Client, Session};
+use crate::gdb::{conditions, proc_files};
+
+pub const ERROR: &[u8] = b"E01";
+const OK: &str = "OK";
+
+/// Those of `gdbstub`'s extensions that `target` implements, then those that this file adds.
+const FEATURES: &str = "vContSupported+;multiprocess+;ReverseContinue+;ReverseStep+;swbreak+;\
+    hwbreak+;qXfer:features:read+;qXfer:exec-file:read+;qXfer:auxv:read+;\
+    qXfer:libraries-svr4:read+;\
+    QStartNoAckMode+;QPassSignals+;exec-events+;ConditionalBreakpoints+;qXfer:threads:read+;\
+    qXfer:siginfo:read+";
+
+/// The reply to a packet, or `None` if the packet is one for `gdbstub`.
+pub fn answer(session: &mut Session, link: &mut Link, packet: &[u8]) -> Option<Vec<u8>> {
+    let packet = &*String::from_utf8_lossy(packet);
+    if let Some(range) = packet.strip_prefix("qXfer:threads:read::") {
+        return Some(transfer(Some(session.thread_list().into()), range).unwrap_or(ERROR.into()));
+    } else if let Some(range) = packet.strip_prefix("qXfer:siginfo:read::") {
+        return Some(transfer(session.signal_info(), range).unwrap_or(ERROR.into()));
+    } else if packet.starts_with("qXfer:libraries-svr4:read::0,") {
+        session.read_libraries();
+    }
+    let reply = match packet.split_once(':').unwrap_or((packet, "")) {
+        ("qSupported", offers) => Some(negotiate(session, offers)),
+        ("QStartNoAckMode", _) => {
+            link.stop_acknowledging();
+            Some(OK.into())
+        }
+        // `gdbstub` would always name the first thread, and `SIGTRAP`.
+        ("?", _) => Some(stop_replies::latest(session)),
+        ("QPassSignals", list) => {
+            let numbers = list.split(';').filter_map(number);
+            session.passed_signals = numbers.map(|number| Signal(number as u8)).collect();
+            Some(OK.into())
+        }
+        // `gdbstub` gives the pid in decimal, but lldb and Delve read it as hexadecimal.
+        ("qProcessInfo", _) => Some(process_info(session)),
+        ("qMemoryRegionInfo", address) => {
+            number(address).map(|it| proc_files::memory_region(&mut session.debugger, Addr(it)))
+        }
+        ("qSymbol", answer) => Some(look_up_symbols(session, answer)),
+        ("qGetTLSAddr", request) => thread_local_address(session, request),
+        ("qRRCmd", request) => rr_command(session, request),
+        _ => match packet.split_at_checked(1)? {
+            // `gdbstub` would not pass on which thread is chosen, and a reverse step depends on it.
+            ("H", request) => choose_thread(session, request),
+            // It would drop the conditions.
+            ("Z", request) if request.contains(';') => add_conditional_breakpoint(session, request),
+            // Its errors carry no text.
+            ("G" | "P" | "M", _) if !session.accepts_writes() => {
+                Some("E.a replay cannot be changed".into())
+            }
+            _ => return None,
+        },
+    };
+    Some(reply.map_or(ERROR.into(), String::into_bytes))
+}
+
+/// Parses a number, which the protocol always gives in hexadecimal.
+fn number(digits: &str) -> Option<u64> {
+    u64::from_str_radix(digits, 16).ok()
+}
+
+/// Finds the thread behind `TID` or `pPID.TID`.
+fn thread_named(session: &Session, name: &str) -> Option<ThreadId> {
+    session.thread_with(number(name.rsplit('.').next()?)?)
+}
+
+fn negotiate(session: &mut Session, offers: &str) -> String {
+    let offered = |feature| offers.split(';').any(|offer| offer == feature);
+    session.client = Client {
+        is_gdb: offered("qRelocInsn+"),
+        is_multiprocess: offered("multiprocess+"),
+        follows_exec: offered("exec-events+"),
+    };
+    format!("PacketSize={MAX_PACKET:x};{FEATURES}")
+}
+
+/// Without this, lldb looks for no libraries.
+fn process_info(session: &Session) -> String {
+    let (pid, triple) = (session.debugger.pid(), hex::encode("x86_64-pc-linux-gnu"));
+    format!("pid:{pid:x};triple:{triple};ostype:linux;endian:little;ptrsize:8;")
+}
+
+/// Gives the piece of a document that `OFFSET,LENGTH` asks for.
+fn transfer(document: Option<Vec<u8>>, range: &str) -> Option<Vec<u8>> {
+    let (document, (offset, length)) = (document?, range.split_once(',')?);
+    let rest = document.get(number(offset)? as usize..).unwrap_or_default();
+    // Escaping may double the data, and the reply must still fit a packet.
+    let piece = &rest[..rest.len().min(number(length)? as usize).min(MAX_PACKET / 2 - 16)];
+    let mut reply = vec![if piece.len() < rest.len() { b'm' } else { b'l' }];
+    append_binary(&mut reply, piece);
+    Some(reply)
+}
+
+/// `cTHREAD` chooses the only thread to run, and `gTHREAD` the one to inspect.
+fn choose_thread(session: &mut Session, request: &str) -> Option<String> {
+    let (purpose, name) = request.split_at_checked(1)?;
+    match (purpose, thread_named(session, name)) {
+        ("c", thread) => session.plan.sole_thread = thread,
+        ("g", Some(thread)) => session.select(thread),
+        _ => {}
+    }
+    Some(OK.into())
+}
+
+/// The request is `TYPE,ADDRESS,KIND;CONDITIONS`. gdb tests the conditions again at a stop, so any
+/// that cannot be compiled are simply left to it.
+fn add_conditional_breakpoint(session: &mut Session, request: &str) -> Option<String> {
+    let (place, list) = request.split_once(';')?;
+    let (kind, address) = match place.split(',').collect::<Vec<_>>()[..] {
+        ["0", address, _] => (Kind::Software, Addr(number(address)?)),
+        ["1", address, _] => (Kind::Hardware, Addr(number(address)?)),
+        _ => return None,
+    };
+    let conditions = conditions::parse(address, list).unwrap_or_default();
+    session.breakpoints.insert(&mut session.debugger, address, kind, conditions);
+    Some(OK.into())
+}
+
+/// gdb offers to look up symbols whenever it has read new ones. It answers each request for one
+/// with `VALUE:NAME`, where the value is empty if it does not know the symbol.
+fn look_up_symbols(session: &mut Session, answer: &str) -> String {
+    let (value, name) = answer.split_once(':').unwrap_or_default();
+    let name = hex::decode(name).unwrap_or_default();
+    match session.symbols.learn(&name, number(value).map(Addr)) {
+        Some(next) => format!("qSymbol:{}", hex::encode(next)),
+        None => OK.into(),
+    }
+}
+
+/// The request is `THREAD,OFFSET,LINK-MAP`.
+fn thread_local_address(session: &mut Session, request: &str) -> Option<String> {
+    let fields: Vec<_> = request.split(',').collect();
+    let [thread, offset, link_map] = fields[..] else { return None };
+    let thread = thread_named(session, thread)?;
+    let block = session.thread_local_block(thread, Addr(number(link_map)?))?;
+    Some(format!("{:016x}", (block + number(offset)?).0))
+}
+
+/// The request is `NAME:TID[:ARGUMENT]…`, with the arguments and the reply in hexadecimal. Older
+/// tools put the name in hexadecimal too, and give no thread.
+fn rr_command(session: &mut Session, request: &str) -> Option<String> {
+    let mut fields = request.split(':');
+    let name = fields.next()?;
+    let (mut line, threads) = hex::decode(name).map_or((name.into(), 1), |name| (name, 0));
+    for argument in fields.skip(threads) {
+        line.push(b' ');
+        line.extend(hex::decode(argument).ok()?);
+    }
+    Some(hex::encode(session.command(&String::from_utf8_lossy(&line))))
+}

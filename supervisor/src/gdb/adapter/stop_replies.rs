@@ -1,0 +1,81 @@
+//! Words a stop for the client. `gdbstub` can express neither an `exec`, nor the start of the trace
+//! as signal 0, which tools written for rr expect.
+
+use gdbstub::common::Signal;
+use gdbstub::stub::MultiThreadStopReason as Reason;
+use gdbstub::target::ext::breakpoints::WatchKind;
+use trace_format::ThreadId;
+
+use crate::debugger::{Access, StopReason};
+use crate::gdb::plan::Report;
+use crate::gdb::registers::{RBP, RIP, RSP, RegisterNumber};
+use crate::gdb::session::Session;
+use crate::gdb::signals;
+
+pub enum Wording {
+    ByStub(Reason<u64>),
+    /// The body of the reply.
+    Own(String),
+}
+
+pub fn word(session: &mut Session, report: Report) -> Wording {
+    let (thread, tid) = (report.thread(), session.protocol_id(report.thread()));
+    let signal = |signal| Reason::SignalWithThread { tid, signal };
+    let reason = match report {
+        Report::Stop(stop) => stop.reason,
+        Report::Halt(_) => return Wording::ByStub(signal(Signal::SIGZERO)),
+        Report::IgnoredSignal(_) => return Wording::ByStub(signal(Signal::SIGPRIO)),
+    };
+    Wording::ByStub(match reason {
+        StopReason::Breakpoint if session.is_at_software_breakpoint(thread) => Reason::SwBreak(tid),
+        StopReason::Breakpoint => Reason::HwBreak(tid),
+        StopReason::Watchpoint(watchpoint) => {
+            let kind = match watchpoint.access {
+                Access::Write => WatchKind::Write,
+                Access::Read => WatchKind::Read,
+                Access::ReadOrWrite => WatchKind::ReadWrite,
+            };
+            Reason::Watch { tid, kind, addr: watchpoint.range.start.0 }
+        }
+        StopReason::Exec => {
+            let fields = format!("exec:{};", hex::encode(session.executable_name()));
+            return Wording::Own(reply(session, thread, Signal::SIGTRAP, &fields));
+        }
+        StopReason::Start => {
+            return Wording::Own(reply(session, thread, Signal::SIGZERO, "replaylog:begin;"));
+        }
+        _ => signal(signal_of(reason)),
+    })
+}
+
+/// The reply to a client that asks where the replay stands.
+pub fn latest(session: &mut Session) -> String {
+    match session.is_alive {
+        true => reply(session, session.stop.thread, signal_of(session.stop.reason), ""),
+        false => "W00".into(),
+    }
+}
+
+/// The registers that a stop reply carries. With these, gdb can often tell where a step ended
+/// without asking for the rest.
+pub fn expedited(session: &mut Session, thread: ThreadId) -> Vec<(RegisterNumber, [u8; 8])> {
+    let registers = session.debugger.registers(thread).into_iter();
+    let values = registers.flat_map(|it| [(RBP, it.rbp), (RSP, it.rsp), (RIP, it.rip)]);
+    values.map(|(number, value)| (RegisterNumber(number), value.to_le_bytes())).collect()
+}
+
+fn signal_of(reason: StopReason) -> Signal {
+    match reason {
+        StopReason::Signal(info) => signals::to_gdb(info.signal()),
+        StopReason::Interrupted => Signal::SIGINT,
+        StopReason::End { .. } => Signal::SIGKILL,
+        _ => Signal::SIGTRAP,
+    }
+}
+
+fn reply(session: &mut Session, thread: ThreadId, Signal(signal): Signal, fields: &str) -> String {
+    let name = session.protocol_name(thread);
+    let registers = expedited(session, thread).into_iter();
+    let registers = registers.map(|(it, value)| format!("{:02x}:{};", it.0, hex::encode(value)));
+    format!("T{signal:02x}thread:{name};{fields}{}", registers.collect::<String>())
+}

@@ -1,0 +1,61 @@
+//! The user's checkpoints. Tools written for rr parse the replies.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use trace_format::ThreadId;
+
+use crate::debugger::{Bookmark, Debugger};
+
+struct Checkpoint {
+    bookmark: Bookmark,
+    thread: ThreadId,
+    event: u64,
+    note: String,
+}
+
+#[derive(Default)]
+pub struct Checkpoints {
+    by_number: BTreeMap<u64, Checkpoint>,
+    made: u64,
+}
+
+impl Checkpoints {
+    pub fn add(&mut self, debugger: &mut Debugger, thread: ThreadId, note: &str) -> Result<String> {
+        let note = match note {
+            "" => debugger.registers(thread)?.ip().to_string(),
+            _ => note.into(),
+        };
+        let (bookmark, event) = (debugger.bookmark()?, debugger.event_number());
+        self.made += 1;
+        let reply = format!("Checkpoint {} at {note}", self.made);
+        self.by_number.insert(self.made, Checkpoint { bookmark, thread, event, note });
+        Ok(reply)
+    }
+
+    pub fn delete(&mut self, number: &str) -> String {
+        match number.parse().ok().and_then(|number| self.by_number.remove(&number)) {
+            Some(_) => format!("Deleted checkpoint {number}."),
+            None => format!("No checkpoint number {number}."),
+        }
+    }
+
+    pub fn list(&self) -> String {
+        if self.by_number.is_empty() {
+            return "No checkpoints.".into();
+        }
+        let rows =
+            self.by_number.iter().map(|(id, it)| format!("\n{id}\t{}\t{}", it.event, it.note));
+        format!("ID\tWhen\tWhere{}", rows.collect::<String>())
+    }
+
+    /// Returns the thread that was selected when the checkpoint was made.
+    pub fn go_to(&self, debugger: &mut Debugger, number: &str) -> Result<ThreadId> {
+        let checkpoint = number.parse().ok().and_then(|number| self.by_number.get(&number));
+        let checkpoint = checkpoint.with_context(|| {
+            format!("there is no checkpoint {number}; `info checkpoints` lists them")
+        })?;
+        debugger.go_to_bookmark(&checkpoint.bookmark)?;
+        Ok(checkpoint.thread)
+    }
+}

@@ -1,0 +1,84 @@
+//! What a client has asked the replay to do, and what it is yet to be told.
+
+use std::collections::VecDeque;
+
+use trace_format::ThreadId;
+
+use crate::debugger::{Direction, Mapping, Motion, Stop};
+
+/// A request to run.
+#[derive(Clone)]
+pub struct Request {
+    pub direction: Direction,
+    pub step: Option<ThreadId>,
+    /// With `is_locked`, these are the only threads that the client expects to run.
+    pub threads: Vec<ThreadId>,
+    pub is_locked: bool,
+}
+
+impl Request {
+    pub fn new(direction: Direction) -> Self {
+        Self { direction, step: None, threads: Vec::new(), is_locked: false }
+    }
+
+    pub fn backward(sole_thread: Option<ThreadId>) -> Self {
+        let threads = Vec::from_iter(sole_thread);
+        Self { is_locked: !threads.is_empty(), threads, ..Self::new(Direction::Backward) }
+    }
+
+    pub fn motion(&self) -> Motion {
+        self.step.map_or(Motion::Continue, Motion::Step)
+    }
+
+    /// Whether the client believes that this thread stands still.
+    pub fn holds(&self, thread: ThreadId) -> bool {
+        self.is_locked && !self.threads.is_empty() && !self.threads.contains(&thread)
+    }
+}
+
+/// What a client is told when a request to run is over.
+#[derive(Clone, Copy)]
+pub enum Report {
+    Stop(Stop),
+    /// The thread stands still for no reason of its own.
+    Halt(ThreadId),
+    /// The thread is still at the breakpoint that it is to step over, so a finished step would count
+    /// as another hit. gdb is told instead of a signal that it ignores.
+    IgnoredSignal(ThreadId),
+}
+
+impl Report {
+    pub fn thread(self) -> ThreadId {
+        match self {
+            Self::Stop(Stop { thread, .. }) | Self::Halt(thread) | Self::IgnoredSignal(thread) => {
+                thread
+            }
+        }
+    }
+}
+
+/// A `run` that has not arrived yet.
+pub struct Jump {
+    /// The argument of `run`.
+    pub place: String,
+    /// The code that gdb was shown, unless it was of another program than gdb has loaded.
+    pub shown: Option<Vec<Mapping>>,
+}
+
+pub struct Plan {
+    pub request: Request,
+    /// The thread that the client last chose as the only one to run, if any.
+    pub sole_thread: Option<ThreadId>,
+    /// Reports that the next requests get in place of any motion. One with a direction is dropped
+    /// if the request goes the other way.
+    pub queued: VecDeque<(Option<Direction>, Report)>,
+    /// The next request finishes this first.
+    pub jump: Option<Jump>,
+}
+
+impl Default for Plan {
+    fn default() -> Self {
+        let request = Request::new(Direction::Forward);
+        Self { request, sole_thread: None, queued: VecDeque::new(), jump: None }
+    }
+}

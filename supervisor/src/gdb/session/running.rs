@@ -1,0 +1,136 @@
+//! Runs the replay as the client asks, and picks the stops that it is told of.
+//!
+//! A client believes that it chooses which threads run. In a replay they all run as recorded, and
+//! gdb aborts on a stop in a thread that it believes to be held. So those stops are left out, or,
+//! where gdb only holds the others to step over a breakpoint, put off until it lets them run.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+use anyhow::Result;
+use trace_format::{Addr, ThreadId};
+
+use super::Session;
+use crate::debugger::{Direction, Stop, StopReason};
+use crate::gdb::plan::{Report, Request};
+use crate::gdb::signals;
+use crate::tracee::Signal;
+
+impl Session {
+    /// Carries out the latest request. An error becomes a message and a stop.
+    pub fn run(&mut self, interrupted: &mut dyn FnMut() -> bool) -> Report {
+        self.finish_jump(interrupted);
+        let mut report = self.next_report(interrupted).unwrap_or_else(|error| {
+            self.console.push(format!("backspin: {error:#}"));
+            self.failure.get_or_insert(error);
+            Report::Halt(self.expected_thread().unwrap_or_else(|| self.debugger.threads()[0].id))
+        });
+        if let Report::Stop(Stop { thread, reason }) = report {
+            if reason == StopReason::Exec {
+                // A client forgets its breakpoints at an `exec`, without removing them.
+                self.breakpoints.clear(&mut self.debugger);
+                report = if self.client.follows_exec { report } else { Report::Halt(thread) };
+            }
+            let remark = self.remark(reason).filter(|_| self.client.is_gdb);
+            self.console.extend(remark);
+        }
+        self.stop = match report {
+            _ if self.debugger.is_in_copy() => self.stop,
+            Report::Stop(stop) => stop,
+            _ => Stop { thread: report.thread(), reason: StopReason::Step },
+        };
+        self.select(report.thread());
+        report
+    }
+
+    fn next_report(&mut self, interrupted: &mut dyn FnMut() -> bool) -> Result<Report> {
+        if let Some(outcome) = self.run_call(interrupted) {
+            return outcome;
+        }
+        self.abandon_calls()?;
+        let request = self.plan.request.clone();
+        match self.plan.queued.pop_front() {
+            Some((direction, report))
+                if direction.is_none_or(|it| it == request.direction)
+                    && !request.holds(report.thread()) =>
+            {
+                return Ok(report);
+            }
+            _ => self.plan.queued.clear(),
+        }
+        let step_over = self.step_over(&request);
+        let mut stop = loop {
+            let stop = self.debugger.resume(request.direction, request.motion(), interrupted)?;
+            match stop.reason {
+                StopReason::Signal(info) if self.is_passed(info.signal(), stop.thread) => {}
+                StopReason::Breakpoint | StopReason::Watchpoint(_) | StopReason::Signal(_)
+                    if request.holds(stop.thread) =>
+                {
+                    if let Some(report) = step_over.and_then(|it| self.cut_short(it)) {
+                        self.plan.queued.push_back((Some(request.direction), Report::Stop(stop)));
+                        return Ok(report);
+                    }
+                }
+                _ => break stop,
+            }
+            if interrupted() {
+                break Stop { reason: StopReason::Interrupted, ..stop };
+            }
+        };
+        if request.holds(stop.thread) {
+            stop.thread = self.expected_thread().unwrap_or(stop.thread);
+        }
+        Ok(Report::Stop(stop))
+    }
+
+    /// If the request is gdb's step over a breakpoint, this gives the thread and the address.
+    fn step_over(&mut self, request: &Request) -> Option<(ThreadId, Addr)> {
+        let thread = request.step.filter(|_| self.client.is_gdb)?;
+        let position = self.debugger.registers(thread).ok()?.ip();
+        self.breakpoints.was_removed(position).then_some((thread, position))
+    }
+
+    /// A report that makes gdb end its step over a breakpoint, and so let every thread run.
+    fn cut_short(&mut self, (thread, breakpoint): (ThreadId, Addr)) -> Option<Report> {
+        Some(match self.debugger.registers(thread).ok()?.ip() == breakpoint {
+            true => Report::IgnoredSignal(thread),
+            false => Report::Stop(Stop { thread, reason: StopReason::Step }),
+        })
+    }
+
+    /// A live thread that the latest request lets stop.
+    fn expected_thread(&self) -> Option<ThreadId> {
+        let mut threads = self.plan.request.threads.iter().copied().chain([self.selected]);
+        threads.find(|thread| self.tid_of(*thread).is_some())
+    }
+
+    /// gdb must hear of a signal that interrupts a forward step, so as to step over its handler.
+    fn is_passed(&self, signal: Signal, thread: ThreadId) -> bool {
+        let Request { direction, step, .. } = self.plan.request;
+        self.passed_signals.contains(&signals::to_gdb(signal))
+            && (direction, step) != (Direction::Forward, Some(thread))
+    }
+
+    /// What the user should know about a stop, beyond what gdb will say.
+    fn remark(&mut self, reason: StopReason) -> Option<String> {
+        match reason {
+            StopReason::End { status } => Some(describe_end(status.map(ExitStatus::from_raw))),
+            StopReason::Exec if !self.files.loader_is_unchanged(&mut self.debugger) => Some(
+                "This program's loader is not this machine's. Unless `show sysroot` says \
+                 \"target:\", give `set sysroot target:` and `run`."
+                    .into(),
+            ),
+            _ => None,
+        }
+    }
+}
+
+fn describe_end(status: Option<ExitStatus>) -> String {
+    match (status.and_then(|it| it.code()), status.and_then(|it| it.signal())) {
+        (Some(code), _) => format!("End of the recording: the program exited with {code}."),
+        (_, Some(signal)) => {
+            format!("End of the recording: {} killed the program.", Signal(signal as u8))
+        }
+        _ => "End of the recording, which stopped before the program did.".into(),
+    }
+}

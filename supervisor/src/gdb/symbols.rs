@@ -1,0 +1,30 @@
+//! The addresses of a few of the program's symbols, which gdb looks up for the server.
+
+use trace_format::Addr;
+
+#[derive(Clone, Copy)]
+pub enum Symbol {
+    /// glibc's description, for debuggers, of where a link map holds its library's TLS module id.
+    TlsModuleField,
+}
+
+/// In the order of [`Symbol`].
+const NAMES: [&str; 1] = ["_thread_db_link_map_l_tls_modid"];
+
+#[derive(Default)]
+pub struct Symbols([Option<Addr>; NAMES.len()]);
+
+impl Symbols {
+    pub fn address(&self, symbol: Symbol) -> Option<Addr> {
+        self.0[symbol as usize]
+    }
+
+    /// Notes gdb's answer, and returns the next name to ask for. Any other name starts a new round.
+    pub fn learn(&mut self, name: &[u8], address: Option<Addr>) -> Option<&'static str> {
+        let Some(index) = NAMES.iter().position(|known| known.as_bytes() == name) else {
+            return Some(NAMES[0]);
+        };
+        self.0[index] = address;
+        NAMES.get(index + 1).copied()
+    }
+}
