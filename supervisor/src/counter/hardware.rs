@@ -10,7 +10,7 @@ use super::{ALARM, Counter, Unusable};
 use crate::cpu::cpuid;
 use crate::sys::affinity::Pinned;
 use crate::sys::perf::{Count, Event, Overflow};
-use crate::tracee::Task;
+use crate::tracee::Stopped;
 
 /// rr allows about a hundred branches on Intel's CPUs and 10,000 on AMD's. The executor covers ten
 /// times that in well under a millisecond.
@@ -37,9 +37,9 @@ impl Counter for Pmu {
         MAX_SKID
     }
 
-    fn start(&self, task: Task, alarm: Option<u64>) -> io::Result<Count> {
+    fn start(&self, stopped: &Stopped, alarm: Option<u64>) -> io::Result<Count> {
         let overflow = alarm.map(|period| Overflow { period, signal: ALARM.0 });
-        Count::open(Event::Raw(self.event), task.0, overflow)
+        Count::open(Event::Raw(self.event), stopped.task().0, overflow)
     }
 }
 

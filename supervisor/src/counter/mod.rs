@@ -16,7 +16,7 @@ use std::rc::Rc;
 
 pub use self::stretch::Stretch;
 use crate::sys::perf::Count;
-use crate::tracee::{Signal, Task};
+use crate::tracee::{Signal, Stopped};
 
 /// Replayed tasks leave this one unblocked, and never receive it.
 pub const ALARM: Signal = Signal::SIGXCPU;
@@ -26,11 +26,11 @@ pub trait Counter {
     /// How many branches late an alarm may come.
     fn max_skid(&self) -> u64;
 
-    /// Starts on a stopped task. It gets [`ALARM`] once it has passed `alarm` branches.
-    fn start(&self, task: Task, alarm: Option<u64>) -> io::Result<Count>;
+    /// The task gets [`ALARM`] once it has passed `alarm` branches.
+    fn start(&self, stopped: &Stopped, alarm: Option<u64>) -> io::Result<Count>;
 
-    /// For a stopped task. Only the difference between two readings means anything, and it may wrap.
-    fn read(&self, _task: Task, count: &Count) -> io::Result<u64> {
+    /// Only the difference between two readings means anything, and it may wrap.
+    fn read(&self, _stopped: &Stopped, count: &Count) -> io::Result<u64> {
         count.read()
     }
 }

@@ -9,7 +9,7 @@ use trace_format::{Addr, PAGE_SIZE, Registers, Span};
 use super::{ALARM, Counter, Unusable};
 use crate::sys::perf::Event;
 use crate::sys::{blank, process};
-use crate::tracee::{Child, Resume, Signal, Stop, Task};
+use crate::tracee::{Child, Resume, Signal, Stop, Stopped, Task};
 
 /// The loop stores here before each conditional branch, for the software counter's sake.
 pub const TALLY: Addr = RESERVED.end();
@@ -33,19 +33,18 @@ fn code() -> Vec<u8> {
 }
 
 pub fn run(counter: &dyn Counter) -> Result<(), Unusable> {
-    let (child, skid) = (child_with_loop()?, counter.max_skid());
-    let (task, laps, alarm) = (child.0, skid, skid / 2);
+    let ((_child, mut task), skid) = (child_with_loop()?, counter.max_skid());
+    let (laps, alarm) = (skid, skid / 2);
     task.set_registers(
         &Registers { rip: IMAGE.start.0, rbx: laps, ..task.registers()? }.normalized(),
     )?;
-    let count = counter.start(task, Some(alarm))?;
+    let count = counter.start(&task, Some(alarm))?;
     // The recorder needs this to work too.
-    let _notes = count.note_at(Event::Execution(IMAGE.start - 1), task.0)?;
-    let (start, mut rang_at) = (counter.read(task, &count)?, None);
+    let _notes = count.note_at(Event::Execution(IMAGE.start - 1), task.task().0)?;
+    let (start, mut rang_at) = (counter.read(&task, &count)?, None);
     let counted = loop {
-        task.resume(Resume::Continue)?;
-        let stop = task.wait()?;
-        let counted = counter.read(task, &count)?.wrapping_sub(start);
+        let stop = task.run(Resume::Continue)?;
+        let counted = counter.read(&task, &count)?.wrapping_sub(start);
         match stop {
             Stop::Signal(ALARM) => rang_at = rang_at.or(Some(counted)),
             Stop::Signal(_) if task.signal_info()?.is_fault() => break counted,
@@ -66,8 +65,8 @@ pub fn run(counter: &dyn Counter) -> Result<(), Unusable> {
     })
 }
 
-/// Stopped, with the loop in its memory.
-fn child_with_loop() -> io::Result<Child> {
+/// Starts a child that has the loop in its memory, and stops it.
+fn child_with_loop() -> io::Result<(Child, Stopped)> {
     let (code, (ready, announce), parent) = (code(), rustix::pipe::pipe()?, own::getpid());
     let child = Child(Task(process::fork(|| {
         let prepare = || {
@@ -87,6 +86,5 @@ fn child_with_loop() -> io::Result<Child> {
     rustix::io::read(&ready, &mut [0])?;
     let task = Task::seize(child.0.0, 0)?;
     task.interrupt()?;
-    task.wait()?;
-    Ok(child)
+    Ok((child, task.wait()?.stopped()?.0))
 }

@@ -10,7 +10,7 @@ use iced_x86::{Decoder, DecoderOptions, FlowControl};
 use super::self_test::TALLY;
 use super::{ALARM, Counter};
 use crate::sys::perf::{Count, Event, Overflow};
-use crate::tracee::Task;
+use crate::tracee::Stopped;
 
 const MAX_RANDOM_SKID: u64 = 250;
 
@@ -39,18 +39,18 @@ impl Counter for Software {
         MAX_RANDOM_SKID + 50
     }
 
-    fn start(&self, task: Task, alarm: Option<u64>) -> io::Result<Count> {
+    fn start(&self, stopped: &Stopped, alarm: Option<u64>) -> io::Result<Count> {
         let overflow = alarm.map(|alarm| {
             let skid = if *self == Self::Late { alarm } else { fastrand::u64(..=MAX_RANDOM_SKID) };
             Overflow { period: alarm.saturating_add(1 + skid), signal: ALARM.0 }
         });
-        Count::open(Event::Store(TALLY), task.0, overflow)
+        Count::open(Event::Store(TALLY), stopped.task().0, overflow)
     }
 
-    fn read(&self, task: Task, count: &Count) -> io::Result<u64> {
+    fn read(&self, stopped: &Stopped, count: &Count) -> io::Result<u64> {
         let (stores, mut code) = (count.read()?, [0; 15]);
         // A thread may be anywhere, even where it is about to fault.
-        let _ = task.read_some(task.registers()?.ip(), &mut code);
+        let _ = stopped.read_some(stopped.registers()?.ip(), &mut code);
         let next = Decoder::new(64, &code, DecoderOptions::NONE).decode();
         let is_one_ahead = next.flow_control() == FlowControl::ConditionalBranch;
         let error = if *self == Self::Inexact { stores / 500 } else { 0 };

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::Counter;
 use crate::sys::perf::{Count, Event, Notes};
-use crate::tracee::{Task, image};
+use crate::tracee::{Stopped, image};
 
 /// `rrpage` logs stop events unseen, and its branches are not replay's. So a breakpoint event on
 /// its way out, past its last branch, has the kernel note the count there.
@@ -19,22 +19,22 @@ pub struct Stretch {
 
 impl Stretch {
     /// To be followed by [`Self::begin`].
-    pub fn new(counter: Rc<dyn Counter>, task: Task) -> io::Result<Self> {
-        let count = counter.start(task, None)?;
-        let exits = count.note_at(Event::Execution(image::RECORD_LEAVING), task.0)?;
+    pub fn new(counter: Rc<dyn Counter>, stopped: &Stopped) -> io::Result<Self> {
+        let count = counter.start(stopped, None)?;
+        let exits = count.note_at(Event::Execution(image::RECORD_LEAVING), stopped.task().0)?;
         Ok(Self { counter, count, exits, at_rest: (0, 0) })
     }
 
     /// For a thread at rest.
-    pub fn begin(&mut self, task: Task) -> io::Result<()> {
-        self.at_rest = (self.counter.read(task, &self.count)?, self.exits.last()?.0);
+    pub fn begin(&mut self, stopped: &Stopped) -> io::Result<()> {
+        self.at_rest = (self.counter.read(stopped, &self.count)?, self.exits.last()?.0);
         Ok(())
     }
 
     /// For a thread that is stopped in the program's code.
-    pub fn branches(&self, task: Task) -> io::Result<u64> {
+    pub fn branches(&self, stopped: &Stopped) -> io::Result<u64> {
         let (exits, at_exit) = self.exits.last()?;
         let start = if exits == self.at_rest.1 { self.at_rest.0 } else { at_exit };
-        Ok(self.counter.read(task, &self.count)?.wrapping_sub(start))
+        Ok(self.counter.read(stopped, &self.count)?.wrapping_sub(start))
     }
 }

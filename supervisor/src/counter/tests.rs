@@ -39,23 +39,23 @@ fn count_stores(guest: &Guest, overflow: Option<Overflow>) -> Option<Count> {
         eprintln!("skipped: no breakpoint events here: {error}");
         return None;
     }
-    Some(Count::open(Event::Store(guest.symbol("data")), guest.task.0, overflow).unwrap())
+    Some(Count::open(Event::Store(guest.symbol("data")), guest.task.task().0, overflow).unwrap())
 }
 
-fn run(guest: &Guest) -> Stop {
-    guest.task.resume(Resume::Continue).unwrap();
-    guest.task.wait().unwrap()
+fn run(guest: &mut Guest) -> Stop {
+    guest.task.run(Resume::Continue).unwrap()
 }
 
 #[test]
 fn a_count_is_read_and_noted() {
-    let guest = Guest::assemble(LAPS);
+    let mut guest = Guest::assemble(LAPS);
     let Some(count) = count_stores(&guest, None) else { return };
-    let notes = count.note_at(Event::Execution(guest.symbol("middle")), guest.task.0).unwrap();
+    let notes =
+        count.note_at(Event::Execution(guest.symbol("middle")), guest.task.task().0).unwrap();
     assert_eq!((count.read().unwrap(), notes.last().unwrap()), (0, (0, 0)));
     // That many notes go round the ring several times.
     for laps in [500, 1000] {
-        assert_eq!(run(&guest), Stop::Signal(Signal::SIGTRAP));
+        assert_eq!(run(&mut guest), Stop::Signal(Signal::SIGTRAP));
         assert_eq!(count.read().unwrap(), 2 * laps);
         assert_eq!(notes.last().unwrap(), (laps, 2 * laps - 1));
     }
@@ -63,12 +63,12 @@ fn a_count_is_read_and_noted() {
 
 #[test]
 fn an_overflow_signals_the_counted_thread() {
-    let guest = Guest::assemble(LAPS);
+    let mut guest = Guest::assemble(LAPS);
     let overflow = Overflow { period: 600, signal: ALARM.0 };
     let Some(count) = count_stores(&guest, Some(overflow)) else { return };
-    assert_eq!(run(&guest), Stop::Signal(ALARM));
+    assert_eq!(run(&mut guest), Stop::Signal(ALARM));
     let stores = count.read().unwrap();
     assert!(stores >= 600 && (stores / 2).abs_diff(guest.registers().rbx) <= 1, "{stores}");
     drop(count);
-    assert_eq!([run(&guest), run(&guest)], [Stop::Signal(Signal::SIGTRAP); 2]);
+    assert_eq!([run(&mut guest), run(&mut guest)], [Stop::Signal(Signal::SIGTRAP); 2]);
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use crate::sys::process;
-use crate::tracee::{Signal, Stop, Task};
+use crate::tracee::{Signal, Task, Waited};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 const TICK: Duration = Duration::from_millis(5);
@@ -50,12 +50,12 @@ impl<'a> Alarm<'a> {
     }
 
     /// Waits for a running task, and interrupts it when the alarm rings.
-    pub fn wait(&self, task: Task) -> io::Result<Stop> {
+    pub fn wait(&self, task: Task) -> io::Result<Waited> {
         let began = Instant::now();
         loop {
             process::take_signal(Signal::SIGCHLD.bit(), TICK);
-            if let Some(stop) = task.poll()? {
-                return Ok(stop);
+            if let Some(waited) = task.poll()? {
+                return Ok(waited);
             }
             if began.elapsed() >= TICK && self.is_ringing() {
                 task.interrupt()?;

@@ -30,11 +30,12 @@ use self::scratch::Original;
 use self::start::Origin;
 use self::timeline::{Moment, Timeline};
 use self::traps::Traps;
-use crate::executor::Condition;
-pub use crate::executor::{Access, Watchpoint};
-use crate::replay::{Divergence, Replayer, Snapshot, Space, Thread};
+pub use crate::executor::{Access, Binary, Condition, Gpr, Operation, Sign, Unary, Watchpoint};
+pub use crate::replay::Divergence;
+use crate::replay::{Replayer, Snapshot, Space, Thread};
 use crate::trace::Trace;
-use crate::tracee::{ExtendedState, SignalInfo, maps};
+use crate::tracee::maps;
+pub use crate::tracee::{ExtendedState, Signal, SignalInfo};
 
 /// After a shorter one, measuring the checkpoints' memory would cost more than the step did.
 const SHORT_STEP: Duration = Duration::from_millis(20);

@@ -16,7 +16,7 @@ use crate::executor::{Breakpoints, OnHit, Outcome, Reason, Request};
 use crate::points::Search;
 use crate::replay::{Observer, Patches, Played, Replayer};
 use crate::trace::Entry;
-use crate::tracee::{self, Signal, Task};
+use crate::tracee::{self, Signal, Stopped, Task, Waited};
 
 /// One request of the debugger, while it is carried out.
 pub struct Run<'a> {
@@ -131,13 +131,14 @@ impl Run<'_> {
         }
         let needs_executor = traps.need_executor() || self.replayer.needs_executor(event)?;
         let (_, space) = self.replayer.current()?;
-        let task = space.host()?.task();
+        space.host()?;
         let planted = if needs_executor { None } else { Planted::new(&traps.breakpoints, space) };
         let Some(planted) = planted else { return self.advance_counted(traps, Leg::default()) };
 
+        let armed = Armed::new(traps, &space.view().stopped())?;
         let space = self.replayer.thread()?.space;
-        let armed = Armed::new(traps, task)?;
         let claimed = self.play(traps, horizon, Some(&armed), &planted);
+        armed.disarm(&self.replayer.state.spaces[&space].view().stopped());
         planted.remove(&self.replayer.state.spaces[&space])?;
         let Some(claim) = claimed? else { return Ok(None) };
         self.timeline.ran_uncounted();
@@ -145,7 +146,6 @@ impl Run<'_> {
             Claim::Watchpoint(status) => armed.culprit(status).map(StopReason::Watchpoint),
             Claim::Breakpoint | Claim::Alarm => None,
         };
-        drop(armed);
         if let Claim::Breakpoint = claim {
             // Where a condition is tested once it is often tested again, so the executor keeps the
             // thread until its next event, or the next checkpoint.
@@ -179,7 +179,7 @@ impl Run<'_> {
     }
 
     fn count_now(&mut self, traps: &Traps, leg: Leg) -> Result<Counted> {
-        let armed = Armed::new(traps, self.replayer.current()?.1.host()?.task())?;
+        let armed = Armed::new(traps, &self.replayer.current()?.1.host()?.stopped())?;
         let Leg { budget, on_hit, skip_start, goal } = leg;
         let (addresses, conditions) = (&traps.breakpoints, &traps.conditions);
         let request = Request {
@@ -190,7 +190,9 @@ impl Run<'_> {
             ..Request::default()
         };
         let began = Instant::now();
-        let outcome = self.replayer.run_counted(request, goal)?;
+        let outcome = self.replayer.run_counted(request, goal);
+        armed.disarm(&self.replayer.current()?.1.view().stopped());
+        let outcome = outcome?;
         self.timeline.spent(began.elapsed());
         self.timeline.ran_counted(outcome.executed);
         let hit = match outcome.reason {
@@ -266,11 +268,16 @@ impl Observer for Lookout<'_, '_> {
         index < self.horizon && !self.traps.are_touched_by(event)
     }
 
-    fn wait(&mut self, task: Task) -> io::Result<tracee::Stop> {
+    fn wait(&mut self, task: Task) -> io::Result<Waited> {
         self.alarm.wait(task)
     }
 
-    fn claims(&mut self, task: Task, stop: tracee::Stop, at: &mut Registers) -> io::Result<bool> {
+    fn claims(
+        &mut self,
+        task: &Stopped,
+        stop: tracee::Stop,
+        at: &mut Registers,
+    ) -> io::Result<bool> {
         self.claim = match stop {
             tracee::Stop::Interrupted if self.alarm.is_ringing() => {
                 self.patches.stands_for_program(at.ip()).then_some(Claim::Alarm)
@@ -281,7 +288,7 @@ impl Observer for Lookout<'_, '_> {
                         at.rip -= 1;
                         Some(Claim::Breakpoint)
                     }
-                    (TRAP_HWBKPT, Some(armed)) => Some(Claim::Watchpoint(armed.status()?)),
+                    (TRAP_HWBKPT, Some(_)) => Some(Claim::Watchpoint(Armed::status(task)?)),
                     _ => None,
                 }
             }

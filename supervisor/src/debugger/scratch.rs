@@ -140,7 +140,7 @@ fn pass_syscall(registers: &mut Registers, space: &mut Space) -> Result<bool> {
 
 /// A call can print and allocate. Nothing else reaches the world outside.
 fn answer(registers: &Registers, space: &mut Space) -> Result<i64> {
-    let task = space.host()?.task();
+    let (task, _) = space.host()?.parts();
     let fresh_memory = u64::from(MAP_PRIVATE | MAP_ANONYMOUS);
     Ok(match (Sysno::new(registers.rax as u32 as usize), registers.syscall_args()) {
         (Some(Sysno::write), [descriptor @ (1 | 2), start, length, ..]) => {

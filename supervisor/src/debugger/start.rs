@@ -8,7 +8,7 @@ use trace_format::{Event, ProcessId, Registers};
 use super::alarm::{Alarm, Interrupted};
 use crate::replay::{Observer, Replayer};
 use crate::trace::Damaged;
-use crate::tracee::{Stop, Task};
+use crate::tracee::{Stop, Stopped, Task, Waited};
 
 /// The `Exec` or `Spawn` from which a process is debugged: its first from `index` on.
 #[derive(Clone, Copy)]
@@ -29,11 +29,11 @@ impl Observer for Before<'_, '_> {
         index < self.0
     }
 
-    fn wait(&mut self, task: Task) -> io::Result<Stop> {
+    fn wait(&mut self, task: Task) -> io::Result<Waited> {
         self.1.wait(task)
     }
 
-    fn claims(&mut self, _: Task, stop: Stop, _: &mut Registers) -> io::Result<bool> {
+    fn claims(&mut self, _: &Stopped, stop: Stop, _: &mut Registers) -> io::Result<bool> {
         Ok(stop == Stop::Interrupted && self.1.is_interrupted())
     }
 }

@@ -9,7 +9,7 @@ use trace_format::{Addr, Event, Span};
 use super::{Access, Watchpoint};
 use crate::executor::Condition;
 use crate::replay::{self, Space};
-use crate::tracee::Task;
+use crate::tracee::{Stopped, Task};
 
 const INT3: u8 = 0xcc;
 
@@ -140,7 +140,7 @@ impl Planted {
     }
 }
 
-/// Watchpoints while a task runs: in its debug registers until this is dropped, if they can be.
+/// Watchpoints while a task runs: in its debug registers until [`Self::disarm`], if they can be.
 pub struct Armed<'a> {
     traps: &'a Traps,
     task: Task,
@@ -150,19 +150,20 @@ pub struct Armed<'a> {
 }
 
 impl<'a> Armed<'a> {
-    pub fn new(traps: &'a Traps, task: Task) -> io::Result<Self> {
+    pub fn new(traps: &'a Traps, stopped: &Stopped) -> io::Result<Self> {
+        let task = stopped.task();
         let values = if traps.watchpoints.len() > 1 { traps.values(task) } else { Vec::new() };
         let mut control = 0;
         if !traps.need_executor() {
             for (register, (piece, watchpoint)) in traps.registers().enumerate() {
                 let access = if watchpoint.access == Access::Write { 0b01 } else { 0b11 };
                 let length = [0b00, 0b01, 0b11, 0b10][piece.length.ilog2() as usize];
-                task.set_debug_register(register, piece.start.0)?;
+                stopped.set_debug_register(register, piece.start.0)?;
                 control |= 1 << (2 * register) | (access | length << 2) << (16 + 4 * register);
             }
         }
         if control != 0 {
-            task.set_debug_register(DEBUG_CONTROL, control)?;
+            stopped.set_debug_register(DEBUG_CONTROL, control)?;
         }
         Ok(Self { traps, task, is_in_registers: control != 0, values })
     }
@@ -173,8 +174,8 @@ impl<'a> Armed<'a> {
     }
 
     /// Which debug registers have just gone off, a bit for each.
-    pub fn status(&self) -> io::Result<u8> {
-        Ok(self.task.debug_register(DEBUG_STATUS)? as u8 & 0xf)
+    pub fn status(stopped: &Stopped) -> io::Result<u8> {
+        Ok(stopped.debug_register(DEBUG_STATUS)? as u8 & 0xf)
     }
 
     /// The watchpoint behind a [`Self::status`].
@@ -189,12 +190,10 @@ impl<'a> Armed<'a> {
     pub fn most_telling(&self, hit: Watchpoint) -> Watchpoint {
         self.traps.changed_since(&self.values, self.task).unwrap_or(hit)
     }
-}
 
-impl Drop for Armed<'_> {
-    fn drop(&mut self) {
+    pub fn disarm(&self, stopped: &Stopped) {
         if self.is_in_registers {
-            let _ = self.task.set_debug_register(DEBUG_CONTROL, 0);
+            let _ = stopped.set_debug_register(DEBUG_CONTROL, 0);
         }
     }
 }

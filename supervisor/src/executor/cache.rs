@@ -19,7 +19,7 @@ use super::path::{Kind, Path};
 use super::source::{Executable, MAX_INSTRUCTION_LENGTH, Source};
 use super::{Access, Breakpoints, Condition, Probe, Request, Watchpoint, condition, watch, x87};
 use crate::sys::scatter;
-use crate::tracee::{Memory, Task, maps};
+use crate::tracee::{Memory, Stopped, Task, maps};
 
 /// How many blocks one stop translates. A stop costs about as much as a few blocks do.
 const BLOCKS_AT_ONCE: usize = 8;
@@ -66,7 +66,7 @@ struct Entry {
 
 impl Cache {
     /// Makes sure that the cache exists, has room, and has the hooks that `request` asks for.
-    pub fn prepare(&mut self, task: Task, request: &Request) -> io::Result<()> {
+    pub fn prepare(&mut self, task: &mut Stopped, request: &Request) -> io::Result<()> {
         let room = BLOCKS.end() - self.next_place();
         if !self.mapped || room < (BLOCKS_AT_ONCE as u64 + 1) * MAX_BLOCK_BYTES {
             self.start_afresh(task)?;
@@ -75,7 +75,7 @@ impl Cache {
         Ok(())
     }
 
-    fn start_afresh(&mut self, task: Task) -> io::Result<()> {
+    fn start_afresh(&mut self, task: &mut Stopped) -> io::Result<()> {
         *self = Self { branches: self.branches, ..Self::default() };
         let protection = PROT_READ | PROT_WRITE | PROT_EXEC;
         let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE;

@@ -34,7 +34,7 @@ pub use self::condition::{Binary, Condition, Operation, Sign, Unary};
 pub use self::layout::BRANCHES;
 pub use self::probe::{Place, Probe, Test};
 pub use self::watch::{Access, Watchpoint};
-use crate::tracee::{Memory, Signal, Task};
+use crate::tracee::{Memory, Signal, Stopped};
 
 /// The executor of one address space. Its code lives in that space, so a `fork` of the task goes
 /// with a clone of this, which is cheap. It maps nothing until its first run.
@@ -120,7 +120,12 @@ pub enum Reason {
 impl Executor {
     /// Runs a stopped task from its present registers. It never makes a syscall for the program,
     /// not even one that the task is stopped in, and it drops signals that others send.
-    pub fn run(&mut self, task: Task, memory: &Memory, request: Request) -> io::Result<Outcome> {
+    pub fn run(
+        &mut self,
+        task: &mut Stopped,
+        memory: &Memory,
+        request: Request,
+    ) -> io::Result<Outcome> {
         run::run(Arc::make_mut(&mut self.cache), task, memory, request)
     }
 

@@ -16,7 +16,7 @@ use super::path::{End, Step};
 use super::source::Source;
 use super::suspect::Suspect;
 use super::{Gpr, Outcome, Reason, Request, condition, x87};
-use crate::tracee::{Memory, Resume, Signal, SignalInfo, Stop, Task};
+use crate::tracee::{Memory, Resume, Signal, SignalInfo, Stop, Stopped};
 
 /// The thread stops by itself after a slice of instructions, so that nothing ever has to interrupt
 /// it at a place with no mark. Slices grow and shrink to take about this long.
@@ -30,7 +30,7 @@ const DEBUG_STATUS: usize = 6;
 
 struct Run<'a> {
     cache: &'a mut Cache,
-    task: Task,
+    task: &'a mut Stopped,
     memory: &'a Memory,
     request: Request<'a>,
     /// The program's, between visits to the cache.
@@ -49,17 +49,18 @@ struct Run<'a> {
 
 pub fn run<'a>(
     cache: &'a mut Cache,
-    task: Task,
+    task: &'a mut Stopped,
     memory: &'a Memory,
     request: Request<'a>,
 ) -> io::Result<Outcome> {
     cache.set_hooks(&request);
+    let registers = task.registers()?.normalized();
     let mut run = Run {
         cache,
         task,
         memory,
         request,
-        registers: task.registers()?.normalized(),
+        registers,
         executed: 0,
         latest_hit: None,
         patience: request.probe.map_or(0, |probe| probe.patience),
@@ -69,7 +70,7 @@ pub fn run<'a>(
         suspect: None,
     };
     let reason = run.until_reason()?;
-    task.set_registers(&run.registers.normalized())?;
+    run.task.set_registers(&run.registers.normalized())?;
     Ok(Outcome { executed: run.executed, reason, latest_hit: run.latest_hit })
 }
 
@@ -116,7 +117,7 @@ impl<'a> Run<'a> {
             ..Default::default()
         };
         self.cache.write(VARIABLES, variables.as_bytes());
-        self.cache.flush(self.task)?;
+        self.cache.flush(self.task.task())?;
         self.task.set_registers(&Registers { rip: entry.0, ..self.registers.normalized() })?;
 
         let (place, registers, state, mut event) = self.wait_for_event()?;
@@ -314,10 +315,9 @@ impl<'a> Run<'a> {
     }
 
     /// Resumes the thread until one of its instructions raises a signal.
-    fn resume(&self, how: Resume) -> io::Result<SignalInfo> {
+    fn resume(&mut self, how: Resume) -> io::Result<SignalInfo> {
         loop {
-            self.task.resume(how)?;
-            match self.task.wait()? {
+            match self.task.run(how)? {
                 Stop::Signal(_) => match self.task.signal_info()? {
                     info if info.is_fault() => return Ok(info),
                     _ => {}
@@ -336,7 +336,7 @@ impl<'a> Run<'a> {
     }
 
     fn source(&mut self) -> io::Result<Source<'a>> {
-        self.cache.source(self.task, self.memory, &self.request, self.registers.ip())
+        self.cache.source(self.task.task(), self.memory, &self.request, self.registers.ip())
     }
 }
 

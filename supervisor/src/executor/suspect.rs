@@ -8,7 +8,7 @@ use trace_format::{Addr, Registers, Span};
 
 use super::watch::{has_far_bit, is_repeated};
 use super::{Access, Gpr, Watchpoint};
-use crate::tracee::Task;
+use crate::tracee::Stopped;
 
 /// The legacy region and the header, with which every `xsave` area starts.
 const XSAVE_START: u64 = 576;
@@ -22,7 +22,7 @@ pub struct Suspect {
 }
 
 impl Suspect {
-    pub fn new(task: Task, instruction: Instruction, before: Registers) -> io::Result<Self> {
+    pub fn new(task: &Stopped, instruction: Instruction, before: Registers) -> io::Result<Self> {
         let index = instruction.memory_index();
         let vector = match index.is_vector_register() {
             true => task.extended_state()?.vector_register(index.number()),

@@ -19,13 +19,13 @@ use trace_format::{Addr, Registers, Span};
 
 use super::{Executor, Outcome, Request};
 use crate::sys::process::{self, StringArray};
-use crate::tracee::{Memory, Resume, Signal, Stop, Task, image, maps};
+use crate::tracee::{Memory, Resume, Signal, Stop, Stopped, Task, Waited, image, maps};
 
 /// The kernel kills a guest that has used this much CPU time.
 const CPU_SECONDS: u64 = 60;
 
 pub struct Guest {
-    pub task: Task,
+    pub task: Stopped,
     pub memory: Memory,
     pub executor: Executor,
     symbols: Vec<(String, Addr)>,
@@ -48,7 +48,7 @@ impl Guest {
         assert!(result.status.success(), "{}", String::from_utf8_lossy(&result.stderr));
 
         let mut guest = Self::start(&output, &[]);
-        let base = maps::read(guest.task).unwrap().into_iter().find(|it| it.name == output);
+        let base = maps::read(*guest.task).unwrap().into_iter().find(|it| it.name == output);
         let base = base.unwrap().range.start;
         let bytes = std::fs::read(&output).unwrap();
         let elf = object::read::elf::ElfFile64::<object::LittleEndian>::parse(&*bytes).unwrap();
@@ -81,14 +81,9 @@ impl Guest {
         });
         let task = Task::seize(pid.unwrap(), 0).unwrap();
         go.write_all(&[0]).unwrap();
-        loop {
-            match task.wait().unwrap() {
-                Stop::Seccomp if task.registers().unwrap().orig_rax == Sysno::getppid as u64 => {
-                    break;
-                }
-                Stop::Dead(status) => panic!("{program:?} ended with status {status:#x}"),
-                _ => task.resume(Resume::Continue).unwrap(),
-            }
+        let (mut task, mut stop) = task.wait().unwrap().stopped().unwrap();
+        while stop != Stop::Seccomp || task.registers().unwrap().orig_rax != Sysno::getppid as u64 {
+            stop = task.run(Resume::Continue).unwrap();
         }
 
         let registers = task.registers().unwrap();
@@ -96,23 +91,28 @@ impl Guest {
         let (protection, flags) = (PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED);
         map.set_syscall_args([IMAGE.start.0, IMAGE.length, protection.into(), flags.into(), !0, 0]);
         task.set_registers(&map).unwrap();
-        task.resume(Resume::ToSyscallExit).unwrap();
-        assert_eq!(task.wait().unwrap(), Stop::SyscallExit);
+        assert_eq!(task.run(Resume::ToSyscallExit).unwrap(), Stop::SyscallExit);
         let guest = Self::adopt(task, registers.normalized(), Executor::default(), Vec::new());
         guest.memory.poke(IMAGE.start, image::BYTES).unwrap();
         guest
     }
 
-    fn adopt(task: Task, at: Registers, executor: Executor, symbols: Vec<(String, Addr)>) -> Self {
+    fn adopt(
+        task: Stopped,
+        at: Registers,
+        executor: Executor,
+        symbols: Vec<(String, Addr)>,
+    ) -> Self {
         task.set_registers(&at).unwrap();
-        Self { task, memory: Memory::open(task).unwrap(), executor, symbols }
+        Self { memory: Memory::open(*task).unwrap(), task, executor, symbols }
     }
 
     /// A copy in the same state, as a checkpoint is.
-    pub fn fork(&self) -> Self {
+    pub fn fork(&mut self) -> Self {
         let flags = CLONE_PARENT | SIGCHLD;
         let task = Task(self.task.inject(Sysno::clone, &[flags.into()]).unwrap() as i32);
-        assert_eq!(task.wait().unwrap(), Stop::Interrupted);
+        let (task, stop) = task.wait().unwrap().stopped().unwrap();
+        assert_eq!(stop, Stop::Interrupted);
         Self::adopt(task, self.registers(), self.executor.clone(), self.symbols.clone())
     }
 
@@ -125,7 +125,7 @@ impl Guest {
     }
 
     pub fn run(&mut self, request: Request) -> Outcome {
-        self.executor.run(self.task, &self.memory, request).unwrap()
+        self.executor.run(&mut self.task, &self.memory, request).unwrap()
     }
 
     pub fn next_instruction(&self) -> Instruction {
@@ -135,11 +135,12 @@ impl Guest {
     }
 
     /// Runs one whole instruction natively, and returns the signal that it raised, if any.
-    pub fn step(&self) -> Option<Signal> {
+    pub fn step(&mut self) -> Option<Signal> {
         let instruction = self.next_instruction();
         loop {
-            self.task.resume(Resume::Step).unwrap();
-            let Stop::Signal(signal) = self.task.wait().unwrap() else { panic!("a syscall") };
+            let Stop::Signal(signal) = self.task.run(Resume::Step).unwrap() else {
+                panic!("a syscall")
+            };
             let code = self.task.signal_info().unwrap().code();
             match (signal, code as u32) {
                 // Leaving a syscall stop counts as a step.
@@ -157,20 +158,21 @@ impl Guest {
 
     /// Runs natively up to the next syscall, and puts the thread back before that instruction. It
     /// has then lost `rcx` and `r11`.
-    pub fn run_natively_to_syscall(&self) {
-        self.task.resume(Resume::Continue).unwrap();
-        assert_eq!(self.task.wait().unwrap(), Stop::Seccomp);
+    pub fn run_natively_to_syscall(&mut self) {
+        assert_eq!(self.task.run(Resume::Continue).unwrap(), Stop::Seccomp);
         let at = self.task.registers().unwrap();
         let before = Registers { rip: at.rip - 2, rax: at.orig_rax, ..at.normalized() };
         self.task.set_registers(&before).unwrap();
     }
 
     /// Runs natively for a while, and stops between two instructions.
-    pub fn run_natively_for(&self, time: Duration) {
-        self.task.resume(Resume::Continue).unwrap();
-        std::thread::sleep(time);
-        self.task.interrupt().unwrap();
-        assert_eq!(self.task.wait().unwrap(), Stop::Interrupted);
+    pub fn run_natively_for(&mut self, time: Duration) {
+        let stop = self.task.run_with_wait(Resume::Continue, |task| {
+            std::thread::sleep(time);
+            task.interrupt()?;
+            task.wait()
+        });
+        assert_eq!(stop.unwrap(), Stop::Interrupted);
         if self.next_instruction().is_string_instruction() {
             assert_eq!(self.step(), None);
         }
@@ -181,8 +183,7 @@ impl Guest {
         for (how, stop) in
             [(Resume::Continue, Stop::Seccomp), (Resume::ToSyscallExit, Stop::SyscallExit)]
         {
-            self.task.resume(how).unwrap();
-            assert_eq!(self.task.wait().unwrap(), stop);
+            assert_eq!(self.task.run(how).unwrap(), stop);
         }
         let call = self.task.registers().unwrap();
         if [Sysno::mprotect, Sysno::munmap].iter().any(|it| *it as u64 == call.orig_rax) {
@@ -198,7 +199,7 @@ impl Guest {
         for part in [0..5, 8..16, 24..416, 576..ours.area().len()] {
             assert_eq!(ours.area()[part.clone()], theirs.area()[part]);
         }
-        for mapping in maps::read(native.task).unwrap() {
+        for mapping in maps::read(*native.task).unwrap() {
             if mapping.protection & PROT_WRITE != 0 && !mapping.range.overlaps(RESERVED) {
                 let [ours, theirs] = [self, native].map(|guest| {
                     let mut bytes = vec![0; mapping.range.length as usize];
@@ -214,6 +215,6 @@ impl Guest {
 impl Drop for Guest {
     fn drop(&mut self) {
         let _ = self.task.send(Signal::SIGKILL);
-        while !matches!(self.task.wait(), Ok(Stop::Dead(_)) | Err(_)) {}
+        while !matches!(self.task.wait(), Ok(Waited::Dead(_)) | Err(_)) {}
     }
 }

@@ -6,7 +6,7 @@ use std::io;
 use iced_x86::{Instruction, Mnemonic};
 use trace_format::Addr;
 
-use crate::tracee::{ExtendedState, Task};
+use crate::tracee::{ExtendedState, Stopped};
 
 /// Where the address lies in an `xsave` area.
 const INSTRUCTION_POINTER: std::ops::Range<usize> = 8..16;
@@ -39,7 +39,7 @@ pub fn stores_instruction_pointer(instruction: &Instruction) -> bool {
 /// Some AMD CPUs save zero in its place. The live register can still hold an address in the cache,
 /// which writing the state back clears, as any switch of tasks would.
 pub fn fix_instruction_pointer(
-    task: Task,
+    task: &Stopped,
     original: impl FnOnce(Addr) -> Option<Addr>,
 ) -> io::Result<()> {
     let mut area = task.extended_state()?.area().to_vec();

@@ -7,8 +7,8 @@ use std::collections::{HashMap, HashSet};
 
 use trace_format::Addr;
 
+use crate::debugger::Condition;
 use crate::debugger::{Debugger, Watchpoint};
-use crate::executor::Condition;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Kind {

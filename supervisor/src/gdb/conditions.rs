@@ -3,8 +3,8 @@
 use trace_format::Addr;
 
 use super::registers::RIP;
-use crate::executor::Sign::{Signed, Unsigned};
-use crate::executor::{Binary, Condition, Gpr, Operation, Unary};
+use crate::debugger::Sign::{Signed, Unsigned};
+use crate::debugger::{Binary, Condition, Gpr, Operation, Unary};
 
 /// The general registers, in the order of gdb's numbers for them.
 const REGISTERS: [Gpr; 16] = {

@@ -33,9 +33,9 @@ pub use self::invocation::{ClientOptions, SCRIPT};
 use self::listener::Listener;
 use self::session::Session;
 use crate::debugger::Options;
+use crate::debugger::Signal;
 use crate::sys::process::block_signals;
 use crate::trace::Trace;
-use crate::tracee::Signal;
 
 /// How soon a gdb that ends without connecting is noticed.
 const GDB_CHECK_INTERVAL: Duration = Duration::from_millis(50);

@@ -2,7 +2,7 @@
 
 use gdbstub::common::Signal as Gdb;
 
-use crate::tracee::Signal;
+use crate::debugger::Signal;
 
 pub fn to_gdb(signal: Signal) -> Gdb {
     match signal {

@@ -5,7 +5,7 @@ use std::io;
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Mnemonic};
 use trace_format::{Addr, Bytes, Event, Pairs, Point};
 
-use crate::tracee::{Memory, Task};
+use crate::tracee::{Memory, Stopped};
 
 const MOST_INSTRUCTIONS_TRIED: usize = 256;
 
@@ -30,7 +30,7 @@ pub fn count_is_unique_at(memory: &Memory, mut ip: Addr) -> bool {
 
 /// Emits `Branches` and a `Point`. The registers are there for replay to check.
 pub fn name_by_count(
-    task: Task,
+    task: &Stopped,
     branches: u64,
     cpu_nanoseconds: u64,
     emit: &mut dyn FnMut(&Event),

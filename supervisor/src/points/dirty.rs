@@ -12,7 +12,7 @@ use trace_format::Span;
 use super::resident::{self, Pagemap};
 use crate::sys::pagemap::{self, Query};
 use crate::sys::userfaultfd::WriteWatch;
-use crate::tracee::Task;
+use crate::tracee::{Stopped, Task};
 
 /// A way to find the pages that a point has to describe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -31,12 +31,13 @@ pub struct WriteTracker {
 
 impl WriteTracker {
     /// Only the task itself can make a `userfaultfd` for its memory. It does not keep it.
-    pub fn new(task: Task) -> io::Result<Self> {
+    pub fn new(stopped: &mut Stopped) -> io::Result<Self> {
+        let task = stopped.task();
         let process = open_process(task)?;
         let flags = O_CLOEXEC | UFFD_USER_MODE_ONLY;
-        let number = task.inject(Sysno::userfaultfd, &[flags.into()])?;
+        let number = stopped.inject(Sysno::userfaultfd, &[flags.into()])?;
         let copy = pidfd_getfd(&process, number as i32, PidfdGetfdFlags::empty());
-        task.inject(Sysno::close, &[number])?;
+        stopped.inject(Sysno::close, &[number])?;
         Ok(Self { watch: WriteWatch::new(copy?)?, pagemap: Pagemap::open(task)? })
     }
 

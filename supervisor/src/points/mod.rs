@@ -19,6 +19,6 @@ mod witnesses;
 pub use by_count::{count_is_unique_at, name_by_count};
 pub use dirty::DirtyTracking;
 pub use hashes::{PageHashes, verify_checksum};
-pub use name::{Namer, checksum};
+pub use name::{Namer, checksum, name_by_hashing};
 pub use resident::{Pagemap, writable_mappings};
 pub use search::{Search, SearchError};

@@ -9,7 +9,7 @@ use super::dirty::{DirtyTracking, WriteTracker};
 use super::hashes::{self, Hashed};
 use super::witnesses::{History, Witnesses};
 use super::{pages, resident};
-use crate::tracee::{Memory, Task, is_gone};
+use crate::tracee::{Memory, Stopped, Task, is_gone};
 
 /// Names the points of one address space. A `fork` or an `exec` needs a new one.
 pub struct Namer {
@@ -32,18 +32,28 @@ impl Namer {
     }
 
     /// Emits `PageHashes` and a `Point` for a task that is stopped between two of the program's own
-    /// instructions. The first call may [inject](Task::inject) syscalls.
+    /// instructions. The first call may [inject](Stopped::inject) syscalls.
     pub fn name(
         &mut self,
-        task: Task,
+        stopped: &mut Stopped,
         memory: &Memory,
         cpu_nanoseconds: u64,
         emit: &mut dyn FnMut(&Event),
     ) -> io::Result<()> {
         if let Method::Unchosen(wanted) = self.method {
-            self.method = Method::choose(task, wanted)?;
+            self.method = Method::choose(stopped, wanted)?;
         }
-        let registers = task.registers()?.normalized();
+        self.describe(stopped, memory, cpu_nanoseconds, emit)
+    }
+
+    fn describe(
+        &mut self,
+        stopped: &Stopped,
+        memory: &Memory,
+        cpu_nanoseconds: u64,
+        emit: &mut dyn FnMut(&Event),
+    ) -> io::Result<()> {
+        let (task, registers) = (stopped.task(), stopped.registers()?.normalized());
         let (spans, previous) = match &self.method {
             Method::Tracked(tracker) => (tracker.take_written(task)?, &[][..]),
             Method::HashAll(previous) => (resident::all(task)?, &previous[..]),
@@ -61,7 +71,7 @@ impl Namer {
             if is_changed { &mut changed } else { &mut unchanged }.push(hashed);
         });
         // This also finds out whether the task lived until all its pages were read.
-        let extended = task.extended_state()?;
+        let extended = stopped.extended_state()?;
 
         // A page that looks the same as last time may have been different in between.
         emit_hashes(&changed, emit);
@@ -82,11 +92,11 @@ impl Namer {
 }
 
 impl Method {
-    fn choose(task: Task, wanted: Option<DirtyTracking>) -> io::Result<Self> {
+    fn choose(stopped: &mut Stopped, wanted: Option<DirtyTracking>) -> io::Result<Self> {
         if wanted == Some(DirtyTracking::Hash) {
             return Ok(Self::HashAll(Vec::new()));
         }
-        match WriteTracker::new(task) {
+        match WriteTracker::new(stopped) {
             Ok(tracker) => Ok(Self::Tracked(tracker)),
             Err(error) if is_gone(&error) => Err(error),
             Err(_) if wanted.is_none() => Ok(Self::HashAll(Vec::new())),
@@ -96,6 +106,17 @@ impl Method {
             ))),
         }
     }
+}
+
+/// Names one moment by all its resident pages, as [`Namer::name`] does. The task does not run.
+pub fn name_by_hashing(
+    stopped: &Stopped,
+    memory: &Memory,
+    cpu_nanoseconds: u64,
+    emit: &mut dyn FnMut(&Event),
+) -> io::Result<()> {
+    let mut namer = Namer { method: Method::HashAll(Vec::new()), history: History::default() };
+    namer.describe(stopped, memory, cpu_nanoseconds, emit)
 }
 
 /// Emits `PageHashes` and a `Checksum` for all that the program has written. The task does not run.

@@ -15,7 +15,7 @@ use super::target::{Mismatch, Target};
 use crate::executor::{
     BRANCHES, Breakpoints, Executor, Outcome, Place, Probe, Reason, Request, Test,
 };
-use crate::tracee::{Memory, Task};
+use crate::tracee::{Memory, Stopped, Task};
 
 /// No CPU completes this many instructions in a nanosecond, so the point is not beyond them.
 const INSTRUCTIONS_PER_NANOSECOND: u64 = 64;
@@ -98,12 +98,13 @@ impl Search {
     pub fn run(
         &mut self,
         executor: &mut Executor,
-        task: Task,
+        stopped: &mut Stopped,
         memory: &Memory,
         request: Request,
     ) -> Result<Outcome, SearchError> {
+        let task = stopped.task();
         let deadline = cpu_time(task).saturating_add(self.time_left);
-        let result = self.run_until(deadline, executor, task, memory, request);
+        let result = self.run_until(deadline, executor, stopped, memory, request);
         self.time_left = deadline.saturating_sub(cpu_time(task));
         result
     }
@@ -112,11 +113,11 @@ impl Search {
         &mut self,
         deadline: Duration,
         executor: &mut Executor,
-        task: Task,
+        stopped: &mut Stopped,
         memory: &Memory,
         request: Request,
     ) -> Result<Outcome, SearchError> {
-        let branches = self.branches;
+        let (task, branches) = (stopped.task(), self.branches);
         let is_past = |goal| task.read_value::<u64>(BRANCHES).is_ok_and(|count| count > goal);
         let is_late = || branches.is_some_and(is_past) || cpu_time(task) > deadline;
         let interrupt = || is_late() || request.interrupt.is_some_and(|interrupt| interrupt());
@@ -132,7 +133,7 @@ impl Search {
                 interrupt: Some(&interrupt),
                 ..request
             };
-            let Outcome { executed, reason, latest_hit } = executor.run(task, memory, next)?;
+            let Outcome { executed, reason, latest_hit } = executor.run(stopped, memory, next)?;
             total = Outcome {
                 executed: total.executed + executed,
                 reason,
@@ -140,7 +141,9 @@ impl Search {
             };
             self.executed += executed;
             if reason == Reason::Probe {
-                let Some(mismatch) = self.target.compare(task, memory)? else { return Ok(total) };
+                let Some(mismatch) = self.target.compare(stopped, memory)? else {
+                    return Ok(total);
+                };
                 self.learn(mismatch);
                 if self.branches.is_none() {
                     if !interrupt() {
@@ -161,7 +164,7 @@ impl Search {
             return Err(SearchError::NotFound(Box::new(NotFound {
                 address: self.probe.address,
                 executed: self.executed,
-                ended: (total.reason, task.registers()?.ip()),
+                ended: (total.reason, stopped.registers()?.ip()),
                 nearest: self.nearest.clone(),
                 branches: self.branches.map(|goal| (goal, executor.branches())),
             })));

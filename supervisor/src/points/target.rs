@@ -9,7 +9,7 @@ use super::hashes::{DifferingPages, PageHashes};
 use super::vectors;
 use crate::executor::{Gpr, Place, Probe, Test};
 use crate::sys::scatter;
-use crate::tracee::{Memory, Task};
+use crate::tracee::{Memory, Stopped, Task};
 
 const DIRECTION_FLAG: u64 = 1 << 10;
 /// A comparison ends soon after this many pages have differed.
@@ -45,8 +45,8 @@ impl Target {
         register_values(self.registers).collect()
     }
 
-    pub fn compare(&self, task: Task, memory: &Memory) -> io::Result<Option<Mismatch>> {
-        let (expected, found) = (self.registers, task.registers()?);
+    pub fn compare(&self, stopped: &Stopped, memory: &Memory) -> io::Result<Option<Mismatch>> {
+        let (task, expected, found) = (stopped.task(), self.registers, stopped.registers()?);
         let both = register_values(expected).zip(register_values(found));
         let mut tests: Vec<Test> = both.filter(|(a, b)| a != b).map(|(test, _)| test).collect();
         let mut registers: Vec<String> = tests.iter().map(|test| name(test.place)).collect();
@@ -61,7 +61,7 @@ impl Target {
         tests.extend(witnesses.iter().map(|&(at, value)| Test { place: Place::Word(at), value }));
         let witnesses: Vec<Addr> = witnesses.iter().map(|witness| witness.0).collect();
 
-        let vectors = vectors::differences(&self.extended, task.extended_state()?.area());
+        let vectors = vectors::differences(&self.extended, stopped.extended_state()?.area());
         tests.extend(vectors.iter().flatten());
         let vectors = !vectors.is_empty();
 

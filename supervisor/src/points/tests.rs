@@ -13,7 +13,7 @@ use crate::executor::{Breakpoints, OnHit, Outcome, Reason, Request};
 const STRETCH: Duration = Duration::from_millis(2);
 
 /// Runs the guest for a while, and names the moment at which it stops.
-fn name(guest: &Guest, namer: &mut Namer) -> Search {
+fn name(guest: &mut Guest, namer: &mut Namer) -> Search {
     let began = Instant::now();
     guest.run_natively_for(STRETCH);
     let nanoseconds = began.elapsed().as_nanos() as u64;
@@ -23,17 +23,17 @@ fn name(guest: &Guest, namer: &mut Namer) -> Search {
         Event::Point(point) => search = Some(Search::new(point, hashes.clone())),
         other => panic!("{other:?}"),
     };
-    namer.name(guest.task, &guest.memory, nanoseconds, &mut receive).unwrap();
+    namer.name(&mut guest.task, &guest.memory, nanoseconds, &mut receive).unwrap();
     search.unwrap()
 }
 
 fn seek(guest: &mut Guest, search: &mut Search, request: Request) -> Result<Outcome, SearchError> {
-    search.run(&mut guest.executor, guest.task, &guest.memory, request)
+    search.run(&mut guest.executor, &mut guest.task, &guest.memory, request)
 }
 
 /// Those that work on this machine.
-fn methods(guest: &Guest) -> Vec<DirtyTracking> {
-    match dirty::WriteTracker::new(guest.fork().task) {
+fn methods(guest: &mut Guest) -> Vec<DirtyTracking> {
+    match dirty::WriteTracker::new(&mut guest.fork().task) {
         Ok(_) => vec![DirtyTracking::Userfaultfd, DirtyTracking::Hash],
         Err(error) => {
             eprintln!("skipping userfaultfd: {error}");
@@ -43,12 +43,12 @@ fn methods(guest: &Guest) -> Vec<DirtyTracking> {
 }
 
 #[track_caller]
-fn finds_points_in(start: &Guest) {
+fn finds_points_in(start: &mut Guest) {
     for method in methods(start) {
-        let (recorded, mut replayed) = (start.fork(), start.fork());
+        let (mut recorded, mut replayed) = (start.fork(), start.fork());
         let mut namer = Namer::new(Some(method));
         for _ in 0..4 {
-            let mut search = name(&recorded, &mut namer);
+            let mut search = name(&mut recorded, &mut namer);
             let outcome = seek(&mut replayed, &mut search, Request::default()).unwrap();
             assert_eq!(outcome.reason, Reason::Probe);
             replayed.assert_same_state(&recorded);
@@ -63,7 +63,7 @@ macro_rules! loops {
             $(if !is_x86_feature_detected!($feature) {
                 return eprintln!("skipped: the CPU lacks {}", $feature);
             })?
-            finds_points_in(&Guest::assemble($source));
+            finds_points_in(&mut Guest::assemble($source));
         }
     )*};
 }
@@ -116,13 +116,13 @@ fn laps_of_perl() {
     {
         guest.make_syscall();
     }
-    finds_points_in(&guest);
+    finds_points_in(&mut guest);
 }
 
 #[test]
 fn a_page_that_changed_back_is_still_compared() {
     // The first visit to `spin` differs from later ones only in a page that then changes back.
-    let start = Guest::assemble(
+    let mut start = Guest::assemble(
         "   mov byte ptr [rip + data + 8192], 0
             mov byte ptr [rip + data + 12288], 0
         idle: cmp byte ptr [rip + data], 0
@@ -132,14 +132,14 @@ fn a_page_that_changed_back_is_still_compared() {
             mov byte ptr [rip + data + 8192], 0
             jmp spin",
     );
-    for method in methods(&start) {
-        let (recorded, mut replayed) = (start.fork(), start.fork());
+    for method in methods(&mut start) {
+        let (mut recorded, mut replayed) = (start.fork(), start.fork());
         let mut namer = Namer::new(Some(method));
         for go in [0, 1] {
             for guest in [&recorded, &replayed] {
                 guest.task.write(start.symbol("data"), &[go]).unwrap();
             }
-            seek(&mut replayed, &mut name(&recorded, &mut namer), Request::default()).unwrap();
+            seek(&mut replayed, &mut name(&mut recorded, &mut namer), Request::default()).unwrap();
             replayed.assert_same_state(&recorded);
         }
     }
@@ -147,9 +147,9 @@ fn a_page_that_changed_back_is_still_compared() {
 
 #[test]
 fn a_search_can_be_made_in_pieces() {
-    let recorded = Guest::assemble("lap: inc qword ptr [rip + data]; there: jmp lap");
+    let mut recorded = Guest::assemble("lap: inc qword ptr [rip + data]; there: jmp lap");
     let (mut whole, mut pieces) = (recorded.fork(), recorded.fork());
-    let mut search = name(&recorded, &mut Namer::new(None));
+    let mut search = name(&mut recorded, &mut Namer::new(None));
     let addresses = &[recorded.symbol("there")];
     let with = |on_hit| Breakpoints { addresses, conditions: &[], on_hit, skip_start: true };
 
@@ -178,12 +178,12 @@ fn a_search_can_be_made_in_pieces() {
 
 #[test]
 fn a_point_that_never_matches_is_reported() {
-    let recorded = Guest::assemble("mov [rip + data], rsp; lap: inc rax; jmp lap");
+    let mut recorded = Guest::assemble("mov [rip + data], rsp; lap: inc rax; jmp lap");
     let mut replayed = recorded.fork();
     let page = recorded.symbol("data");
     replayed.task.write(page + 2000, &[1]).unwrap();
     let mut namer = Namer::new(None);
-    let error = seek(&mut replayed, &mut name(&recorded, &mut namer), Request::default());
+    let error = seek(&mut replayed, &mut name(&mut recorded, &mut namer), Request::default());
     let report = error.unwrap_err().to_string();
     assert!(report.contains("the search gave up"), "{report}");
     assert!(report.ends_with(&format!("but memory differs in page {page}")), "{report}");
@@ -191,10 +191,10 @@ fn a_point_that_never_matches_is_reported() {
 
 #[test]
 fn a_syscall_ahead_of_the_point_is_reported() {
-    let recorded = Guest::assemble("lap: cmp byte ptr [rip + data], 0; je lap; end: syscall");
+    let mut recorded = Guest::assemble("lap: cmp byte ptr [rip + data], 0; je lap; end: syscall");
     let mut replayed = recorded.fork();
     replayed.task.write(recorded.symbol("data"), &[1]).unwrap();
-    let mut search = name(&recorded, &mut Namer::new(None));
+    let mut search = name(&mut recorded, &mut Namer::new(None));
     let report = seek(&mut replayed, &mut search, Request::default()).unwrap_err().to_string();
     assert!(report.contains(&format!("a syscall at {}", recorded.symbol("end"))), "{report}");
 }
@@ -210,15 +210,15 @@ fn checksums_name_the_pages_that_differ() {
             hashes.extend(*pairs);
         }
     };
-    checksum(guest.task, &guest.memory, &mut receive).unwrap();
-    verify_checksum(guest.task, &guest.memory, &hashes).unwrap();
+    checksum(*guest.task, &guest.memory, &mut receive).unwrap();
+    verify_checksum(*guest.task, &guest.memory, &hashes).unwrap();
     guest.task.write(page + 4095, &[1]).unwrap();
-    let differing = verify_checksum(guest.task, &guest.memory, &hashes).unwrap_err();
+    let differing = verify_checksum(*guest.task, &guest.memory, &hashes).unwrap_err();
     assert_eq!(differing.0, [Span::pages(page, 1)]);
 }
 
 /// Maps a gigabyte, privately or not, and writes to two pages of it.
-fn map_sparsely(guest: &Guest, sharing: u32) -> [Span; 2] {
+fn map_sparsely(guest: &mut Guest, sharing: u32) -> [Span; 2] {
     use linux_raw_sys::general::{MAP_ANONYMOUS, MAP_NORESERVE};
     let (length, flags) = (1 << 30, u64::from(sharing | MAP_ANONYMOUS | MAP_NORESERVE));
     let start = guest.task.inject(syscalls::Sysno::mmap, &[0, length, 3, flags, !0, 0]).unwrap();
@@ -234,14 +234,14 @@ fn map_sparsely(guest: &Guest, sharing: u32) -> [Span; 2] {
 fn only_pages_that_were_touched_are_read() {
     use linux_raw_sys::general::{MAP_PRIVATE, MAP_SHARED};
     for sharing in [MAP_PRIVATE, MAP_SHARED] {
-        let guest = Guest::assemble("lap: jmp lap");
-        let touched = map_sparsely(&guest, sharing);
-        for method in methods(&guest) {
-            name(&guest, &mut Namer::new(Some(method)));
+        let mut guest = Guest::assemble("lap: jmp lap");
+        let touched = map_sparsely(&mut guest, sharing);
+        for method in methods(&mut guest) {
+            name(&mut guest, &mut Namer::new(Some(method)));
         }
-        let mut mappings = writable_mappings(guest.task).unwrap().into_iter();
+        let mut mappings = writable_mappings(*guest.task).unwrap().into_iter();
         let mapping = mappings.find(|it| it.range.overlaps(touched[0])).unwrap();
-        let pagemap = Pagemap::open(guest.task).unwrap();
+        let pagemap = Pagemap::open(*guest.task).unwrap();
         for list in [Pagemap::resident, Pagemap::resident_by_entries] {
             let mut found = Vec::new();
             list(&pagemap, &mapping, &mut found).unwrap();
@@ -252,28 +252,30 @@ fn only_pages_that_were_touched_are_read() {
 
 #[test]
 fn hashing_leaves_a_fork_its_shared_pages() {
-    let guest = Guest::assemble(".bss; heap: .skip 1 << 22; .text; syscall");
+    let mut guest = Guest::assemble(".bss; heap: .skip 1 << 22; .text; syscall");
     let heap = guest.symbol("heap");
     guest.task.write(heap, &vec![1; 1 << 22]).unwrap();
     let _checkpoint = guest.fork();
-    checksum(guest.task, &guest.memory, &mut |_| {}).unwrap();
-    assert!(Pagemap::open(guest.task).unwrap().is_shared_by_fork(heap + (1 << 21)));
+    checksum(*guest.task, &guest.memory, &mut |_| {}).unwrap();
+    assert!(Pagemap::open(*guest.task).unwrap().is_shared_by_fork(heap + (1 << 21)));
 }
 
 #[test]
 fn the_kernel_reports_just_the_written_pages() {
     use linux_raw_sys::general::{MAP_PRIVATE, MAP_SHARED};
-    let guest = Guest::assemble("syscall");
-    let descriptors = || std::fs::read_dir(guest.task.proc_path("fd")).unwrap().count();
+    let mut guest = Guest::assemble("syscall");
+    let folder = guest.task.proc_path("fd");
+    let descriptors = || std::fs::read_dir(&folder).unwrap().count();
     let before = descriptors();
-    let Ok(tracker) = dirty::WriteTracker::new(guest.task) else {
+    let Ok(tracker) = dirty::WriteTracker::new(&mut guest.task) else {
         return eprintln!("skipped: userfaultfd cannot track writes here");
     };
     assert_eq!(descriptors(), before);
-    let written = || tracker.take_written(guest.task).unwrap();
+    let task = guest.task.task();
+    let written = || tracker.take_written(task).unwrap();
     assert!(!written().is_empty());
     for sharing in [MAP_PRIVATE, MAP_SHARED] {
-        let touched = map_sparsely(&guest, sharing);
+        let touched = map_sparsely(&mut guest, sharing);
         assert_eq!(written(), touched);
         assert_eq!(written(), []);
         guest.task.write(touched[1].start, &[1]).unwrap();

@@ -21,7 +21,7 @@ use super::signal::Relay;
 use super::syscall::Streams;
 use super::{Options, Recorded, Stats};
 use crate::trace::TraceWriter;
-use crate::tracee::{Signal, Stop, Task};
+use crate::tracee::{OldStop as Stop, Signal, Task};
 
 pub struct Recorder {
     pub options: Options,
@@ -154,7 +154,7 @@ impl Recorder {
     /// Takes every stop there is, so that no task starves. Returns false once no task is left.
     pub fn collect_stops(&mut self) -> Result<bool> {
         loop {
-            match Task::poll_any() {
+            match Task::old_poll_any() {
                 // Ahead of any call that would change the signal's action.
                 Ok(Some(stop @ (_, Stop::Signal(_)))) => self.backlog.push_front(stop),
                 Ok(Some(stop)) => self.backlog.push_back(stop),
@@ -222,7 +222,7 @@ impl Recorder {
         deal: impl FnOnce(&mut Self, &mut Thread) -> Result<Fate>,
     ) -> Result<()> {
         let Some(mut thread) = self.threads.remove(&task) else { return Ok(()) };
-        let fate = deal(self, &mut thread).or_else(|error| match task.poll() {
+        let fate = deal(self, &mut thread).or_else(|error| match task.old_poll() {
             Ok(Some(stop)) => {
                 self.backlog.push_back((task, stop));
                 Ok(Fate::Lives)

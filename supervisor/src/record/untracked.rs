@@ -13,7 +13,7 @@ use super::instruction::emulate;
 use super::model::{State, Thread};
 use super::recorder::Recorder;
 use crate::cpu::Shown;
-use crate::tracee::{Memory, Resume, Signal, Stop, Task, image};
+use crate::tracee::{Memory, OldStop as Stop, Resume, Signal, Task, image};
 
 impl Recorder {
     pub fn pass_through(&mut self, task: Task, stop: Stop) -> Result<()> {

@@ -10,7 +10,7 @@ use trace_format::Registers;
 use super::Replayer;
 use super::observer::{self, Halt, Observer};
 use crate::counter::{ALARM, Counter};
-use crate::tracee::{Stop, Task};
+use crate::tracee::{Stop, Stopped};
 
 /// Only a trace with counted points pays for the self-test.
 pub type LazyCounter = LazyCell<Option<Rc<dyn Counter>>>;
@@ -20,7 +20,7 @@ const COUNTER_FAILED: &str = "the branch counter failed, so replay with --no-cou
 struct AwaitAlarm;
 
 impl Observer for AwaitAlarm {
-    fn claims(&mut self, _: Task, stop: Stop, _: &mut Registers) -> io::Result<bool> {
+    fn claims(&mut self, _: &Stopped, stop: Stop, _: &mut Registers) -> io::Result<bool> {
         Ok(stop == Stop::Signal(ALARM))
     }
 }
@@ -41,7 +41,7 @@ impl Replayer {
         thread.registers.rip = space.runnable(thread.registers.ip()).0;
         let host = space.host()?;
         host.load(thread)?;
-        let task = host.task();
+        let (task, _) = host.parts();
         // The executor can do without it, so long as the thread has not moved.
         let Ok(count) = counter.start(task, Some(alarm)) else { return Ok(0) };
         let start = counter.read(task, &count).context(COUNTER_FAILED)?;

@@ -17,7 +17,7 @@ use super::observer::{self, Halt, Observer, Played};
 use super::replayer::State;
 use super::stops::{Arrival, leave_vsyscall};
 use super::{Replayer, effects};
-use crate::tracee::{ExtendedState, Task, image};
+use crate::tracee::{ExtendedState, Stopped, Task, image};
 
 /// A batch that is cut short was laid out for nothing, so sizes start here and double.
 pub const SMALLEST: usize = 2 << 10;
@@ -138,10 +138,10 @@ impl Replayer {
         let events = cursor.rest_of_chunk()?;
         let events = &events[..events.len().min(EVENTS.length as usize)];
         let plan = Plan::new(&self.state, events, self.batch_size, observer);
-        self.lay_out(task, &plan, &events[..plan.bytes])?;
+        self.lay_out(&plan, &events[..plan.bytes])?;
 
-        let (halt, registers) = run(task, observer)?;
-        let control = self.collect(task, &plan, &registers)?;
+        let (halt, registers) = run(self.current()?.1.host()?.parts().0, observer)?;
+        let control = self.collect(&plan, &registers)?;
         let done = (control.done as usize).min(plan.bytes);
         if done == plan.bytes {
             self.batch_size = (2 * plan.bytes).max(self.batch_size);
@@ -177,7 +177,8 @@ impl Replayer {
         Ok(Played::Events)
     }
 
-    fn lay_out(&self, task: Task, plan: &Plan, events: &[u8]) -> Result<()> {
+    fn lay_out(&self, plan: &Plan, events: &[u8]) -> Result<()> {
+        let task = self.state.spaces[&self.thread()?.space].view().stopped();
         for &id in &plan.objects {
             self.channel.send(self.state.objects.file(id, false)?)?;
         }
@@ -210,7 +211,8 @@ impl Replayer {
     }
 
     /// Takes the threads back from a task that stopped with `registers`.
-    fn collect(&mut self, task: Task, plan: &Plan, registers: &Registers) -> Result<Control> {
+    fn collect(&mut self, plan: &Plan, registers: &Registers) -> Result<Control> {
+        let task = self.state.spaces[&self.thread()?.space].view().stopped();
         let mut bytes = vec![0; size_of::<Control>() + plan.threads.len() * size_of::<Slot>()];
         task.read(CONTROL.start, &mut bytes)?;
         let (control, slots) = Control::read_from_prefix(&bytes).expect("it is long enough");
@@ -266,7 +268,7 @@ impl Replayer {
 }
 
 /// Runs a batch that has been laid out, until it ends or a thread stops outside `rrpage`.
-fn run(task: Task, observer: &mut dyn Observer) -> Result<(Halt, Registers)> {
+fn run(task: &mut Stopped, observer: &mut dyn Observer) -> Result<(Halt, Registers)> {
     loop {
         let (halt, mut registers) = observer::run(task, observer)?;
         match halt {

@@ -10,7 +10,7 @@ use super::Replayer;
 use super::host::KERNEL_SPACE;
 use super::stops::Arrival;
 use crate::executor::{Executor, Outcome, Reason, Request};
-use crate::points::{self, DirtyTracking, Namer, PageHashes, Search, SearchError};
+use crate::points::{self, PageHashes, Search, SearchError};
 
 const SYSCALL_LENGTH: u64 = 2;
 
@@ -79,9 +79,10 @@ impl Replayer {
         };
         forget_cpuid(executor);
         let request = Request { overlay: Some(&overlay), ..request };
+        let (task, memory) = host.parts();
         let outcome = match search {
-            Some(search) => search.run(executor, host.task(), &host.memory, request),
-            None => executor.run(host.task(), &host.memory, request).map_err(SearchError::Io),
+            Some(search) => search.run(executor, task, memory, request),
+            None => executor.run(task, memory, request).map_err(SearchError::Io),
         };
         forget_cpuid(executor);
         host.save(thread)?;
@@ -132,12 +133,7 @@ impl Replayer {
         };
         // The stretch ends, and that bounds the search.
         let unbounded: u64 = 1 << 50;
-        Namer::new(Some(DirtyTracking::Hash)).name(
-            host.task(),
-            &host.memory,
-            unbounded,
-            &mut keep,
-        )?;
+        points::name_by_hashing(&host.stopped(), &host.memory, unbounded, &mut keep)?;
         Ok(search.expect("naming ends with a point"))
     }
 

@@ -1,5 +1,6 @@
 //! The kernel task that holds an address space and plays all its threads.
 
+use std::cell::{Ref, RefCell};
 use std::io;
 
 use anyhow::{Context, Result, bail};
@@ -15,7 +16,7 @@ use trace_format::Addr;
 use super::channel::Channel;
 use super::threads::Thread;
 use crate::sys::{blank, process};
-use crate::tracee::{Child, Memory, Resume, Signal, Stop, Task, image, maps};
+use crate::tracee::{Child, Memory, Resume, Signal, Stop, Stopped, Task, Waited, image, maps};
 
 const _: () = assert!(SOCKET == 0, "the blank task keeps its socket as stdin");
 
@@ -25,12 +26,14 @@ pub const KERNEL_SPACE: Addr = Addr(1 << 63);
 /// Between uses it is stopped, and its registers mean nothing. Dropping it ends the task.
 pub struct Host {
     child: Child,
+    /// A host that checkpoints share runs only to copy itself, which leaves it as it was.
+    stopped: RefCell<Stopped>,
     pub memory: Memory,
 }
 
 /// A container's filter outranks replay's own, so a call that it refuses would make no stop. Syscall
 /// user dispatch, which Linux has from 5.11 on, turns the program's calls into `SIGSYS` before that.
-fn catch_refused_calls(task: Task) {
+fn catch_refused_calls(task: &mut Stopped) {
     if !matches!(secure_computing_mode(), Ok(SecureComputingMode::Disabled)) {
         let (option, on) = (PR_SET_SYSCALL_USER_DISPATCH.into(), PR_SYS_DISPATCH_ON.into());
         let _ = task.inject(Sysno::prctl, &[option, on, IMAGE.start.0, IMAGE.length]);
@@ -75,59 +78,72 @@ impl Host {
              Backspin under another tracer",
         )?;
         channel.wake()?;
-        loop {
+        let mut stopped = loop {
             match task.wait()? {
-                Stop::Seccomp => break,
-                Stop::Dead(status) => bail!(
+                Waited::Stopped(stopped, Stop::Seccomp) => break stopped,
+                Waited::Dead(status) => bail!(
                     "cannot prepare a process to replay in: {}; replay needs seccomp filters",
                     io::Error::from_raw_os_error(status >> 8)
                 ),
-                _ => task.resume(Resume::Continue)?,
+                Waited::Stopped(stopped, _) => stopped.resume(Resume::Continue)?,
             }
-        }
+        };
         for mapping in maps::read(task)? {
             let range = mapping.range;
             if !range.overlaps(RESERVED) && range.start < KERNEL_SPACE {
-                match task.inject(Sysno::munmap, &[range.start.0, range.length]) {
+                match stopped.inject(Sysno::munmap, &[range.start.0, range.length]) {
                     // Some kernels seal the vDSO. The program never learns where it is.
                     Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
                     result => drop(result?),
                 }
             }
         }
-        Ok(Self { memory: Memory::open(task)?, child })
+        Ok(Self { memory: Memory::open(task)?, stopped: stopped.into(), child })
     }
 
     pub fn task(&self) -> Task {
         self.child.0
     }
 
+    pub fn stopped(&self) -> Ref<'_, Stopped> {
+        self.stopped.borrow()
+    }
+
+    /// What running the task takes.
+    pub fn parts(&mut self) -> (&mut Stopped, &Memory) {
+        (self.stopped.get_mut(), &self.memory)
+    }
+
     /// A copy. It is the supervisor's own child, so that the two can end in any order.
     pub fn fork(&self) -> Result<Self> {
-        let pid = self.task().inject(Sysno::clone, &[(CLONE_PARENT | SIGCHLD).into()]).context(
-            "cannot copy a replayed process; free some memory, or raise the limit on processes",
-        )?;
+        let pid = self
+            .stopped
+            .borrow_mut()
+            .inject(Sysno::clone, &[(CLONE_PARENT | SIGCHLD).into()])
+            .context(
+                "cannot copy a replayed process; free some memory, or raise the limit on processes",
+            )?;
         let child = Child(Task(pid as i32));
-        child.0.wait()?;
-        catch_refused_calls(child.0);
+        let (mut stopped, _) = child.0.wait()?.stopped()?;
+        catch_refused_calls(&mut stopped);
         // For the watchdog.
-        child.0.set_signal_mask(!(Signal::FAULTS | Signal::SIGXCPU.bit()))?;
+        stopped.set_signal_mask(!(Signal::FAULTS | Signal::SIGXCPU.bit()))?;
         let limit = Rlimit { current: Some(1), ..own::getrlimit(Resource::Cpu) };
         let _ = own::prlimit(own::Pid::from_raw(child.0.0), Resource::Cpu, limit);
-        Ok(Self { memory: Memory::open(child.0)?, child })
+        Ok(Self { memory: Memory::open(child.0)?, stopped: stopped.into(), child })
     }
 
     /// Readies the task to run as `thread`, outside any batch.
     pub fn load(&self, thread: &Thread) -> io::Result<()> {
         self.task().write(PRIVATE.start, &image::REPLAY_HALT.0.to_ne_bytes())?;
-        self.task().set_registers(&thread.registers.normalized())?;
-        self.task().set_extended_state(&thread.extended)
+        self.stopped().set_registers(&thread.registers.normalized())?;
+        self.stopped().set_extended_state(&thread.extended)
     }
 
     /// The inverse of [`Self::load`].
     pub fn save(&self, thread: &mut Thread) -> io::Result<()> {
-        thread.registers = self.task().registers()?.normalized();
-        thread.extended = self.task().extended_state()?.into();
+        thread.registers = self.stopped().registers()?.normalized();
+        thread.extended = self.stopped().extended_state()?.into();
         Ok(())
     }
 }

@@ -10,7 +10,7 @@ use trace_format::{Addr, Span};
 
 use crate::points::{Pagemap, writable_mappings};
 use crate::sys::pagemap::{self, Query};
-use crate::tracee::Task;
+use crate::tracee::Stopped;
 
 const HUGE_PAGE: u64 = 2 << 20;
 
@@ -21,11 +21,11 @@ pub struct HugePages(BTreeMap<Addr, u32>);
 impl HugePages {
     /// Takes only places that have been written all over since the last `fork`. So no memory is added
     /// or unshared, and the copying costs less than the page faults that came before it.
-    pub fn collapse(&mut self, task: Task) -> io::Result<()> {
-        let (pagemap, mut runs) = (Pagemap::open(task)?, Vec::new());
+    pub fn collapse(&mut self, task: &mut Stopped) -> io::Result<()> {
+        let (pagemap, mut runs) = (Pagemap::open(task.task())?, Vec::new());
         let none_of = PAGE_IS_FILE | PAGE_IS_HUGE;
         let small = Query { all_of: PAGE_IS_PRESENT, none_of, ..Query::default() };
-        for mapping in writable_mappings(task)? {
+        for mapping in writable_mappings(task.task())? {
             if mapping.inode == 0 && mapping.range.length >= HUGE_PAGE {
                 pagemap::scan(&pagemap.0, mapping.range, small, &mut runs)?;
             }
@@ -58,15 +58,16 @@ mod tests {
 
     #[test]
     fn only_filled_and_unshared_memory_is_collapsed() {
-        let guest = Guest::assemble(".bss; heap: .skip 16 << 20; .text; syscall");
+        let mut guest = Guest::assemble(".bss; heap: .skip 16 << 20; .text; syscall");
         let heap = Addr(guest.symbol("heap").0.next_multiple_of(HUGE_PAGE));
-        let fill = |place, length| guest.task.write(heap + place * HUGE_PAGE, &vec![1; length]);
+        let task = guest.task.task();
+        let fill = |place, length| task.write(heap + place * HUGE_PAGE, &vec![1; length]);
         fill(0, 2 << 20).unwrap();
         let _checkpoint = guest.fork();
         fill(1, 4 << 20).unwrap();
         fill(3, 1 << 20).unwrap();
         let (huge, all) = (kibibytes(&guest, "AnonHugePages:"), kibibytes(&guest, "Anonymous:"));
-        if huge > 0 || HugePages::default().collapse(guest.task).is_err() {
+        if huge > 0 || HugePages::default().collapse(&mut guest.task).is_err() {
             return eprintln!("skipped: this kernel gives huge pages always, or not on request");
         }
         assert_eq!(kibibytes(&guest, "AnonHugePages:"), 4 << 10);

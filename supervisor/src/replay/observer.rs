@@ -2,11 +2,11 @@
 
 use std::io;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow};
 use rrpage::layout::IMAGE;
 use trace_format::{Event, Registers};
 
-use crate::tracee::{Resume, Signal, SignalInfo, Stop, Task};
+use crate::tracee::{Resume, Signal, SignalInfo, Stop, Stopped, Task, Waited, death_status};
 
 pub trait Observer {
     /// Whether the event at `index` may be played along with the one before it.
@@ -15,13 +15,13 @@ pub trait Observer {
     }
 
     /// Waits for the running task. It may interrupt it.
-    fn wait(&mut self, task: Task) -> io::Result<Stop> {
+    fn wait(&mut self, task: Task) -> io::Result<Waited> {
         task.wait()
     }
 
     /// Whether the thread, which is in the program's code, stopped for the observer and is to stay
     /// where it is. It may correct the registers.
-    fn claims(&mut self, _task: Task, _stop: Stop, _: &mut Registers) -> io::Result<bool> {
+    fn claims(&mut self, _task: &Stopped, _stop: Stop, _: &mut Registers) -> io::Result<bool> {
         Ok(false)
     }
 }
@@ -49,17 +49,11 @@ pub(super) enum Halt {
 }
 
 /// Resumes a task, with no signal, until it stops for a reason that matters.
-pub(super) fn run(task: Task, observer: &mut dyn Observer) -> Result<(Halt, Registers)> {
+pub(super) fn run(task: &mut Stopped, observer: &mut dyn Observer) -> Result<(Halt, Registers)> {
     loop {
-        task.resume(Resume::Continue)?;
-        let stop = observer.wait(task)?;
-        if let Stop::Dead(status) = stop {
-            bail!(
-                "a replayed process was killed by signal {}; if memory ran out, free some and \
-                 replay again",
-                status & 0x7f
-            );
-        }
+        let stop = task
+            .run_with_wait(Resume::Continue, |task| observer.wait(task))
+            .map_err(explain_death)?;
         let mut registers = task.registers()?;
         let in_rrpage = IMAGE.contains(registers.ip());
         let halt = match stop {
@@ -75,4 +69,12 @@ pub(super) fn run(task: Task, observer: &mut dyn Observer) -> Result<(Halt, Regi
         };
         return Ok((halt, registers));
     }
+}
+
+fn explain_death(error: io::Error) -> anyhow::Error {
+    let Some(status) = death_status(&error) else { return error.into() };
+    anyhow!(
+        "a replayed process was killed by signal {}; if memory ran out, free some and replay again",
+        status & 0x7f
+    )
 }

@@ -39,18 +39,18 @@ impl Space {
     }
 
     /// A task that no clone shares.
-    pub fn host(&mut self) -> Result<&Host> {
+    pub fn host(&mut self) -> Result<&mut Host> {
         if Rc::strong_count(&self.host) > 1 {
             self.host = self.host.fork()?.into();
         }
-        Ok(&self.host)
+        Ok(Rc::get_mut(&mut self.host).expect("no clone shares it"))
     }
 
     /// Makes later copies cheaper, unless the task has stood still since the last.
     pub fn use_huge_pages(&mut self) {
-        if Rc::strong_count(&self.host) == 1 {
+        if let Some(host) = Rc::get_mut(&mut self.host) {
             // A kernel may lack the means, or huge pages. Nothing depends on them but speed.
-            let _ = Rc::make_mut(&mut self.huge_pages).collapse(self.host.task());
+            let _ = Rc::make_mut(&mut self.huge_pages).collapse(host.parts().0);
         }
     }
 
@@ -67,9 +67,13 @@ impl Space {
     }
 
     /// What a counted run needs.
-    pub(super) fn parts(&mut self) -> Result<(&Host, &mut Executor, &Patches)> {
+    pub(super) fn parts(&mut self) -> Result<(&mut Host, &mut Executor, &Patches)> {
         self.host()?;
-        Ok((&self.host, &mut self.executor, &self.patches))
+        Ok((
+            Rc::get_mut(&mut self.host).expect("no clone shares it"),
+            &mut self.executor,
+            &self.patches,
+        ))
     }
 
     /// See [`Patches::runnable`].

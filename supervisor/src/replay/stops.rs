@@ -10,7 +10,7 @@ use zerocopy::IntoBytes;
 use super::Replayer;
 use super::host::KERNEL_SPACE;
 use super::observer::{self, Halt, Observer, Played};
-use crate::tracee::{Resume, Signal, Stop, Task, image};
+use crate::tracee::{Resume, Signal, Stop, Stopped, image};
 
 const REGISTER_NAMES: &str = "r15 r14 r13 r12 rbp rbx r11 r10 r9 r8 rax rcx rdx rsi rdi orig_rax \
                               rip cs eflags rsp ss fs_base gs_base ds es fs gs";
@@ -31,17 +31,17 @@ impl Replayer {
         let host = space.host()?;
         host.load(thread)?;
         let (halt, found) = loop {
-            match observer::run(host.task(), observer)? {
+            match observer::run(host.parts().0, observer)? {
                 (Halt::InRrpage, _) => {}
                 halted => break halted,
             }
         };
-        thread.extended = host.task().extended_state()?.into();
+        thread.extended = host.stopped().extended_state()?.into();
         thread.registers = found.normalized();
         let arrival = match halt {
             Halt::Syscall => {
                 thread.registers.rax = found.orig_rax;
-                leave_vsyscall(host.task(), &found)?;
+                leave_vsyscall(host.parts().0, &found)?;
                 Arrival::Syscall
             }
             Halt::Fault(_) if found.ip() == image::REPLAY_HALT => {
@@ -115,12 +115,14 @@ impl Replayer {
 
 /// The kernel kills a task whose `rip` changes during a call to the vsyscall page, so this skips
 /// such a call, and stops the task again before it runs any code.
-pub fn leave_vsyscall(task: Task, registers: &Registers) -> Result<()> {
+pub fn leave_vsyscall(task: &mut Stopped, registers: &Registers) -> Result<()> {
     if registers.ip() >= KERNEL_SPACE {
         task.set_registers(&registers.normalized())?;
         task.interrupt()?;
-        task.resume(Resume::Continue)?;
-        anyhow::ensure!(task.wait()? == Stop::Interrupted, "lost a task in the vsyscall page");
+        anyhow::ensure!(
+            task.run(Resume::Continue)? == Stop::Interrupted,
+            "lost a task in the vsyscall page"
+        );
     }
     Ok(())
 }

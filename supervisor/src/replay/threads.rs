@@ -148,7 +148,7 @@ impl Replayer {
 
 /// Has the kernel check a state from the trace, since `rrpage` loads it unchecked.
 pub fn check_state(space: &Space, thread: &Thread) -> Result<()> {
-    let task = space.view().task();
+    let task = space.view().stopped();
     task.set_registers(&thread.registers)
         .and_then(|()| task.set_extended_state(&thread.extended))
         .map_err(|error| {

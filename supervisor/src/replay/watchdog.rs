@@ -10,7 +10,7 @@ use trace_format::{Event, Registers};
 
 use super::observer::Observer;
 use super::{Replayer, stops};
-use crate::tracee::{Signal, Stop, Task};
+use crate::tracee::{Signal, Stop, Stopped};
 
 /// A stretch may take this much, and this many times what the whole recording had taken by its end.
 const SPARE_TIME: Duration = Duration::from_secs(2);
@@ -25,7 +25,7 @@ pub struct Watchdog {
 }
 
 impl Observer for Watchdog {
-    fn claims(&mut self, _: Task, stop: Stop, _: &mut Registers) -> io::Result<bool> {
+    fn claims(&mut self, _: &Stopped, stop: Stop, _: &mut Registers) -> io::Result<bool> {
         Ok(stop == Stop::Signal(Signal::SIGXCPU))
     }
 }

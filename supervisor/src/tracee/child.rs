@@ -1,16 +1,16 @@
 //! A process of the supervisor's own, which ends when it is dropped.
 
-use super::{Signal, Stop, Task};
+use super::{Signal, Task, Waited};
 
 pub struct Child(pub Task);
 
 impl Drop for Child {
     fn drop(&mut self) {
         // A task that has been reaped already must not be signalled: its id may be in use again.
-        if matches!(self.0.poll(), Err(_) | Ok(Some(Stop::Dead(_)))) {
+        if matches!(self.0.poll(), Err(_) | Ok(Some(Waited::Dead(_)))) {
             return;
         }
         let _ = self.0.send(Signal::SIGKILL);
-        while !matches!(self.0.wait(), Ok(Stop::Dead(_)) | Err(_)) {}
+        while !matches!(self.0.wait(), Ok(Waited::Dead(_)) | Err(_)) {}
     }
 }

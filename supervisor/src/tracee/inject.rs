@@ -7,14 +7,14 @@ use linux_raw_sys::errno::ESRCH;
 use syscalls::Sysno;
 use trace_format::{Addr, Registers};
 
-use super::{Resume, Signal, Stop, Task, image};
+use super::{Resume, Signal, Stop, Stopped, Task, Waited, image};
 use crate::sys::process;
 
-impl Task {
+impl Stopped {
     /// Runs a syscall in the task, whose registers, memory and signal mask end up as they were.
     /// Whatever stop it was in, it is in a [`Stop::Seccomp`] afterwards: when resumed, it runs the
     /// syscall that `orig_rax` names, if any.
-    pub fn inject(self, call: Sysno, args: &[u64]) -> io::Result<u64> {
+    pub fn inject(&mut self, call: Sysno, args: &[u64]) -> io::Result<u64> {
         let mut all_args = [0; 6];
         all_args[..args.len()].copy_from_slice(args);
         let result = self.run_to_doorbell(|registers| {
@@ -30,18 +30,18 @@ impl Task {
 
     /// Runs the task from the registers that `prepare` sets until it rings the doorbell, and
     /// returns its `rdi` there. It leaves the task as [`Self::inject`] does.
-    pub fn run_to_doorbell(self, prepare: impl FnOnce(&mut Registers)) -> io::Result<u64> {
+    pub fn run_to_doorbell(&mut self, prepare: impl FnOnce(&mut Registers)) -> io::Result<u64> {
         self.run_to_syscall(image::DOORBELL_RUNG, prepare)
     }
 
     /// Takes the task to a [`Stop::Seccomp`], as [`Self::inject`] does, and does nothing else.
-    pub fn ring_doorbell(self) -> io::Result<()> {
+    pub fn ring_doorbell(&mut self) -> io::Result<()> {
         self.run_to_doorbell(|registers| registers.rip = image::DOORBELL.0).map(drop)
     }
 
     /// Like [`Self::run_to_doorbell`], up to the `syscall` instruction that ends at `end`.
     pub fn run_to_syscall(
-        self,
+        &mut self,
         end: Addr,
         prepare: impl FnOnce(&mut Registers),
     ) -> io::Result<u64> {
@@ -55,8 +55,7 @@ impl Task {
         let mut postponed = Vec::new();
         let mut job_stopped = false;
         let result = loop {
-            self.resume(Resume::Continue)?;
-            match self.wait_unless_killed()? {
+            match self.run_with_wait(Resume::Continue, wait_unless_killed)? {
                 Stop::Seccomp => {
                     let registers = self.registers()?;
                     if registers.ip() == end {
@@ -71,11 +70,7 @@ impl Task {
                 }
                 Stop::Signal(signal) => postponed.push(signal),
                 Stop::GroupStop(_) => job_stopped = true,
-                Stop::Exiting => {
-                    self.let_die()?;
-                    return Err(io::Error::from_raw_os_error(ESRCH as i32));
-                }
-                Stop::Dead(_) => return Err(io::Error::from_raw_os_error(ESRCH as i32)),
+                Stop::Exiting => return Err(self.leave_exit_stop()),
                 Stop::SyscallExit | Stop::Spawned | Stop::Exec | Stop::Interrupted => {}
             }
         };
@@ -89,24 +84,24 @@ impl Task {
         }
         Ok(result)
     }
+}
 
-    /// A leader's death is not reported until its threads have been reaped, so a plain wait for one
-    /// that is killed meanwhile would never end. Only the recorder has threads, and it blocks
-    /// `SIGCHLD`, which gives it a wait with a time limit.
-    fn wait_unless_killed(self) -> io::Result<Stop> {
-        if process::block_signals(0)? & Signal::SIGCHLD.bit() == 0 {
-            return self.wait();
-        }
-        loop {
-            let quiet =
-                process::take_signal(Signal::SIGCHLD.bit(), Duration::from_millis(20)).is_none();
-            match self.poll()? {
-                Some(stop) => return Ok(stop),
-                None if quiet && self.is_zombie() => {
-                    return Err(io::Error::from_raw_os_error(ESRCH as i32));
-                }
-                None => {}
+/// A leader's death is not reported until its threads have been reaped, so a plain wait for one
+/// that is killed meanwhile would never end. Only the recorder has threads, and it blocks
+/// `SIGCHLD`, which gives it a wait with a time limit.
+fn wait_unless_killed(task: Task) -> io::Result<Waited> {
+    if process::block_signals(0)? & Signal::SIGCHLD.bit() == 0 {
+        return task.wait();
+    }
+    loop {
+        let quiet =
+            process::take_signal(Signal::SIGCHLD.bit(), Duration::from_millis(20)).is_none();
+        match task.poll()? {
+            Some(waited) => return Ok(waited),
+            None if quiet && task.is_zombie() => {
+                return Err(io::Error::from_raw_os_error(ESRCH as i32));
             }
+            None => {}
         }
     }
 }

@@ -17,14 +17,14 @@ use crate::cli::home;
 use crate::sys::pagemap::{self, Query};
 use crate::sys::userfaultfd::WriteWatch;
 use crate::sys::{self, blank, process, query};
-use crate::tracee::{Memory, Signal, Stop, Task};
+use crate::tracee::{Memory, Signal, Task, Waited};
 
 /// Runs what would change this process for good, or might kill it.
 fn in_child(attempt: impl FnOnce() -> io::Result<()>) -> Result<()> {
     query::set_ignored(Signal::SIGCHLD.0.into(), false)?;
     let errno = |error: io::Error| error.raw_os_error().unwrap_or(1);
     let child = Task(process::fork(|| attempt().err().map_or(0, errno))?);
-    let Stop::Dead(status) = child.wait()? else { bail!("the probe stopped") };
+    let Waited::Dead(status) = child.wait()? else { bail!("the probe stopped") };
     match ExitStatus::from_raw(status).code() {
         Some(0) => Ok(()),
         Some(errno) => Err(io::Error::from_raw_os_error(errno).into()),
@@ -60,16 +60,16 @@ pub fn ptrace() -> Result<()> {
     let examine = || -> Result<()> {
         Task::seize(task.0, 0).context("attaching")?;
         task.interrupt()?;
-        task.wait()?;
-        let registers = task.registers()?;
-        task.extended_state().context("reading vector registers")?;
+        let (stopped, _) = task.wait()?.stopped()?;
+        let registers = stopped.registers()?;
+        stopped.extended_state().context("reading vector registers")?;
         let code: [u8; 1] = task.read_value(registers.ip()).context("reading memory")?;
         task.write(Addr(registers.rsp), &[0]).context("writing memory")?;
         Memory::open(task)?.poke(registers.ip(), &code).context("changing code")
     };
     let outcome = examine();
     task.send(Signal::SIGKILL)?;
-    while !matches!(task.wait(), Ok(Stop::Dead(_)) | Err(_)) {}
+    while !matches!(task.wait(), Ok(Waited::Dead(_)) | Err(_)) {}
     outcome
 }
 

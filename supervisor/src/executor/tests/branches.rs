@@ -22,9 +22,9 @@ fn conditional_branches_are_counted_wherever_a_run_ends() {
         leaf: jc leaf
             ret",
     );
-    let native = guest.fork();
+    let mut native = guest.fork();
     // This leaves blocks that do not count.
-    compare_with_stepping(&mut guest, &native, 200);
+    compare_with_stepping(&mut guest, &mut native, 200);
 
     let (mut random, mut expected) = (fastrand::Rng::with_seed(1), 7);
     guest.executor.count_branches_from(expected);

@@ -20,7 +20,7 @@ fn budget(instructions: u64) -> Request<'static> {
 
 /// Runs `count` instructions both ways, or as many as come before a syscall or a signal.
 #[track_caller]
-fn compare_with_stepping(guest: &mut Guest, native: &Guest, count: u64) -> Reason {
+fn compare_with_stepping(guest: &mut Guest, native: &mut Guest, count: u64) -> Reason {
     let mut expected = Outcome { executed: 0, reason: Reason::Budget, latest_hit: None };
     while expected.executed < count && expected.reason == Reason::Budget {
         if native.next_instruction().code() == Code::Syscall {
@@ -41,12 +41,12 @@ fn compare_with_stepping(guest: &mut Guest, native: &Guest, count: u64) -> Reaso
 /// Compares a program up to its first syscall or signal, in one run and in runs of many lengths.
 #[track_caller]
 fn check(source: &str) -> Reason {
-    let start = Guest::assemble(source);
+    let mut start = Guest::assemble(source);
     let mut random = fastrand::Rng::with_seed(1);
     let reasons = [1, 8, 300, u64::MAX].map(|longest| {
-        let (mut guest, native) = (start.fork(), start.fork());
+        let (mut guest, mut native) = (start.fork(), start.fork());
         loop {
-            match compare_with_stepping(&mut guest, &native, random.u64(1..=longest)) {
+            match compare_with_stepping(&mut guest, &mut native, random.u64(1..=longest)) {
                 Reason::Budget => {}
                 reason => break reason,
             }
@@ -316,7 +316,7 @@ fn watchpoints_stop_just_after_the_instruction() {
         d:  ret
         f:  ret",
     );
-    let native = guest.fork();
+    let mut native = guest.fork();
     guest.task.set_debug_register(1, guest.symbol("data").0 + 64).unwrap();
     // Register 1: enabled, for reads and writes of eight bytes.
     guest.task.set_debug_register(7, 1 << 2 | 0b1011 << 20).unwrap();

@@ -10,12 +10,12 @@ fn follow(program: &str, arguments: &[&str], watchpoints: &[Watchpoint]) {
     let mut random = fastrand::Rng::with_seed(2);
     let mut stepped = 0;
     loop {
-        let native = guest.fork();
+        let mut native = guest.fork();
         let mut reason = Reason::Budget;
         while reason == Reason::Budget {
             if stepped < 20 {
-                let stepping = guest.fork();
-                compare_with_stepping(&mut guest, &stepping, random.u64(1..1000));
+                let mut stepping = guest.fork();
+                compare_with_stepping(&mut guest, &mut stepping, random.u64(1..1000));
                 stepped += 1;
             }
             reason = guest.run(Request { watchpoints, ..budget(random.u64(1..3_000_000)) }).reason;

@@ -23,7 +23,7 @@ fn is_unrepeatable(instruction: &Instruction) -> bool {
 #[test]
 fn random_instructions_that_depend_on_their_address() {
     let mut guest = Guest::assemble("jmp here; .section .jit; here: .skip 64, 0x90");
-    let native = guest.fork();
+    let mut native = guest.fork();
     let (here, data) = (guest.symbol("here"), guest.symbol("data"));
     let mut start = guest.registers();
     let mut random = fastrand::Rng::with_seed(3);
@@ -57,6 +57,6 @@ fn random_instructions_that_depend_on_their_address() {
             side.task.set_registers(&start).unwrap();
         }
         println!("{:?}: {bytes:02x?}", instruction.code());
-        compare_with_stepping(&mut guest, &native, 1);
+        compare_with_stepping(&mut guest, &mut native, 1);
     }
 }

@@ -73,7 +73,7 @@ const EVERY_KIND: &str = "
 
 #[test]
 fn they_stop_where_debug_registers_do() {
-    let start = Guest::assemble(EVERY_KIND);
+    let mut start = Guest::assemble(EVERY_KIND);
     let base = start.symbol("data") + 1024;
     let registers =
         trace_format::Registers { fs_base: base.0, gs_base: base.0, ..start.registers() };
@@ -125,7 +125,7 @@ fn a_gather_reads_only_its_elements() {
     if !is_x86_feature_detected!("avx2") {
         return eprintln!("skipped: this CPU lacks AVX2");
     }
-    let start = Guest::assemble(
+    let mut start = Guest::assemble(
         ".data; indices: .long 0, 1, 2, 3, 4, 5, 6, -20; .text
         lea rbx, [rip + data + 1024]
         vmovdqu ymm3, [rip + indices]

@@ -9,9 +9,9 @@ use anyhow::{Context, Result};
 
 use super::Session;
 use crate::debugger::Direction;
+use crate::debugger::ExtendedState;
 use crate::gdb::plan::Report;
 use crate::gdb::registers::RegisterNumber;
-use crate::tracee::ExtendedState;
 
 impl Session {
     pub fn accepts_writes(&self) -> bool {

@@ -11,9 +11,9 @@ use linux_raw_sys::general::PROT_EXEC;
 use trace_format::ThreadId;
 
 use super::Session;
+use crate::debugger::Divergence;
 use crate::debugger::{Interrupted, Mapping, Stop, StopReason};
 use crate::gdb::plan::{Jump, Plan, Report};
-use crate::replay::Divergence;
 use crate::trace::Damaged;
 
 /// How long gdb is kept waiting for the program to start.

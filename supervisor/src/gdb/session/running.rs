@@ -11,10 +11,10 @@ use anyhow::Result;
 use trace_format::{Addr, ThreadId};
 
 use super::Session;
+use crate::debugger::Signal;
 use crate::debugger::{Direction, Stop, StopReason};
 use crate::gdb::plan::{Report, Request};
 use crate::gdb::signals;
-use crate::tracee::Signal;
 
 impl Session {
     /// Carries out the latest request. An error becomes a message and a stop.

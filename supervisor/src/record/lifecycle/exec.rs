@@ -21,7 +21,7 @@ use crate::record::instruction::hide_kernel_features;
 use crate::record::model::{Next, Process, Space, State, Thread};
 use crate::record::recorder::{Fate, Recorder};
 use crate::record::syscall::Call;
-use crate::tracee::{Resume, Stop, Task, maps};
+use crate::tracee::{OldStop as Stop, Resume, Task, maps};
 
 /// The field of `/proc/PID/stat` that says where the heap starts.
 const START_BRK_FIELD: usize = 47;

@@ -17,7 +17,7 @@ use rustix::thread::set_no_new_privs;
 use crate::record::signal::Inherited;
 use crate::rewrite;
 use crate::sys::process::{self, StringArray};
-use crate::tracee::{Resume, Signal, Stop, Task};
+use crate::tracee::{OldStop as Stop, Resume, Signal, Task};
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 /// The child exits with its `errno` if `exec` fails, and with this if it does not get that far.
@@ -141,7 +141,7 @@ fn confine(filter: &[sock_filter]) -> io::Result<()> {
 
 fn run_to_exec(task: Task, name: &OsStr) -> Result<()> {
     loop {
-        let status = match task.wait()? {
+        let status = match task.old_wait()? {
             Stop::Exec => return Ok(()),
             Stop::Dead(status) => status,
             Stop::Signal(signal) => {
@@ -171,7 +171,7 @@ fn run_to_exec(task: Task, name: &OsStr) -> Result<()> {
 
 fn kill(task: Task) {
     let _ = task.send(Signal::SIGKILL);
-    while task.wait().is_ok_and(|stop| !matches!(stop, Stop::Dead(_))) {
+    while task.old_wait().is_ok_and(|stop| !matches!(stop, Stop::Dead(_))) {
         let _ = task.let_die();
     }
 }

@@ -16,7 +16,7 @@ use trace_format::{Addr, Event, Span, Spawn};
 use crate::record::model::{Next, Process, State, Thread};
 use crate::record::recorder::{Fate, Recorder};
 use crate::record::syscall::{Call, Verdict, writable_start};
-use crate::tracee::{Resume, Stop, Task};
+use crate::tracee::{OldStop as Stop, Resume, Task};
 
 #[derive(Clone, Copy, Default)]
 pub struct CloneRequest {
@@ -174,7 +174,7 @@ impl Recorder {
         let collected = self.backlog.iter().position(|(other, _)| *other == task);
         let collected =
             self.newborn.remove(&task).or_else(|| Some(self.backlog.remove(collected?)?.1));
-        collected.map_or_else(|| task.wait(), Ok)
+        collected.map_or_else(|| task.old_wait(), Ok)
     }
 
     fn adopt_child(

@@ -41,15 +41,17 @@ impl Recorder {
     pub fn count_branches_afresh(&mut self, thread: &mut Thread) {
         let Some(counter) = &self.options.counter else { return };
         let (task, old) = (thread.task, std::mem::take(&mut thread.branches).stretch);
-        let stretch = old.map_or_else(|| Stretch::new(counter.clone(), task), Ok);
-        let begun = stretch.and_then(|mut stretch| stretch.begin(task).map(|()| stretch));
+        let stretch = old.map_or_else(|| Stretch::new(counter.clone(), &task.assume_stopped()), Ok);
+        let begun =
+            stretch.and_then(|mut stretch| stretch.begin(&task.assume_stopped()).map(|()| stretch));
         thread.branches.stretch = self.unless_counter_failed(begun);
     }
 
     /// The count that names the moment of a thread that is stopped at `ip`, if one does.
     pub fn branches_to(&mut self, thread: &Thread, ip: Addr) -> Option<u64> {
         let stretch = thread.branches.stretch.as_ref()?;
-        let branches = self.unless_counter_failed(stretch.branches(thread.task))?;
+        let branches =
+            self.unless_counter_failed(stretch.branches(&thread.task.assume_stopped()))?;
         count_is_unique_at(&thread.space.memory, ip).then_some(branches)
     }
 

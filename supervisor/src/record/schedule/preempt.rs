@@ -106,10 +106,15 @@ impl Recorder {
         let (space, branches) = (thread.space.clone(), self.branches_to(thread, ip));
         let mut log = |event: &Event| self.journal.log(thread, event);
         if let Some(branches) = branches {
-            name_by_count(thread.task, branches, quiet, &mut log)?;
+            name_by_count(&thread.task.assume_stopped(), branches, quiet, &mut log)?;
             self.stats.counted_points += 1;
         } else {
-            space.namer.borrow_mut().name(thread.task, &space.memory, quiet, &mut log)?;
+            space.namer.borrow_mut().name(
+                &mut thread.task.assume_stopped(),
+                &space.memory,
+                quiet,
+                &mut log,
+            )?;
             self.stats.points += 1;
         }
         Ok(())

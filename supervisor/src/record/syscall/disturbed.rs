@@ -28,7 +28,7 @@ use super::scratch::TaskMemory;
 use crate::record::mapping::files;
 use crate::record::model::{Next, State, Thread, UNMOVED};
 use crate::record::recorder::Recorder;
-use crate::tracee::{Resume, Stop, image};
+use crate::tracee::{OldStop as Stop, Resume, image};
 
 /// The results with which the kernel asks itself to restart a call once signals are dealt with.
 pub const RESTART_CODES: [i64; 4] = [-512, -513, RESTART_UNLESS_HANDLED, -516];

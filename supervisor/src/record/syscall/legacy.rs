@@ -11,7 +11,7 @@ use trace_format::{Addr, Event, Registers};
 use super::Call;
 use crate::record::model::Thread;
 use crate::record::recorder::Recorder;
-use crate::tracee::{Resume, Stop};
+use crate::tracee::{OldStop as Stop, Resume};
 
 const VSYSCALL_PAGE: Addr = Addr(0xffff_ffff_ff60_0000);
 
@@ -73,7 +73,7 @@ impl Recorder {
         task.set_registers(&entered.normalized())?;
         task.interrupt()?;
         task.resume(Resume::Continue)?;
-        let stop = task.wait()?;
+        let stop = task.old_wait()?;
         if !matches!(stop, Stop::Interrupted | Stop::GroupStop(_)) {
             self.backlog.push_back((task, stop));
             return Ok(());
