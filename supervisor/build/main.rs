@@ -1,7 +1,6 @@
-//! Builds the `rrpage` image, and makes the binary static and small however it is installed.
+//! Builds the `rrpage` image, and makes the binary static however it is installed.
 
 mod image;
-mod lean_zstd;
 mod static_link;
 
 use std::env;
@@ -13,6 +12,5 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 fn main() -> Result<()> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     static_link::configure(&out)?;
-    lean_zstd::configure();
     image::build(&out)
 }
