@@ -114,3 +114,14 @@ fn a_damaged_or_missing_copy_of_a_file_is_damage() {
             .complains_of(&["damaged"]);
     }
 }
+
+#[test]
+fn a_shortage_of_descriptors_is_not_blamed_on_the_trace() {
+    let sandbox = Sandbox::new();
+    sandbox.record(&[], &["sh", "-c", "/bin/true; /bin/true"]).succeeds();
+    for limit in 3..24 {
+        let script = format!("ulimit -n {limit}; exec backspin replay -a");
+        let replayed = sandbox.command("sh").args(["-c", &script]).run();
+        assert!([0, 1].contains(&replayed.status), "{replayed}");
+    }
+}

@@ -30,7 +30,7 @@ fn chaos_finds_a_window_two_instructions_wide() {
     sandbox.backspin(&["replay", "-a", "found"]).run().succeeds().complains_of(&["low == high"]);
     let info = info(&sandbox, &["found"]);
     assert!(info["status"] == 99 && info["chaos_seed"].is_u64(), "{info}");
-    assert!(!sandbox.shell("ls found").stdout.contains("run-"));
+    assert!(!sandbox.shell("ls -A found").stdout.contains("run-"));
 }
 
 #[test]
@@ -69,8 +69,8 @@ fn a_hunt_ends_at_its_time_limit_or_if_nothing_starts() {
     let sandbox = Sandbox::new();
     sandbox
         .record(&["--until-fail", "--max-time=300ms"], &["sleep", "1000"])
-        .succeeds()
-        .complains_of(&["none of 0"]);
+        .exits_with(124)
+        .complains_of(&["no run finished", "--timeout"]);
     sandbox
         .record(&["--until-fail"], &["./missing"])
         .exits_with(127)
@@ -98,8 +98,9 @@ fn a_hang_fails_and_replays_up_to_where_it_hung() {
 #[test]
 fn keep_failed_keeps_only_failures() {
     let sandbox = Sandbox::new();
-    sandbox.record(&["--keep-failed", "-o", "failed"], &["false"]).exits_with(1);
-    sandbox.record(&["--keep-failed", "-o", "passed"], &["true"]).succeeds();
+    let failed = sandbox.record(&["--keep-failed", "-o", "failed"], &["false"]);
+    failed.exits_with(1).complains_of(&["kept", sandbox.path("failed").to_str().unwrap()]);
+    assert_eq!(sandbox.record(&["--keep-failed", "-o", "passed"], &["true"]).succeeds().stderr, "");
     assert!(!sandbox.path("passed").exists());
     assert_eq!(info(&sandbox, &["failed"])["status"], 1);
 }

@@ -7,6 +7,7 @@ mod command_line;
 mod counter;
 mod deployment;
 mod fast_path;
+mod files;
 mod gdb;
 mod generated;
 mod guests;

@@ -125,7 +125,7 @@ fn a_failure_of_the_recorder_ends_only_the_trace() {
 
 #[test]
 fn a_limit_that_makes_no_sense_is_refused() {
-    for size in ["", "5", "1.5G", "7X", "99999999999T"] {
+    for size in ["", "5", "1,5G", "7X", "99999999999T"] {
         let recorded = Sandbox::new().record(&["--max-size", size], &["true"]);
         recorded.exits_with(125).complains_of(&["at least 1M"]);
     }

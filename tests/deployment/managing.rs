@@ -22,6 +22,37 @@ fn traces_are_listed_and_removed() {
 }
 
 #[test]
+fn the_long_listing_says_how_each_run_ended() {
+    let sandbox = Sandbox::new();
+    let listed = sandbox.shell(
+        "backspin record true; backspin record sh -c 'exit 3' || :
+         backspin record sh -c 'kill -SEGV $$' || :
+         backspin record true; truncate -s -30 .local/share/backspin/true-1/events
+         mkfifo fifo; backspin record cat fifo & exec 3> fifo
+         until backspin ls | grep -q fifo; do sleep 0.01; done; backspin ls -l; exec 3>&-; wait",
+    );
+    let endings = ["ENDED", "exit 0", "exit 3", "SIGSEGV", "cut short", "recording"];
+    assert_eq!(listed.stdout.lines().count(), endings.len(), "{listed}");
+    for (line, ending) in listed.stdout.lines().zip(endings) {
+        assert!(line.contains(ending), "{listed}");
+    }
+}
+
+#[test]
+fn pruning_takes_only_old_traces_that_have_ended() {
+    let left = Sandbox::new().shell(
+        "export XDG_DATA_HOME=$PWD; mkfifo fifo
+         backspin record true; backspin record -o elsewhere true
+         backspin record cat fifo & exec 3> fifo
+         cd backspin; mkdir notes; echo mine > notes/events; echo mine > file; ln -s ../elsewhere link
+         touch -d '3 days ago' */* file; backspin record echo > /dev/null
+         backspin rm --older-than 4d; test -e true-0
+         backspin rm --older-than 2d; exec 3>&-; wait; backspin replay -a link; ls",
+    );
+    assert_eq!(left.stdout, "cat-0\necho-0\nfile\nlatest-trace\nlink\nnotes\n");
+}
+
+#[test]
 fn rm_removes_only_traces() {
     let sandbox = Sandbox::new();
     sandbox.shell("backspin record -o trace true; touch trace/notes; mkdir a; echo b > a/events");

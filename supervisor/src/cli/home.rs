@@ -1,16 +1,17 @@
 //! Where traces live: the trace home, the names in it, and its `latest-trace` link.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, DirBuilder, Permissions};
+use std::fs::{self, DirBuilder};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 use std::{env, str};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::trace::Trace;
+use crate::trace::{self, Trace};
 
 const LATEST: &str = "latest-trace";
 /// A trace holds whatever the program read, secrets included.
@@ -57,6 +58,20 @@ pub fn find_trace(name: Option<&Path>) -> Result<PathBuf> {
     Ok(name.into())
 }
 
+/// All that is in the home, links aside. Not all of it need be traces.
+pub fn entries() -> Result<Vec<PathBuf>> {
+    let home = home()?;
+    match entries_of(&home) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        entries => entries.with_context(|| format!("cannot list {home:?}")),
+    }
+}
+
+fn entries_of(home: &Path) -> io::Result<Vec<PathBuf>> {
+    let paths = fs::read_dir(home)?.flatten().map(|entry| entry.path());
+    Ok(paths.filter(|path| !path.is_symlink()).collect())
+}
+
 /// Removes the link to the latest trace, if that trace is gone.
 pub fn forget_lost_latest() {
     if let Ok(latest) = home().map(|home| home.join(LATEST))
@@ -72,17 +87,24 @@ fn is_lost(link: &Path) -> bool {
 
 /// The name of the trace whose recording began last.
 fn newest_in(home: &Path) -> io::Result<Option<OsString>> {
-    let entries = fs::read_dir(home)?.flatten().filter(|entry| !entry.path().is_symlink());
-    let traces = entries.filter_map(|entry| {
-        Some((Trace::open(&entry.path()).ok()?.header().started, entry.file_name()))
+    let traces = entries_of(home)?.into_iter().filter_map(|path| {
+        Some((Trace::open(&path).ok()?.header().started, path.file_name()?.to_owned()))
     });
     Ok(traces.max().map(|(_, name)| name))
 }
 
-/// An empty, private directory for one recording.
+/// A directory for one recording. It starts empty, but the program may write to it too.
 pub struct NewTrace {
     path: PathBuf,
     origin: Origin,
+    identity: Option<Identity>,
+}
+
+/// A directory's device, inode and time of birth, which tell it from one that takes its place.
+type Identity = (u64, u64, Option<SystemTime>);
+
+fn identity(path: &Path) -> Option<Identity> {
+    path.metadata().ok().map(|status| (status.dev(), status.ino(), status.created().ok()))
 }
 
 enum Origin {
@@ -92,20 +114,24 @@ enum Origin {
 }
 
 impl NewTrace {
+    fn new(path: PathBuf, origin: Origin) -> Self {
+        Self { identity: identity(&path), path, origin }
+    }
+
+    /// A directory that exists keeps its mode, since the trace's files are private themselves.
     pub fn at(path: PathBuf) -> Result<Self> {
         let cannot =
             || format!("cannot make the trace directory {path:?} (choose another with -o)");
         if !path.exists() {
             create_private(&path, true).with_context(cannot)?;
-            return Ok(Self { path, origin: Origin::Created });
+            return Ok(Self::new(path, Origin::Created));
         }
         ensure!(
             fs::read_dir(&path).is_ok_and(|mut entries| entries.next().is_none()),
             "{path:?} already exists and is not an empty directory, and Backspin overwrites \
              nothing; remove it, or choose another with -o"
         );
-        fs::set_permissions(&path, Permissions::from_mode(PRIVATE)).with_context(cannot)?;
-        Ok(Self { path, origin: Origin::Existed })
+        Ok(Self::new(path, Origin::Existed))
     }
 
     /// The trace becomes the latest at once, so that it is found even if the recorder is killed.
@@ -116,7 +142,7 @@ impl NewTrace {
         let path = create_numbered(&home, name).with_context(|| {
             format!("cannot make a trace directory in {home:?} (choose another place with -o)")
         })?;
-        let trace = Self { path, origin: Origin::InHome };
+        let trace = Self::new(path, Origin::InHome);
         trace.become_latest();
         Ok(trace)
     }
@@ -134,13 +160,16 @@ impl NewTrace {
         &self.path
     }
 
-    /// Removes a trace that is not wanted after all.
+    /// Removes a trace that is not wanted after all. What the program put there stays.
     pub fn discard(self) {
+        if identity(&self.path) != self.identity {
+            return;
+        }
         // The user is about to hear of a more important error than any of these.
-        let _ = match self.origin {
-            Origin::Existed => remove_contents(&self.path),
-            Origin::Created | Origin::InHome => fs::remove_dir_all(&self.path),
-        };
+        let _ = trace::discard(&self.path);
+        if !matches!(self.origin, Origin::Existed) {
+            let _ = fs::remove_dir(&self.path);
+        }
         if let Origin::InHome = self.origin {
             let _ = self.hand_on_latest();
         }
@@ -164,9 +193,13 @@ impl NewTrace {
 
     /// Replaces the link in one step, by way of a name that no other recording uses.
     fn set_latest(&self, target: &Path) -> io::Result<()> {
+        let latest = self.path.with_file_name(LATEST);
+        if latest.symlink_metadata().is_ok_and(|status| !status.is_symlink()) {
+            return Err(io::Error::other("it is not a link, so Backspin did not make it"));
+        }
         let temporary = self.path.with_added_extension("link");
         symlink(target, &temporary)?;
-        fs::rename(&temporary, self.path.with_file_name(LATEST)).inspect_err(|_| {
+        fs::rename(&temporary, latest).inspect_err(|_| {
             let _ = fs::remove_file(&temporary);
         })
     }
@@ -196,9 +229,8 @@ fn create_numbered(home: &Path, name: &OsStr) -> io::Result<PathBuf> {
     }
 }
 
-fn remove_contents(directory: &Path) -> io::Result<()> {
-    fs::read_dir(directory)?.try_for_each(|entry| {
-        let path = entry?.path();
-        fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path))
-    })
+/// The command that replays the trace at `path`, for the user to paste.
+pub fn replay_command(path: &Path) -> String {
+    let path = std::path::absolute(path).unwrap_or(path.into());
+    format!("backspin replay {}", super::text::shell_word(path.as_os_str()))
 }

@@ -1,6 +1,8 @@
 //! `record --until-fail`: records again and again, and keeps the first run that fails.
 //!
 //! Each attempt is a recorder of its own, which writes to a folder inside the trace's directory.
+//! The program may keep its own results in that directory, so the folders have names that it will
+//! not choose, and nothing else there is deleted or replaced.
 
 use std::env;
 use std::ffi::{CString, OsString};
@@ -17,15 +19,17 @@ use anyhow::{Context, Result};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
-use super::home::NewTrace;
+use super::complain;
+use super::home::{self, NewTrace};
 use super::record::{OWN_FAILURE, shell_status};
-use super::{complain, text};
 use crate::progress::Progress;
 use crate::sys::process::{self, StringArray};
 use crate::tracee::{Signal, SignalInfo, Task};
-use crate::units;
+use crate::{trace, units};
 
 const INTERRUPTING: u64 = Signal::mask(&[Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
+/// As for `timeout`. A hunt in which no run finished has shown nothing, so it must not succeed.
+const NONE_FINISHED: u8 = 124;
 /// How soon the time limit is noticed.
 const LONGEST_SLEEP: Duration = Duration::from_millis(50);
 
@@ -37,7 +41,7 @@ pub struct Hunt {
     /// Give up after this many runs
     #[arg(long, value_name = "N", requires = "until_fail")]
     max_runs: Option<NonZeroU64>,
-    /// Give up after this long, such as 90, 30s, 10m or 2h
+    /// Give up after this long, such as 90, 1m30s or 2h
     #[arg(long, value_name = "TIME", requires = "until_fail", value_parser = units::duration)]
     max_time: Option<Duration>,
     /// Make this many runs at once [default: 1]
@@ -48,19 +52,25 @@ pub struct Hunt {
     attempt: Vec<OsString>,
 }
 
-/// Dropping one ends it, and removes what it has left in its directory.
+/// Dropping one ends it, and removes the trace that it has left in its directory.
 struct Attempt {
     number: u64,
     /// Until it has been waited for.
     pid: Option<i32>,
-    directory: PathBuf,
+    began: Instant,
+    /// Until its trace has been kept.
+    directory: Option<PathBuf>,
     stdout: File,
     stderr: File,
 }
 
 enum Outcome {
     Failed(Attempt, u8),
-    NoneFailed { runs: u64 },
+    /// `unfinished` is how long the oldest run had lasted when the time was up.
+    NoneFailed {
+        runs: u64,
+        unfinished: Option<Duration>,
+    },
     Interrupted(Signal),
 }
 
@@ -77,21 +87,29 @@ impl Hunt {
             Ok(Outcome::Failed(mut attempt, status)) => {
                 attempt.show_output();
                 // One that could not start has explained why, and left no trace.
-                if attempt.move_trace_to(trace.path())? {
+                if let Some(kept) = attempt.keep_trace_in(trace.path())? {
                     let (run, seconds) = (attempt.number + 1, began.elapsed().as_secs_f64());
-                    let path = text::shell_word(std::path::absolute(trace.path())?.as_os_str());
+                    let command = home::replay_command(&kept);
                     complain(format_args!(
-                        "run {run} failed with status {status}, after {seconds:.1} s; replay it with\n  backspin replay {path}"
+                        "run {run} failed with status {status}, after {seconds:.1} s; replay it with\n  {command}"
                     ));
                     return Ok(status);
                 }
                 Ok(status)
             }
-            Ok(Outcome::NoneFailed { runs }) => {
-                complain(format_args!(
-                    "none of {runs} runs failed, in {:.1} s",
-                    began.elapsed().as_secs_f64()
-                ));
+            Ok(Outcome::NoneFailed { runs: 0, .. }) => {
+                complain(
+                    "no run finished within --max-time; allow more time, or add --timeout to count \
+                     a hang as a failure and keep its trace",
+                );
+                Ok(NONE_FINISHED)
+            }
+            Ok(Outcome::NoneFailed { runs, unfinished }) => {
+                let seconds = began.elapsed().as_secs_f64();
+                let remark = unfinished.map_or(String::new(), |lasted| {
+                    format!("; another was cut off after {:.1} s", lasted.as_secs_f64())
+                });
+                complain(format_args!("none of {runs} runs failed, in {seconds:.1} s{remark}"));
                 Ok(0)
             }
             Ok(Outcome::Interrupted(signal)) => Ok(128 + signal.0),
@@ -139,13 +157,14 @@ impl Hunt {
                 status => return Ok(Outcome::Failed(attempt, status)),
             }
         }
-        Ok(Outcome::NoneFailed { runs: passed })
+        let unfinished = running.first().map(|attempt| attempt.began.elapsed());
+        Ok(Outcome::NoneFailed { runs: passed, unfinished })
     }
 }
 
 impl Attempt {
     fn start(number: u64, parent: &Path, signal_mask: u64) -> Result<Self> {
-        let directory = parent.join(format!("run-{number}"));
+        let directory = parent.join(format!(".run-{number}-{:08x}", fastrand::u32(..)));
         let mut words: Vec<OsString> = env::args_os().collect();
         words.splice(
             2..2,
@@ -172,7 +191,8 @@ impl Attempt {
             }
             OWN_FAILURE.into()
         })?;
-        Ok(Self { number, pid: Some(pid), directory, stdout, stderr })
+        let (pid, directory) = (Some(pid), Some(directory));
+        Ok(Self { number, pid, began: Instant::now(), directory, stdout, stderr })
     }
 
     fn show_output(&mut self) {
@@ -182,13 +202,18 @@ impl Attempt {
         let _ = self.stderr.rewind().and_then(|()| io::copy(&mut self.stderr, &mut io::stderr()));
     }
 
-    /// Returns whether there was one.
-    fn move_trace_to(&self, target: &Path) -> Result<bool> {
-        let Ok(entries) = fs::read_dir(&self.directory) else { return Ok(false) };
-        for entry in entries.collect::<io::Result<Vec<_>>>()? {
-            fs::rename(entry.path(), target.join(entry.file_name()))?;
+    /// Returns where the trace now is, if there is one. It stays in its own folder if the program
+    /// has taken one of its files' names in `target`.
+    fn keep_trace_in(&mut self, target: &Path) -> Result<Option<PathBuf>> {
+        let Some(directory) = self.directory.take() else { return Ok(None) };
+        let Ok(entries) = fs::read_dir(&directory) else { return Ok(None) };
+        let names = entries.map(|it| Ok(it?.file_name())).collect::<io::Result<Vec<_>>>()?;
+        if names.iter().any(|name| target.join(name).symlink_metadata().is_ok()) {
+            return Ok(Some(directory));
         }
-        Ok(true)
+        names.iter().try_for_each(|name| fs::rename(directory.join(name), target.join(name)))?;
+        fs::remove_dir(&directory)?;
+        Ok(Some(target.into()))
     }
 }
 
@@ -199,6 +224,8 @@ impl Drop for Attempt {
             let _ = process::signal_process(pid, Signal::SIGKILL.0.into());
             let _ = process::wait(pid, true);
         }
-        let _ = fs::remove_dir_all(&self.directory);
+        if let Some(directory) = &self.directory {
+            let _ = trace::discard(directory).and_then(|()| fs::remove_dir(directory));
+        }
     }
 }

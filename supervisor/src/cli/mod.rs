@@ -106,7 +106,7 @@ pub fn run(arguments: Vec<OsString>) -> u8 {
         Command::Pack(arguments) => arguments.run(),
         Command::Ls(arguments) => arguments.run(),
         Command::Ps(trace) => trace.open().and_then(|trace| ps::run(&trace)),
-        Command::Rm(arguments) => Ok(arguments.run()),
+        Command::Rm(arguments) => arguments.run(),
         Command::Traceinfo(trace) => trace.open().and_then(|trace| info::run(&trace)),
         Command::Dump(trace) => trace.open().and_then(|trace| dump::run(&trace)).map(|()| 0),
         Command::Timeline(arguments) => arguments.run(),

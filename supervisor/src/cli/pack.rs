@@ -1,11 +1,11 @@
 //! `backspin pack`.
 
-use std::fs::{self, File};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use super::{TraceArgument, complain, output};
+use super::output::Output;
+use super::{TraceArgument, complain};
 use crate::trace;
 
 #[derive(clap::Args)]
@@ -20,9 +20,11 @@ pub struct Arguments {
 impl Arguments {
     pub fn run(self) -> Result<u8> {
         let (trace, path) = (self.trace.open()?, &self.output);
-        let file = output::open(path, File::options().create_new(true))?;
-        let packed = trace::pack(&trace, &file).inspect_err(|_| drop(fs::remove_file(path)));
-        if !packed.with_context(|| format!("cannot pack into {path:?}"))? {
+        let output = Output::new(path)?;
+        let packed = trace::pack(&trace, &output.file);
+        let is_whole = packed.with_context(|| format!("cannot pack into {path:?}"))?;
+        output.publish()?;
+        if !is_whole {
             complain("warning: the trace is cut short; all that can be replayed has been packed");
         }
         Ok(0)

@@ -8,7 +8,8 @@ use std::process::ExitStatus;
 
 use anyhow::{Result, bail};
 
-use super::home::NewTrace;
+use super::complain;
+use super::home::{self, NewTrace};
 use super::hunt::Hunt;
 use crate::record::{self, CannotStart};
 use crate::sys;
@@ -44,6 +45,8 @@ impl Arguments {
         self.options.find_counter()?;
         if let Some((number, directory)) = self.hunt.as_attempt()? {
             self.options.vary_for_attempt(number);
+            // The hunt itself chooses which trace to keep, and says so.
+            self.keep_failed = false;
             return self.record(NewTrace::at(directory)?);
         }
         let trace = match self.output_trace_dir.take() {
@@ -72,6 +75,8 @@ impl Arguments {
         } else if self.keep_failed {
             // Runs that began later may have taken the link, and passed.
             trace.become_latest();
+            let command = home::replay_command(trace.path());
+            complain(format_args!("kept the trace of this failure; replay it with\n  {command}"));
         }
         let recorded = recorded?;
         if self.stats {

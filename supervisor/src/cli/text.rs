@@ -1,5 +1,8 @@
-//! Shows bytes from a trace as printable ASCII, so that they can neither break a line nor reach the
-//! terminal as commands.
+//! Shows bytes from a trace as text that can neither break a line nor command the terminal.
+
+use std::ffi::OsStr;
+
+use shell_quote::{Bash, QuoteRefExt};
 
 const PREVIEW: usize = 32;
 const LONGEST_NAME: usize = 4096;
@@ -17,8 +20,7 @@ pub fn preview(bytes: &[u8]) -> String {
     if text.iter().all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace()) {
         return format!("{} bytes {}", bytes.len(), quoted(bytes, PREVIEW));
     }
-    let digits = |word: &[u8]| word.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
-    let words: Vec<_> = shown.chunks(4).map(digits).collect();
+    let words: Vec<_> = shown.chunks(4).map(hex::encode).collect();
     let more = if bytes.len() > PREVIEW { "..." } else { "" };
     format!("{} bytes [{}]{more}", bytes.len(), words.join(" "))
 }
@@ -44,13 +46,6 @@ pub fn plain(bytes: &[u8]) -> String {
 }
 
 /// A word for a person to paste into a shell.
-pub fn shell_word(word: &std::ffi::OsStr) -> String {
-    let is_bare = |letter: char| letter.is_alphanumeric() || "/._-+".contains(letter);
-    match word.to_str() {
-        Some(word) if word.chars().all(is_bare) => word.into(),
-        Some(word) if !word.contains(char::is_control) => {
-            format!("'{}'", word.replace('\'', r"'\''"))
-        }
-        _ => format!("$'{}'", word.as_encoded_bytes().escape_ascii()),
-    }
+pub fn shell_word(word: &OsStr) -> String {
+    word.quoted(Bash)
 }

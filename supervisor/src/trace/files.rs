@@ -1,16 +1,31 @@
 //! The names in a trace directory, and careful ways to open them.
 
-use std::fs::File;
+use std::fs::{File, TryLockError};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::time::SystemTime;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{CWD, Mode, OFlags};
+use rustix::io::Errno;
 use trace_format::framing::Preamble;
 
 pub const EVENTS: &str = "events";
 pub const INDEX: &str = "index";
+pub const TIME_ZONE: &str = "time-zone";
+
+/// Whether a recorder is still writing the trace at `path`. It holds a lock on the index meanwhile.
+pub fn is_being_recorded(path: &Path) -> bool {
+    open_regular(CWD, &path.join(INDEX))
+        .is_ok_and(|index| matches!(index.try_lock_shared(), Err(TryLockError::WouldBlock)))
+}
+
+/// When the trace at `path`, a directory or a packed file, last grew.
+pub fn last_written(path: &Path) -> Option<SystemTime> {
+    let events = if path.is_dir() { &path.join(EVENTS) } else { path };
+    events.metadata().ok()?.modified().ok()
+}
 
 /// An open trace directory. It stays the same one if it is renamed, or a link to it is changed.
 pub struct Directory(OwnedFd);
@@ -51,6 +66,23 @@ pub fn open_regular(directory: impl AsFd, path: &Path) -> io::Result<File> {
         return Err(io::Error::other("it is not a regular file"));
     }
     Ok(file)
+}
+
+/// Whether a failure to open or read a file is this process's own, and says nothing of the trace.
+fn is_shortage(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM))
+}
+
+/// Blames the trace for `error`, unless that is a shortage.
+pub fn blame<E: Into<anyhow::Error>>(
+    error: io::Error,
+    fault: impl FnOnce(io::Error) -> E,
+) -> anyhow::Error {
+    if !is_shortage(&error) {
+        return fault(error).into();
+    }
+    anyhow::Error::new(error)
+        .context("cannot open a file of the trace (raise `ulimit -n`, or free some memory)")
 }
 
 /// Whether a file has the magic of `preamble`, or what damage would leave of it: a start of it,

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io;
+use std::io::{self, BufReader, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -11,9 +11,9 @@ use trace_format::ObjectId;
 use trace_format::framing::IndexEntry;
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::files::{Directory, INDEX};
+use super::files::{Directory, INDEX, TIME_ZONE, blame};
 use super::writer::spend;
-use super::{Damaged, contents};
+use super::{Damaged, contents, zone};
 
 /// A copy has this name until it is whole.
 const PARTIAL: &str = "partial-object";
@@ -28,6 +28,17 @@ pub fn is_copy(name: &str) -> bool {
         || name.strip_prefix("object-").is_some_and(|it| blake3::Hash::from_hex(it).is_ok())
 }
 
+/// Whether a file holds nothing but intact entries, and the zeros between them.
+pub fn is_index(file: &File) -> bool {
+    let length = file.metadata().map_or(1, |status| status.len());
+    let (mut reader, mut entry) = (BufReader::new(file), IndexEntry::new_zeroed());
+    (0..length.div_ceil(size_of::<IndexEntry>() as u64)).all(|id| {
+        reader.read_exact(entry.as_mut_bytes()).is_ok()
+            && (entry.as_bytes().iter().all(|byte| *byte == 0)
+                || entry.is_intact_for(ObjectId(id as u32)))
+    })
+}
+
 pub struct ObjectWriter {
     directory: Directory,
     index: File,
@@ -37,8 +48,13 @@ pub struct ObjectWriter {
 }
 
 impl ObjectWriter {
+    /// It also copies the host's time zone.
     pub fn create(directory: Directory) -> io::Result<Self> {
-        Ok(Self { index: directory.create(INDEX)?, directory, sizes: HashSet::new(), length: 0 })
+        let (index, zone) = (directory.create(INDEX)?, zone::of_this_host());
+        // A trace replays without either of these, so their failure must not stop the program.
+        let _ = index.try_lock();
+        let _ = directory.create(TIME_ZONE).and_then(|mut file| file.write_all(&zone));
+        Ok(Self { index, directory, sizes: HashSet::new(), length: zone.len() as u64 })
     }
 
     /// It adds no more than `room` bytes of data, and leaves no part of a copy that fails.
@@ -47,7 +63,9 @@ impl ObjectWriter {
         let address = match self.find(file, size)? {
             Some(address) => address,
             None => {
-                self.copy(file, size, room).inspect_err(|_| drop(self.directory.remove(PARTIAL)))?
+                let copy = self.directory.create(PARTIAL)?;
+                let copied = self.copy(file, &copy, size, room);
+                copied.inspect_err(|_| drop(self.directory.remove(PARTIAL)))?
             }
         };
         let entry = IndexEntry::new(id, size, address.into());
@@ -63,8 +81,13 @@ impl ObjectWriter {
         Ok(self.directory.contains(&name_of(address)).then_some(address))
     }
 
-    fn copy(&mut self, file: &File, size: u64, mut room: u64) -> io::Result<blake3::Hash> {
-        let copy = self.directory.create(PARTIAL)?;
+    fn copy(
+        &mut self,
+        file: &File,
+        copy: &File,
+        size: u64,
+        mut room: u64,
+    ) -> io::Result<blake3::Hash> {
         copy.set_len(size)?;
         let contents = contents::scan(file, size, |offset, data| {
             room = spend(room, data.len())?;
@@ -88,7 +111,7 @@ pub fn read_entry(directory: &Directory, id: ObjectId) -> Result<IndexEntry> {
     directory
         .read(INDEX)
         .and_then(|index| index.read_exact_at(entry.as_mut_bytes(), IndexEntry::offset(id)))
-        .map_err(|error| bad(format!("is missing from the index ({error})")))?;
+        .map_err(|error| blame(error, |it| bad(format!("is missing from the index ({it})"))))?;
     ensure!(entry.is_intact_for(id), bad("has a bad checksum in the index".into()));
     Ok(entry)
 }
@@ -115,7 +138,9 @@ impl StoredObject {
     pub(super) fn open(directory: &Directory, trace: &Path, entry: IndexEntry) -> Result<Self> {
         let name = name_of(entry.address.into());
         let bad = |what| Damaged::BadObject { id: entry.id(), problem: format!("({name}) {what}") };
-        let file = directory.read(&name).map_err(|error| bad(format!("is lost: {error}")))?;
+        let file = directory
+            .read(&name)
+            .map_err(|error| blame(error, |it| bad(format!("is lost: {it}"))))?;
         ensure!(entry.size == file.metadata()?.len(), bad("has the wrong size".into()));
         Ok(Self::new(entry, trace.join(name), file))
     }

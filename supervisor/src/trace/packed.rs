@@ -1,6 +1,6 @@
 //! A trace as one file: a table, an index, the copies of mapped files, and then the events.
 //!
-//! It is read in place. It holds no file names, and nothing from it is ever written to disk.
+//! It is read in place. Nothing from it is ever written to disk, so no name in it can choose a path.
 
 use std::cell::RefCell;
 use std::collections::hash_map::{Entry, HashMap};
@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
 use trace_format::framing::{IndexEntry, PackedEntry, PackedTable, Preamble};
 use trace_format::{Event, ObjectId};
@@ -25,7 +25,6 @@ const TABLE: u64 = size_of::<Preamble>() as u64;
 const INDEX: u64 = TABLE + size_of::<PackedTable>() as u64;
 const ENTRY_SIZE: u64 = size_of::<PackedEntry>() as u64;
 /// Nobody waits on the packer as a program does on the recorder.
-/// The binary lacks the compressors for levels above 8.
 const COMPRESSION_LEVEL: i32 = 6;
 
 pub struct Packed {
@@ -160,7 +159,6 @@ pub fn pack(trace: &Trace, file: &File) -> Result<bool> {
     }
     // Last, so that nobody takes an unfinished file for a trace.
     file.write_all_at(&[Preamble::PACKED.as_bytes(), table.as_bytes()].concat(), 0)?;
-    file.sync_data().context("cannot store the file")?;
     Ok(survey.is_whole)
 }
 

@@ -12,7 +12,7 @@ use trace_format::framing::{IndexEntry, MAX_OBJECT, Preamble};
 use trace_format::{Header, ObjectId};
 
 use super::chunks::Chunk;
-use super::files::{self, Directory, EVENTS};
+use super::files::{self, Directory, EVENTS, blame};
 use super::objects::{read_entry, write_to};
 use super::packed::Packed;
 use super::{Cursor, Damaged, StoredObject};
@@ -63,11 +63,12 @@ impl Trace {
             true => NotATrace::new(path, "it is a pipe or the like; save it to a file first"),
             false => NotATrace::new(path, error),
         })?;
-        let not_a_trace = |error: io::Error| NotATrace::new(&path, error);
+        let not_a_trace = |error| blame(error, |it| NotATrace::new(&path, it));
         let (header, events, store) = if path.is_dir() {
             let directory = Directory::open(&path).map_err(not_a_trace)?;
-            let events =
-                directory.read(EVENTS).map_err(|error| NotATrace::for_events(&path, error))?;
+            let events = directory
+                .read(EVENTS)
+                .map_err(|error| blame(error, |it| NotATrace::for_events(&path, it)))?;
             (Chunk::read_first(&events)?, events, Store::Directory(directory))
         } else {
             let file = files::open_regular(CWD, &path).map_err(not_a_trace)?;

@@ -103,7 +103,7 @@ fn copy_of(trace: &TempDir, id: u32) -> Result<File> {
 
 fn stored_files(trace: &TempDir) -> Vec<PathBuf> {
     let paths = fs::read_dir(trace).unwrap().map(|entry| entry.unwrap().path());
-    paths.filter(|path| !path.ends_with(EVENTS) && !path.ends_with(INDEX)).collect()
+    paths.filter(|path| objects::is_copy(path.file_name().unwrap().to_str().unwrap())).collect()
 }
 
 #[test]

@@ -47,7 +47,7 @@ fn print(trace: &Trace, out: impl Write) -> Result<()> {
 }
 
 #[derive(Default)]
-struct Thread {
+struct ThreadColumn {
     tid: Option<i32>,
     /// The call that it is in, and that call's event number.
     call: Option<(&'static Syscall, u64)>,
@@ -57,7 +57,7 @@ struct Listing<W> {
     out: W,
     stops: u64,
     current: ThreadId,
-    threads: HashMap<ThreadId, Thread>,
+    threads: HashMap<ThreadId, ThreadColumn>,
     /// The line of a call whose result may yet join it, then those of its effects.
     held: Vec<String>,
 }
@@ -117,7 +117,7 @@ impl<W: Write> Listing<W> {
         if awaits_result { Ok(()) } else { self.release() }
     }
 
-    fn thread(&mut self) -> &mut Thread {
+    fn thread(&mut self) -> &mut ThreadColumn {
         self.threads.entry(self.current).or_default()
     }
 

@@ -4,13 +4,13 @@ mod chrome;
 mod page;
 mod tracks;
 
-use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use super::{TraceArgument, output};
+use super::TraceArgument;
+use super::output::Output;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -28,8 +28,8 @@ impl Arguments {
     /// A damaged trace is drawn up to the damage, and is an error afterwards.
     pub fn run(self) -> Result<u8> {
         let trace = self.trace.open()?;
-        let file = output::open(&self.output, File::options().create(true).truncate(true))?;
-        let mut out = BufWriter::new(file);
+        let output = Output::replacing(&self.output)?;
+        let mut out = BufWriter::new(&output.file);
         let (tracks, outcome) = tracks::read(&trace);
         let written = if self.html {
             page::write(&tracks, &mut out)
@@ -38,6 +38,8 @@ impl Arguments {
         };
         let cannot = || format!("cannot write {:?} (choose another file with -o)", self.output);
         written.and_then(|()| out.flush()).with_context(cannot)?;
+        drop(out);
+        output.publish()?;
         outcome.map(|()| 0)
     }
 }

@@ -63,8 +63,8 @@ pub struct Track {
     pub slices: Vec<Slice>,
 }
 
-/// A thread whose slices still hold indices into its process's `marks` in place of times.
-struct Thread {
+/// A thread's track while it is being read. Its slices hold indices into its process's `marks` in place of times.
+struct OpenTrack {
     track: Track,
     process: ProcessId,
     /// The mark and event at which its stretch began.
@@ -100,7 +100,7 @@ struct Process {
 
 #[derive(Default)]
 struct Reader {
-    threads: BTreeMap<ThreadId, Thread>,
+    threads: BTreeMap<ThreadId, OpenTrack>,
     processes: HashMap<ProcessId, Process>,
     stops: u64,
 }
@@ -161,7 +161,7 @@ impl Reader {
             |bytes: &[u8]| String::from_utf8_lossy(&bytes[..bytes.len().min(200)]).into_owned();
         let new = |process, pid, tid, process_name, name| {
             let track = Track { pid, tid, process_name, name, slices: Vec::new() };
-            Thread { track, process, running_since: None, call: None, delay: None }
+            OpenTrack { track, process, running_since: None, call: None, delay: None }
         };
         match event {
             Event::Exec(exec) => {
@@ -174,7 +174,7 @@ impl Reader {
                 thread.track.process_name = command.trim_end_matches('\0').replace('\0', " ");
             }
             Event::Spawn(spawn) => {
-                let Some(Thread { track, process, .. }) = self.threads.get(&id) else { return };
+                let Some(OpenTrack { track, process, .. }) = self.threads.get(&id) else { return };
                 let now = self.processes.get(process).map_or(0, |process| process.now);
                 self.processes
                     .entry(spawn.process)
@@ -195,7 +195,7 @@ impl Reader {
         }
     }
 
-    fn parts(&mut self, id: ThreadId) -> (&mut Thread, &mut Process) {
+    fn parts(&mut self, id: ThreadId) -> (&mut OpenTrack, &mut Process) {
         let thread = self.threads.get_mut(&id).expect("only known threads get this far");
         let process = self.processes.entry(thread.process).or_default();
         (thread, process)
@@ -281,7 +281,7 @@ impl Reader {
             self.end(id, last);
         }
         self.processes.values_mut().for_each(Process::spread_marks);
-        let tracks = self.threads.into_values().map(|Thread { mut track, process, .. }| {
+        let tracks = self.threads.into_values().map(|OpenTrack { mut track, process, .. }| {
             let times = &self.processes[&process].marks;
             for slice in &mut track.slices {
                 (slice.start, slice.end) = (times[slice.start as usize], times[slice.end as usize]);
