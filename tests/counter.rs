@@ -20,18 +20,17 @@ fn with_software(sandbox: &Sandbox, kind: &str, arguments: &[&str]) -> Command {
     command
 }
 
-/// Has the guest `tallied`. `None` where the software counter cannot work.
-fn sandbox() -> Option<Sandbox> {
+/// Has the guest `tallied`. It skips the test where the software counter cannot work.
+fn sandbox() -> Sandbox {
     let sandbox = Sandbox::new();
     let report = with_software(&sandbox, "exact", &["doctor"]).run().stdout;
     let finding = report.lines().find(|line| line.contains(COUNTER)).unwrap();
     if !cfg!(debug_assertions) || finding.contains("missing") || finding.contains("refused") {
-        eprintln!("skipped: the software counter needs a debug build and perf's breakpoint events");
-        return None;
+        skip!("the software counter needs a debug build and perf's breakpoint events");
     }
     assert!(finding.starts_with("ok"), "{finding}");
     sandbox.add_guest("tallied", &["-static", "-nostdlib", "-fno-stack-protector"]);
-    Some(sandbox)
+    sandbox
 }
 
 #[track_caller]
@@ -44,7 +43,7 @@ fn record(sandbox: &Sandbox, options: &[&str]) -> Finished {
 
 #[test]
 fn counted_points_replay_with_a_skidding_counter_and_with_none() {
-    let Some(sandbox) = sandbox() else { return };
+    let sandbox = sandbox();
     for options in PATHS {
         let recorded = record(&sandbox, options);
         // The last loop has no conditional branch.
@@ -59,7 +58,7 @@ fn counted_points_replay_with_a_skidding_counter_and_with_none() {
 
 #[test]
 fn counted_points_replay_where_the_counter_is_missing_or_inexact() {
-    let Some(sandbox) = sandbox() else { return };
+    let sandbox = sandbox();
     sandbox.add_guest("confine", &[]);
     let recorded = record(&sandbox, &[]);
     let no_pmu = [refusal(Sysno::perf_event_open, ENOENT)];
@@ -73,7 +72,7 @@ fn counted_points_replay_where_the_counter_is_missing_or_inexact() {
 
 #[test]
 fn an_interrupt_that_comes_too_late_is_reported() {
-    let Some(sandbox) = sandbox() else { return };
+    let sandbox = sandbox();
     let recorded = record(&sandbox, &[]);
     let replay =
         |options: &[&str]| with_software(&sandbox, "late", &["replay", "-a"]).args(options).run();
@@ -83,7 +82,7 @@ fn an_interrupt_that_comes_too_late_is_reported() {
 
 #[test]
 fn a_count_that_is_off_by_one_is_a_divergence() {
-    let Some(sandbox) = sandbox() else { return };
+    let sandbox = sandbox();
     record(&sandbox, &["-o", "trace"]);
     let original = fs::read(sandbox.path("trace/events")).unwrap();
     for error in [-1, 1] {
@@ -101,7 +100,7 @@ fn a_count_that_is_off_by_one_is_a_divergence() {
 
 #[test]
 fn gdb_crosses_counted_points_in_both_directions() {
-    let Some(sandbox) = sandbox() else { return };
+    let sandbox = sandbox();
     let recorded = record(&sandbox, &[]);
     let said: Vec<_> = recorded.stdout.lines().map(|laps| format!("= {laps}\n")).collect();
     let [first, second, .., third_last_turn, _, last_turn, _] = &said[..] else {
@@ -167,7 +166,7 @@ fn a_missing_or_refused_counter_is_explained() {
 
 #[test]
 fn an_inexact_counter_fails_the_self_test() {
-    let Some(sandbox) = sandbox() else { return };
+    let sandbox = sandbox();
     let backspin = |words: &[&str]| with_software(&sandbox, "inexact", words);
     is_unusable(&sandbox, backspin, ["counted 901 of 900 branches", "bare metal"]);
 }
@@ -177,7 +176,7 @@ fn the_hardware_counter_names_the_points_of_real_programs() {
     let sandbox = Sandbox::new();
     let trial = sandbox.record(&["--points=rcb"], &["true"]);
     if trial.stderr.contains(COUNTER) {
-        return eprintln!("skipped: {}", trial.exits_with(125).stderr);
+        skip!("{}", trial.exits_with(125).stderr.trim_end());
     }
     for (interpreter, script) in [("python3", "ticks.py"), ("node", "ticks.js")] {
         sandbox.add_file(script);

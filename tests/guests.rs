@@ -100,7 +100,7 @@ fn mappings_that_the_recorder_forbids() {
 #[test]
 fn root_drops_its_privileges() {
     if !rustix::process::geteuid().is_root() {
-        return eprintln!("skipped: the tests were not started by root");
+        skip!("the tests were not started by root");
     }
     // Root has no CAP_SYS_RESOURCE in a container.
     let script = "setpriv --bounding-set -sys_resource backspin record -o trace \

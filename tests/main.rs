@@ -1,5 +1,10 @@
 //! End-to-end tests: the real binary, on the real kernel, run by an ordinary user.
 
+#[macro_use]
+extern crate test_runner;
+
+use test_runner::main;
+
 mod harness;
 
 mod bad_traces;

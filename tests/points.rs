@@ -8,7 +8,7 @@ fn replays_exactly(sandbox: &Sandbox, command: &[&str]) {
     for method in ["userfaultfd", "hash"] {
         let recorded = sandbox.record(&["--stats", "--dirty-pages", method], command);
         if recorded.stderr.contains("cannot track dirty pages with userfaultfd") {
-            eprintln!("skipping {method}, which does not work here");
+            skip_part!("{method} does not work here");
             continue;
         }
         let recorded = recorded.succeeds();

@@ -20,7 +20,10 @@ fn a_level_is_all_that_the_program_sees_and_the_trace_needs() {
         ("x86-64-v2", "sse2 sse4.2; xcr0 0", 7, is_x86_feature_detected!("sse4.2")),
         ("x86-64-v3", "sse2 sse4.2 avx2; xcr0 7", 17, is_x86_feature_detected!("avx2")),
     ];
-    for (level, seen, needed, _) in levels.into_iter().filter(|(.., is_here)| *is_here) {
+    for (level, seen, needed, is_here) in levels {
+        if !is_here {
+            skip!("this CPU is below {level}");
+        }
         let options = ["--cpu", level, "-o", level];
         let recorded = sandbox.record(&options, &["sh", "-ec", "./features; ./spin"]).succeeds();
         assert!(recorded.stdout.starts_with(&format!("features {seen}; hwcap2 0\n")), "{recorded}");
@@ -45,7 +48,7 @@ fn generated_cpuid_is_recorded_with_faulting_and_replays_without() {
     let sandbox = Sandbox::new();
     ["confine", "generated_cpuid"].into_iter().for_each(|guest| sandbox.add_guest(guest, &[]));
     if !sandbox.backspin(&["doctor"]).run().stdout.contains("ok       CPUID faulting") {
-        return eprintln!("skipped: this machine lacks CPUID faulting");
+        skip!("this machine lacks CPUID faulting");
     }
     for options in PATHS {
         let recorded = sandbox.record(options, &["./generated_cpuid"]).succeeds();

@@ -147,7 +147,7 @@ fn rr_serves_a_process_that_ps_listed() {
 fn delve() {
     let path = env::var_os("PATH").unwrap_or_default();
     let Some(dlv) = env::split_paths(&path).map(|it| it.join("dlv")).find(|it| it.exists()) else {
-        return eprintln!("skipped: `dlv` is not installed");
+        skip!("`dlv` is not installed");
     };
     let sandbox = linked_as_rr();
     sandbox.copy_in(&dlv, "bin/dlv");

@@ -107,7 +107,7 @@ fn a_thread_with_a_low_id_has_one_name() {
         .unwrap()
         .success()
     {
-        return eprintln!("skipped: this machine gives no process namespace");
+        skip!("this machine gives no process namespace");
     }
     sandbox.shell("unshare -Urpf --mount-proc --kill-child backspin record true");
     let (_server, line) = serve(&sandbox, &[]);

@@ -34,12 +34,11 @@ const LAPS: &str = "
     1:  int3
         jmp lap";
 
-fn count_stores(guest: &Guest, overflow: Option<Overflow>) -> Option<Count> {
+fn count_stores(guest: &Guest, overflow: Option<Overflow>) -> Count {
     if let Err(error) = Count::open(Event::Store(guest.symbol("data")), 0, None) {
-        eprintln!("skipped: no breakpoint events here: {error}");
-        return None;
+        skip!("no breakpoint events here: {error}");
     }
-    Some(Count::open(Event::Store(guest.symbol("data")), guest.task.task().0, overflow).unwrap())
+    Count::open(Event::Store(guest.symbol("data")), guest.task.task().0, overflow).unwrap()
 }
 
 fn run(guest: &mut Guest) -> Stop {
@@ -49,7 +48,7 @@ fn run(guest: &mut Guest) -> Stop {
 #[test]
 fn a_count_is_read_and_noted() {
     let mut guest = Guest::assemble(LAPS);
-    let Some(count) = count_stores(&guest, None) else { return };
+    let count = count_stores(&guest, None);
     let notes =
         count.note_at(Event::Execution(guest.symbol("middle")), guest.task.task().0).unwrap();
     assert_eq!((count.read().unwrap(), notes.last().unwrap()), (0, (0, 0)));
@@ -65,7 +64,7 @@ fn a_count_is_read_and_noted() {
 fn an_overflow_signals_the_counted_thread() {
     let mut guest = Guest::assemble(LAPS);
     let overflow = Overflow { period: 600, signal: ALARM.0 };
-    let Some(count) = count_stores(&guest, Some(overflow)) else { return };
+    let count = count_stores(&guest, Some(overflow));
     assert_eq!(run(&mut guest), Stop::Signal(ALARM));
     let stores = count.read().unwrap();
     assert!(stores >= 600 && (stores / 2).abs_diff(guest.registers().rbx) <= 1, "{stores}");

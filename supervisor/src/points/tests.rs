@@ -36,7 +36,7 @@ fn methods(guest: &mut Guest) -> Vec<DirtyTracking> {
     match dirty::WriteTracker::new(&mut guest.fork().task) {
         Ok(_) => vec![DirtyTracking::Userfaultfd, DirtyTracking::Hash],
         Err(error) => {
-            eprintln!("skipping userfaultfd: {error}");
+            skip_part!("userfaultfd cannot track writes here: {error}");
             vec![DirtyTracking::Hash]
         }
     }
@@ -61,7 +61,7 @@ macro_rules! loops {
         #[test]
         fn $name() {
             $(if !is_x86_feature_detected!($feature) {
-                return eprintln!("skipped: the CPU lacks {}", $feature);
+                skip!("the CPU lacks {}", $feature);
             })?
             finds_points_in(&mut Guest::assemble($source));
         }
@@ -268,7 +268,7 @@ fn the_kernel_reports_just_the_written_pages() {
     let descriptors = || std::fs::read_dir(&folder).unwrap().count();
     let before = descriptors();
     let Ok(tracker) = dirty::WriteTracker::new(&mut guest.task) else {
-        return eprintln!("skipped: userfaultfd cannot track writes here");
+        skip!("userfaultfd cannot track writes here");
     };
     assert_eq!(descriptors(), before);
     let task = guest.task.task();

@@ -68,7 +68,7 @@ mod tests {
         fill(3, 1 << 20).unwrap();
         let (huge, all) = (kibibytes(&guest, "AnonHugePages:"), kibibytes(&guest, "Anonymous:"));
         if huge > 0 || HugePages::default().collapse(&mut guest.task).is_err() {
-            return eprintln!("skipped: this kernel gives huge pages always, or not on request");
+            skip!("this kernel gives huge pages always, or not on request");
         }
         assert_eq!(kibibytes(&guest, "AnonHugePages:"), 4 << 10);
         assert_eq!(kibibytes(&guest, "Anonymous:"), all);

@@ -245,7 +245,7 @@ fn system_v_ipc() {
     let set = Ipc(semctl, syscall(semget, &[0, 5, 0o600]) as u64);
     let queue = Ipc(msgctl, syscall(msgget, &[0, 0o600]) as u64);
     if segment.1 as i64 == -i64::from(libc::ENOSYS) {
-        return eprintln!("this kernel has no System V IPC");
+        skip!("this kernel has no System V IPC");
     }
     for command in [status, info, 14] {
         varying(shmctl, |p| [segment.1, command, p.out()]);
@@ -269,7 +269,7 @@ fn message_queues() {
     let flags = (libc::O_RDWR | libc::O_CREAT | libc::O_EXCL) as u64;
     let queue = syscall(mq_open, &[name, flags, 0o600, p.put(&[0_u64, 2, 64, 0, 0, 0, 0, 0])]);
     if queue < 0 {
-        return eprintln!("message queues are unavailable: {queue}");
+        skip!("message queues are unavailable: {queue}");
     }
     syscall(mq_unlink, &[name]);
     let queue = p.keep(crate::raw::own(queue));

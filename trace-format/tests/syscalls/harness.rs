@@ -259,7 +259,7 @@ pub fn optional<const N: usize>(number: Sysno, set_up: impl Fn(&Program) -> [u64
     let lacking = [libc::ENOSYS, libc::EPERM, libc::EOPNOTSUPP, libc::ENOTTY, libc::EINVAL];
     for Run { result, changed, .. } in both(number, set_up) {
         if lacking.contains(&(-result as i32)) {
-            eprintln!("{}: {number} is unavailable: {result}", std::panic::Location::caller());
+            skip_part!("{number} is unavailable here: {result}");
         } else {
             assert!(result >= 0 && changed > 0, "{number} gave {result}, changed {changed} bytes");
         }

@@ -123,7 +123,7 @@ fn reads_are_told_from_writes_among_thousands_of_ranges() {
 #[test]
 fn a_gather_reads_only_its_elements() {
     if !is_x86_feature_detected!("avx2") {
-        return eprintln!("skipped: this CPU lacks AVX2");
+        skip!("this CPU lacks AVX2");
     }
     let mut start = Guest::assemble(
         ".data; indices: .long 0, 1, 2, 3, 4, 5, 6, -20; .text

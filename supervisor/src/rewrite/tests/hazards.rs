@@ -127,7 +127,10 @@ fn the_resolver_keeps_vector_arguments_and_saves_by_value() {
     let loader = folder.path().join("loader");
     output_of(Command::new("cp").arg(LOADER).arg(&loader));
     rewrite_resolvers(&loader);
-    for (width, feature, _) in widths.into_iter().filter(|&(.., present)| present) {
+    for (width, feature, is_present) in widths {
+        if !is_present {
+            skip!("this CPU cannot run code built with {feature}");
+        }
         let (source, width) = (include_str!("lazy_binding.c"), format!("-DWIDTH={width}"));
         let library = [&width, feature, "-O1", "-DLIBRARY", "-shared", "-fPIC"];
         let library = compile(folder.path(), "library.so", source, &library);
