@@ -12,6 +12,7 @@ mod debugger;
 mod executor;
 mod gdb;
 mod points;
+mod procfs;
 mod progress;
 mod record;
 mod replay;

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
+use crate::procfs;
 use crate::replay::{Replayer, Snapshot, Space};
 
 /// The least running time between checkpoints, which is also what a first step back re-runs.
@@ -206,7 +207,7 @@ impl Timeline {
     /// Each checkpoint may hold a copy of all that the program writes, and the oldest share the least.
     fn save_memory(&mut self, replayer: &Replayer) {
         self.drop_oldest_while(FEWEST_CHECKPOINTS, |it| {
-            is_memory_short() == Some(true) || it.is_over_budget(replayer)
+            is_memory_short() || it.is_over_budget(replayer)
         });
     }
 
@@ -219,7 +220,7 @@ impl Timeline {
         self.kept = None;
         self.prepare_for_checkpoints(replayer);
         self.drop_oldest_while(1, |it| it.is_over_budget(replayer));
-        self.drop_oldest_while(FEWEST_CHECKPOINTS, |_| is_memory_short() == Some(true));
+        self.drop_oldest_while(FEWEST_CHECKPOINTS, |_| is_memory_short());
     }
 
     fn add_checkpoint(&mut self, replayer: &Replayer) -> Result<()> {
@@ -268,8 +269,7 @@ impl Timeline {
     }
 }
 
-fn is_memory_short() -> Option<bool> {
-    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let field = |name| text.split_once(name)?.1.split_whitespace().next()?.parse::<u64>().ok();
-    Some(field("MemAvailable:")? < field("MemTotal:")? / SPARE_MEMORY_SHARE)
+fn is_memory_short() -> bool {
+    procfs::machine_memory()
+        .is_ok_and(|memory| memory.available < memory.total / SPARE_MEMORY_SHARE)
 }

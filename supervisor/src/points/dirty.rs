@@ -1,6 +1,6 @@
 //! Finding the pages that were written since the last point.
 
-use std::{fs, io};
+use std::io;
 
 use linux_raw_sys::general::{
     O_CLOEXEC, PAGE_IS_WRITTEN, PM_SCAN_CHECK_WPASYNC, PM_SCAN_WP_MATCHING, UFFD_USER_MODE_ONLY,
@@ -9,7 +9,8 @@ use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open}
 use syscalls::Sysno;
 use trace_format::Span;
 
-use super::resident::{self, Pagemap};
+use super::resident;
+use crate::procfs::Pagemap;
 use crate::sys::pagemap::{self, Query};
 use crate::sys::userfaultfd::WriteWatch;
 use crate::tracee::{Stopped, Task};
@@ -71,10 +72,5 @@ fn open_process(task: Task) -> io::Result<std::os::fd::OwnedFd> {
     let open = |id, flags| -> io::Result<_> {
         Ok(pidfd_open(Pid::from_raw(id).ok_or(io::ErrorKind::InvalidInput)?, flags)?)
     };
-    open(task.0, PIDFD_THREAD).or_else(|_| {
-        let status = fs::read(task.proc_path("status"))?;
-        let status = String::from_utf8_lossy(&status);
-        let pid = status.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok());
-        open(pid.unwrap_or(task.0), PidfdFlags::empty())
-    })
+    open(task.0, PIDFD_THREAD).or_else(|_| open(task.proc().thread_group()?, PidfdFlags::empty()))
 }

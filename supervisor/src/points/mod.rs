@@ -20,5 +20,7 @@ pub use by_count::{count_is_unique_at, name_by_count};
 pub use dirty::DirtyTracking;
 pub use hashes::{PageHashes, verify_checksum};
 pub use name::{Namer, checksum, name_by_hashing};
-pub use resident::{Pagemap, writable_mappings};
+pub use resident::writable_mappings;
 pub use search::{Search, SearchError};
+
+pub use crate::procfs::Pagemap;

@@ -4,7 +4,7 @@ use std::cell::LazyCell;
 
 use trace_format::{Addr, PAGE_SIZE, Span};
 
-use super::resident::Pagemap;
+use crate::procfs::Pagemap;
 use crate::sys::scatter;
 use crate::tracee::{Memory, Task};
 

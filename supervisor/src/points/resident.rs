@@ -1,96 +1,21 @@
 //! Which of a process's pages it may ever have written. No other page is read, so a huge sparse
 //! mapping stays sparse.
 
-use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 
-use linux_raw_sys::general::{PAGE_IS_FILE, PAGE_IS_PRESENT, PAGE_IS_SWAPPED, PROT_WRITE};
+use linux_raw_sys::general::PROT_WRITE;
 use rrpage::layout::RESERVED;
-use trace_format::{Addr, PAGE_SIZE, Span};
-use zerocopy::IntoBytes;
+use trace_format::Span;
 
-use crate::sys::pagemap::{self, Query};
+use crate::procfs::Pagemap;
+use crate::procfs::maps::{self, Mapping};
 use crate::tracee::Task;
-use crate::tracee::maps::{self, Mapping};
-
-/// Bits of an entry in `/proc/PID/pagemap`.
-const PRESENT_OR_SWAPPED: u64 = 3 << 62;
-const FILE_OR_SHARED: u64 = 1 << 61;
-const EXCLUSIVE: u64 = 1 << 56;
 
 /// The program's writable mappings, in order.
 pub fn writable_mappings(task: Task) -> io::Result<Vec<Mapping>> {
     let mut mappings = maps::read(task)?;
     mappings.retain(|it| it.protection & PROT_WRITE != 0 && !it.range.overlaps(RESERVED));
     Ok(mappings)
-}
-
-pub struct Pagemap(pub File);
-
-impl Pagemap {
-    pub fn open(task: Task) -> io::Result<Self> {
-        File::open(task.proc_path("pagemap")).map(Self)
-    }
-
-    pub fn is_shared_by_fork(&self, page: Addr) -> bool {
-        let mut entry = 0u64;
-        self.read_entries(page, std::slice::from_mut(&mut entry)).is_ok()
-            && entry & PRESENT_OR_SWAPPED != 0
-            && entry & (FILE_OR_SHARED | EXCLUSIVE) == 0
-    }
-
-    /// Whether all of it is in memory that no other process shares.
-    pub fn is_exclusive(&self, pages: Span) -> bool {
-        let mut entries = vec![0u64; (pages.length / PAGE_SIZE) as usize];
-        self.read_entries(pages.start, &mut entries).is_ok()
-            && entries.iter().all(|entry| entry & EXCLUSIVE != 0)
-    }
-
-    fn read_entries(&self, first: Addr, entries: &mut [u64]) -> io::Result<()> {
-        self.0.read_exact_at(entries.as_mut_bytes(), first.0 / PAGE_SIZE * 8)
-    }
-
-    /// Pages that are in memory or in swap, less those that a private mapping still shares with
-    /// its file.
-    pub fn query(mapping: &Mapping) -> Query {
-        let none_of = if is_private_view(mapping) { PAGE_IS_FILE } else { 0 };
-        Query { any_of: PAGE_IS_PRESENT | PAGE_IS_SWAPPED, none_of, ..Query::default() }
-    }
-
-    /// Appends the pages of [`Self::query`] to `found`.
-    pub fn resident(&self, mapping: &Mapping, found: &mut Vec<Span>) -> io::Result<()> {
-        let before = found.len();
-        pagemap::scan(&self.0, mapping.range, Self::query(mapping), found).or_else(|_| {
-            found.truncate(before);
-            self.resident_by_entries(mapping, found)
-        })
-    }
-
-    /// The same for kernels before 6.7, at a cost that grows with the mapping's size.
-    pub fn resident_by_entries(&self, mapping: &Mapping, found: &mut Vec<Span>) -> io::Result<()> {
-        let excluded = if is_private_view(mapping) { FILE_OR_SHARED } else { 0 };
-        let mut entries = vec![0u64; (mapping.range.length / PAGE_SIZE).min(1 << 14) as usize];
-        let mut page = mapping.range.start;
-        while page < mapping.range.end() {
-            let count = entries.len().min(((mapping.range.end() - page) / PAGE_SIZE) as usize);
-            self.read_entries(page, &mut entries[..count])?;
-            for entry in &entries[..count] {
-                if entry & PRESENT_OR_SWAPPED != 0 && entry & excluded == 0 {
-                    match found.last_mut() {
-                        Some(last) if last.end() == page => last.length += PAGE_SIZE,
-                        _ => found.push(Span { start: page, length: PAGE_SIZE }),
-                    }
-                }
-                page = page + PAGE_SIZE;
-            }
-        }
-        Ok(())
-    }
-}
-
-fn is_private_view(mapping: &Mapping) -> bool {
-    !mapping.shared && mapping.inode != 0
 }
 
 /// Every page that the program may have written, in order.

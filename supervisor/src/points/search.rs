@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, fs, io};
+use std::{fmt, io};
 
 use rustix::time::{ClockId, clock_gettime};
 use trace_format::{Addr, Point};
@@ -213,12 +213,7 @@ fn is_page(test: &Test) -> bool {
 /// What the task and this thread have used between them. A busy machine does not add to it.
 fn cpu_time(task: Task) -> Duration {
     let own = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-    let stat = fs::read(task.proc_path("stat")).unwrap_or_default();
-    let after_name = stat.rsplit(|byte| *byte == b')').next().unwrap_or_default();
-    let fields = str::from_utf8(after_name).unwrap_or_default().split_whitespace();
-    // `utime` and `stime`.
-    let ticks: u64 = fields.skip(11).take(2).filter_map(|field| field.parse::<u64>().ok()).sum();
-    own + Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second())
+    own + task.proc().cpu_time().unwrap_or_default()
 }
 
 impl fmt::Display for NotFound {

@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use trace_format::{Addr, Event, Span};
 
-use super::resident::{Pagemap, writable_mappings};
+use super::resident::writable_mappings;
 use super::*;
 use crate::executor::testing::Guest;
 use crate::executor::{Breakpoints, OnHit, Outcome, Reason, Request};
+use crate::procfs::Pagemap;
 
 const STRETCH: Duration = Duration::from_millis(2);
 

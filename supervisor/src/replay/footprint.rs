@@ -15,8 +15,8 @@ impl Replayer {
             copies += snapshot.contents.size();
         }
         // A page is divided among those who share it, so the sum counts it once.
-        let together: u64 = all.iter().filter_map(|task| rollup(*task, "Pss_Anon:")).sum();
-        let needed: u64 = present.iter().filter_map(|task| rollup(*task, "Anonymous:")).sum();
+        let together: u64 = all.iter().filter_map(|task| rollup(*task, "Pss_Anon")).sum();
+        let needed: u64 = present.iter().filter_map(|task| rollup(*task, "Anonymous")).sum();
         copies + together.saturating_sub(needed)
     }
 }
@@ -26,6 +26,5 @@ fn tasks(state: &State) -> impl Iterator<Item = i32> {
 }
 
 fn rollup(task: i32, field: &str) -> Option<u64> {
-    let text = std::fs::read_to_string(format!("/proc/{task}/smaps_rollup")).ok()?;
-    Some(text.split_once(field)?.1.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+    crate::procfs::ProcDir(task).rollup_bytes(field).ok()
 }

@@ -8,7 +8,8 @@ use linux_raw_sys::general::{MADV_COLLAPSE, PAGE_IS_FILE, PAGE_IS_HUGE, PAGE_IS_
 use syscalls::Sysno;
 use trace_format::{Addr, Span};
 
-use crate::points::{Pagemap, writable_mappings};
+use crate::points::writable_mappings;
+use crate::procfs::Pagemap;
 use crate::sys::pagemap::{self, Query};
 use crate::tracee::Stopped;
 
@@ -52,8 +53,7 @@ mod tests {
     use crate::executor::testing::Guest;
 
     fn kibibytes(guest: &Guest, field: &str) -> u64 {
-        let text = std::fs::read_to_string(guest.task.proc_path("smaps_rollup")).unwrap();
-        text.split_once(field).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+        guest.task.proc().rollup_bytes(field).unwrap() >> 10
     }
 
     #[test]
@@ -66,11 +66,11 @@ mod tests {
         let _checkpoint = guest.fork();
         fill(1, 4 << 20).unwrap();
         fill(3, 1 << 20).unwrap();
-        let (huge, all) = (kibibytes(&guest, "AnonHugePages:"), kibibytes(&guest, "Anonymous:"));
+        let (huge, all) = (kibibytes(&guest, "AnonHugePages"), kibibytes(&guest, "Anonymous"));
         if huge > 0 || HugePages::default().collapse(&mut guest.task).is_err() {
             skip!("this kernel gives huge pages always, or not on request");
         }
-        assert_eq!(kibibytes(&guest, "AnonHugePages:"), 4 << 10);
-        assert_eq!(kibibytes(&guest, "Anonymous:"), all);
+        assert_eq!(kibibytes(&guest, "AnonHugePages"), 4 << 10);
+        assert_eq!(kibibytes(&guest, "Anonymous"), all);
     }
 }

@@ -3,11 +3,10 @@
 mod bridge;
 mod child;
 mod extended;
+mod facts;
 pub mod image;
 mod inject;
-pub mod maps;
 mod memory;
-mod procfs;
 mod signal;
 mod stopped;
 mod task;
@@ -19,3 +18,5 @@ pub use memory::Memory;
 pub use signal::{Signal, SignalInfo};
 pub use stopped::{Resume, Stop, Stopped, Waited, death_status, is_gone};
 pub use task::Task;
+
+pub use crate::procfs::maps;

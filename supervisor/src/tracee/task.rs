@@ -1,6 +1,6 @@
 //! The id of a traced kernel thread, and what can be done to it whether or not it is stopped.
 
-use std::{fmt, io};
+use std::io;
 
 use crate::sys::process;
 use crate::sys::ptrace::{self, Command};
@@ -20,10 +20,5 @@ impl Task {
 
     pub fn send(self, signal: Signal) -> io::Result<()> {
         process::signal_thread(self.0, signal.0.into())
-    }
-
-    /// The path of one of its files under `/proc`.
-    pub fn proc_path(self, name: impl fmt::Display) -> String {
-        format!("/proc/{}/{name}", self.0)
     }
 }

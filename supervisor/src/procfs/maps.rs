@@ -1,4 +1,4 @@
-//! `/proc/PID/maps`.
+//! `/proc/PID/maps` and `smaps`.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -8,7 +8,7 @@ use std::{fs, io};
 use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
 use trace_format::{Addr, Span};
 
-use super::Task;
+use super::dir::ProcDir;
 
 /// Below this, the kernel maps nothing for an ordinary user.
 pub const LOWEST: Addr = Addr(64 << 10);
@@ -27,11 +27,11 @@ pub struct Mapping {
 }
 
 /// The task's mappings, in order of address.
-pub fn read(task: Task) -> io::Result<Vec<Mapping>> {
-    Ok(fs::read(task.proc_path("maps"))?.split(|byte| *byte == b'\n').filter_map(parse).collect())
+pub fn read(task: impl Into<ProcDir>) -> io::Result<Vec<Mapping>> {
+    Ok(fs::read(task.into().path("maps"))?.split(|byte| *byte == b'\n').filter_map(parse).collect())
 }
 
-pub fn parse(line: &[u8]) -> Option<Mapping> {
+fn parse(line: &[u8]) -> Option<Mapping> {
     let mut fields = line.splitn(6, |byte| *byte == b' ');
     let mut text = || str::from_utf8(fields.next()?).ok();
     let hex = |digits| u64::from_str_radix(digits, 16).ok();
@@ -76,9 +76,9 @@ impl Details {
 }
 
 /// Much slower than [`read`]: the kernel walks the page tables.
-pub fn read_in_detail(task: Task) -> io::Result<Vec<(Mapping, Details)>> {
+pub fn read_in_detail(task: impl Into<ProcDir>) -> io::Result<Vec<(Mapping, Details)>> {
     let mut all: Vec<(Mapping, Details)> = Vec::new();
-    for line in fs::read(task.proc_path("smaps"))?.split(|byte| *byte == b'\n') {
+    for line in fs::read(task.into().path("smaps"))?.split(|byte| *byte == b'\n') {
         if let Some(mapping) = parse(line) {
             all.push((mapping, Details::default()));
         } else if let Some((_, details)) = all.last_mut() {

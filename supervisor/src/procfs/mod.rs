@@ -1,0 +1,21 @@
+//! Reads `/proc`. No other module knows the format of a file there.
+//!
+//! The files of one thread or process are reached through a [`ProcDir`], and those of the whole
+//! machine through the functions of `system`.
+#![allow(
+    dead_code,
+    unused_imports,
+    reason = "`record/` and `gdb/` still parse some files themselves"
+)]
+
+mod dir;
+mod fields;
+pub mod maps;
+mod pagemap;
+mod system;
+#[cfg(test)]
+mod tests;
+
+pub use self::dir::{FdInfo, ProcDir};
+pub use self::pagemap::Pagemap;
+pub use self::system::{machine_memory, processes, tcp_socket_owner};
