@@ -10,7 +10,7 @@ use linux_raw_sys::general::{
 use linux_raw_sys::net::{MSG_DONTWAIT, cmsghdr, msghdr};
 use trace_format::{Backing, Event, Span};
 
-use super::SOCKET;
+use super::shared::SOCKET;
 use crate::gate::syscall;
 
 const ACCESS: u32 = PROT_READ | PROT_WRITE | PROT_EXEC;

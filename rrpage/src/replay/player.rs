@@ -4,13 +4,14 @@
 //! An access to memory that the program lacks faults, which ends the batch at that event.
 #![allow(unsafe_code)]
 
+use core::arch::global_asm;
 use core::sync::atomic::{Ordering, compiler_fence};
 use core::{ptr, slice};
 
 use trace_format::{Call, Event, Registers, digest_bytes};
 
-use super::{CONTROL, Control, EVENTS, OUTPUT, Slot};
-use super::{enter_syscall, extended_area, mappings, switch};
+use super::shared::{CONTROL, Control, EVENTS, OUTPUT, Slot, enter_syscall, extended_area};
+use super::{mappings, switch};
 
 const SHARED: *mut Control = CONTROL.start.0 as *mut Control;
 
@@ -22,9 +23,19 @@ struct Player {
     output: *mut u8,
 }
 
+global_asm!(
+    ".pushsection .rr.text, \"ax\"",
+    ".globl rr_replay_batch",
+    "rr_replay_batch:",
+    "    call {play}",
+    "    jmp rr_doorbell",
+    ".popsection",
+    play = sym play,
+);
+
 /// # Safety
 /// Only `rr_replay_batch` calls it, once the supervisor has laid out a batch.
-pub unsafe extern "C" fn play() {
+unsafe extern "C" fn play() {
     // SAFETY: the supervisor wrote that many slots and bytes, and changes neither during the batch.
     let (slots, events) = unsafe {
         (

@@ -7,7 +7,7 @@ use core::mem::offset_of;
 use linux_raw_sys::general::__NR_arch_prctl;
 use trace_format::{Addr, Registers};
 
-use super::{CONTROL, Control, player};
+use super::shared::{CONTROL, Control};
 use crate::gate::syscall;
 use crate::layout::ENTRY;
 
@@ -24,10 +24,7 @@ const fn control_word(offset: usize) -> u64 {
 // The `.irp` lists follow the fields of `Registers`, from its start.
 global_asm!(
     ".pushsection .rr.text, \"ax\"",
-    ".globl rr_replay_batch, rr_replay_resume, rr_replay_arrive, rr_replay_halt",
-    "rr_replay_batch:",
-    "    call {play}",
-    "    jmp rr_doorbell",
+    ".globl rr_replay_resume, rr_replay_arrive, rr_replay_halt",
     // Where `ENTRY` leads outside a batch: it faults, and leaves every register as it was.
     "rr_replay_halt:",
     "    hlt",
@@ -71,7 +68,6 @@ global_asm!(
     ".endr",
     "    ret",
     ".popsection",
-    play = sym player::play,
     player_stack = const control_word(offset_of!(Control, player_stack)),
     running = const control_word(offset_of!(Control, running)),
     target = const control_word(offset_of!(Control, target)),

@@ -7,8 +7,9 @@ use super::Counter;
 use crate::sys::perf::{Count, Event, Notes};
 use crate::tracee::{Stopped, image};
 
-/// `rrpage` logs stop events unseen, and its branches are not replay's. So a breakpoint event on
-/// its way out, past its last branch, has the kernel note the count there.
+/// `rrpage` logs stop events without the supervisor's knowledge, and takes other branches than it
+/// does in replay. So a perf breakpoint at its exit, past its last branch, has the kernel note the
+/// count there, and the stretch starts from the latest note.
 pub struct Stretch {
     counter: Rc<dyn Counter>,
     count: Count,
@@ -25,13 +26,13 @@ impl Stretch {
         Ok(Self { counter, count, exits, at_rest: (0, 0) })
     }
 
-    /// For a thread at rest.
+    /// Starts the count afresh. The thread is at rest, just after a stop event.
     pub fn begin(&mut self, stopped: &Stopped) -> io::Result<()> {
         self.at_rest = (self.counter.read(stopped, &self.count)?, self.exits.last()?.0);
         Ok(())
     }
 
-    /// For a thread that is stopped in the program's code.
+    /// The count so far. The thread is stopped in the program's code.
     pub fn branches(&self, stopped: &Stopped) -> io::Result<u64> {
         let (exits, at_exit) = self.exits.last()?;
         let start = if exits == self.at_rest.1 { self.at_rest.0 } else { at_exit };

@@ -30,12 +30,12 @@ use self::scratch::Original;
 use self::start::Origin;
 use self::timeline::{Moment, Timeline};
 use self::traps::Traps;
-pub use crate::executor::{Access, Binary, Condition, Gpr, Operation, Sign, Unary, Watchpoint};
+pub use crate::executor::{Access, Binary, Condition, Operation, Sign, Unary, Watchpoint};
 pub use crate::replay::Divergence;
 use crate::replay::{Replayer, Snapshot, Space, Thread};
 use crate::trace::Trace;
 use crate::tracee::maps;
-pub use crate::tracee::{ExtendedState, Signal, SignalInfo};
+pub use crate::tracee::{ExtendedState, Gpr, Signal, SignalInfo};
 
 /// After a shorter one, measuring the checkpoints' memory would cost more than the step did.
 const SHORT_STEP: Duration = Duration::from_millis(20);

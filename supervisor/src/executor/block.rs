@@ -3,8 +3,8 @@
 
 use trace_format::{Addr, Registers, Span};
 
-use super::Gpr;
 use super::layout::Variables;
+use crate::tracee::Gpr;
 
 pub struct Block {
     /// The address of its first instruction in the program.

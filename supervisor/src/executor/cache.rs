@@ -13,13 +13,18 @@ use trace_format::{Addr, PAGE_SIZE, Span};
 
 use super::assembler::{INT3, jump};
 use super::block::{Block, Ip, Mark, Role, State, Trap};
+use super::condition::{self, Condition};
 use super::emit::{self, Hooks, LOOKUP_REGISTERS, Link, Skip, Translation};
 use super::layout::{self, BLOCKS, MAX_BLOCK_BYTES, MAX_BLOCK_INSTRUCTIONS, MISS, ONE_OFF, TABLE};
 use super::path::{Kind, Path};
+use super::probe::Probe;
+use super::request::{Breakpoints, Request};
 use super::source::{Executable, MAX_INSTRUCTION_LENGTH, Source};
-use super::{Access, Breakpoints, Condition, Probe, Request, Watchpoint, condition, watch, x87};
+use super::watch::{self, Access, Watchpoint};
+use super::x87;
+use crate::procfs::maps;
 use crate::sys::scatter;
-use crate::tracee::{Memory, Stopped, Task, maps};
+use crate::tracee::{Memory, Stopped, Task};
 
 /// How many blocks one stop translates. A stop costs about as much as a few blocks do.
 const BLOCKS_AT_ONCE: usize = 8;
@@ -41,10 +46,10 @@ pub struct Cache {
     executable: Vec<Executable>,
     hooks: Hooks,
     probe_routine: Vec<u8>,
-    /// Those that are compiled, and the routine for each of their addresses.
+    /// The conditions that have been compiled, and the routine for each of their addresses.
     conditions: Vec<Condition>,
     routines: HashMap<Addr, Addr>,
-    /// Those that the checks' tables hold.
+    /// The watchpoints that the tables in the task hold.
     watchpoints: Vec<Watchpoint>,
     has_x87_code: bool,
     /// The count of conditional branches, once somebody has asked for one.
@@ -87,7 +92,7 @@ impl Cache {
     }
 
     pub fn count_branches_from(&mut self, count: u64) {
-        // Blocks that were made before do not count.
+        // The blocks that exist do not count branches, so the first request empties the cache.
         self.mapped &= self.branches.replace(count).is_some();
     }
 
@@ -106,7 +111,7 @@ impl Cache {
             counts_branches: self.branches.is_some(),
         };
         let old = std::mem::replace(&mut self.hooks, new.clone());
-        // That changes nearly every block.
+        // Watching another kind of access changes nearly every block, so the cache starts afresh.
         self.mapped &= old.watched == new.watched || self.blocks.is_empty();
         for (one, other) in [(&old, &new), (&new, &old)] {
             let kept =
@@ -162,7 +167,7 @@ impl Cache {
 
     /// Translates a block at `address` and some that it leads to, and returns its entry.
     pub fn translate(&mut self, source: &mut Source, address: Addr) -> Addr {
-        // Each with whether a `ret` leads there.
+        // Each address goes with whether a `ret` leads there.
         let mut wanted = VecDeque::from([(address, false)]);
         let mut translated = 0;
         while let Some((start, is_return)) = wanted.pop_front() {

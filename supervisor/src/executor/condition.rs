@@ -3,19 +3,19 @@
 use iced_x86::{Code, Instruction, Register};
 use trace_format::Addr;
 
-use super::Gpr::{self, Rax, Rcx, Rdx};
 use super::assembler::{Assembler, Forward, JAE, JMP, JNE};
 use super::layout::{self, CONDITIONS, STACK_DEPTH, stack_slot};
+use crate::tracee::Gpr::{self, Rax, Rcx, Rdx};
 
 const TEST_RAX: &[u8] = &[0x48, 0x85, 0xc0];
 const RAX_TO_RCX: &[u8] = &[0x48, 0x89, 0xc1];
 
 /// A program for a machine with a stack of 64-bit words. A breakpoint with conditions is hit only
-/// where one of them holds. One that faults or divides by zero holds.
+/// where one of them holds. A condition that faults or divides by zero is taken to hold.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Condition {
     address: Addr,
-    /// Each with the depth of the stack before it, unless it cannot be reached.
+    /// Each operation goes with the depth of the stack before it, unless it cannot be reached.
     operations: Vec<(Operation, Option<u8>)>,
 }
 
@@ -31,7 +31,7 @@ pub enum Operation {
     Unary(Unary),
     /// The top word is its right operand.
     Binary(Binary),
-    /// To the later operation with this index.
+    /// Jumps forward to the operation with this index.
     Jump(usize),
     /// The same, if the word that it pops is not zero.
     JumpIf(usize),
@@ -45,7 +45,7 @@ pub enum Unary {
     Load16,
     Load32,
     Load64,
-    /// From this many bits.
+    /// Extends the sign of this many low bits.
     SignExtend(u8),
     ZeroExtend(u8),
     IsZero,
@@ -114,12 +114,12 @@ impl Condition {
         Some(Self { address, operations: operations.iter().copied().zip(depths).collect() })
     }
 
-    /// That of its breakpoint.
+    /// The address of its breakpoint.
     pub fn address(&self) -> Addr {
         self.address
     }
 
-    /// Runs on to what follows unless it holds. The top of the stack is in `rax`.
+    /// The code falls through if the condition does not hold. The top of the stack is in `rax`.
     fn emit(&self, code: &mut Assembler) {
         let end = self.operations.len();
         let mut jumps: Vec<(usize, Forward)> = Vec::new();
@@ -196,7 +196,7 @@ impl Binary {
     /// Combines `rax` and `rcx` into `rax`.
     fn emit(self, code: &mut Assembler) {
         if let Self::ShiftLeft | Self::ShiftRight(_) = self {
-            // What a longer shift gives is for the debugger to say.
+            // A shift by 64 or more makes the condition hold, so that the client decides.
             code.raw(&[0x48, 0x83, 0xf9, 64]); // cmp rcx, 64
             code.relative(JAE, HOLDS);
         }

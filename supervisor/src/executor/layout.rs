@@ -7,7 +7,7 @@ use rrpage::layout::CODE_CACHE;
 use trace_format::{Addr, Span};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::Gpr;
+use crate::tracee::Gpr;
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;

@@ -42,7 +42,7 @@ pub enum Kind {
 pub enum End {
     Indirect,
     Block(Addr),
-    /// Probably nothing: the last step always raises a signal.
+    /// A block that will hardly be reached, since the last step always raises a signal.
     Unlikely(Addr),
     Syscall(Addr),
     /// An instruction that has to run at its own address, or that cannot be fetched.
@@ -129,7 +129,7 @@ impl Path {
     }
 }
 
-/// Calling into it is a syscall.
+/// A call into the vsyscall page counts as a syscall.
 const VSYSCALL_PAGE: Addr = Addr(0xffff_ffff_ff60_0000);
 
 impl Step {

@@ -4,9 +4,9 @@ use iced_x86::{Code, Instruction, MemoryOperand, Register};
 use trace_format::page_hash::{KEY_STEP, KEYS};
 use trace_format::{Addr, PAGE_SIZE};
 
-use super::Gpr::{self, R8, R9, R10, Rax, Rcx, Rdi, Rdx, Rsi};
 use super::assembler::{Assembler, Forward, JE, JMP, JMP_RCX, JNE, LEA_RCX};
 use super::layout::{self, PATIENCE, PROBE, PROBE_BUFFER, ROUTINE_FLAGS, ROUTINE_RETURN};
+use crate::tracee::Gpr::{self, R8, R9, R10, Rax, Rcx, Rdi, Rdx, Rsi};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Probe {

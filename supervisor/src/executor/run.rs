@@ -13,10 +13,11 @@ use super::cache::Cache;
 use super::emit::Skip;
 use super::layout::{CONDITIONS, MAX_BLOCK_INSTRUCTIONS, VARIABLES, Variables};
 use super::path::{End, Step};
+use super::request::{Outcome, Reason, Request};
 use super::source::Source;
 use super::suspect::Suspect;
-use super::{Gpr, Outcome, Reason, Request, condition, x87};
-use crate::tracee::{Memory, Resume, Signal, SignalInfo, Stop, Stopped};
+use super::{condition, x87};
+use crate::tracee::{Gpr, Memory, Resume, Signal, SignalInfo, Stop, Stopped};
 
 /// The thread stops by itself after a slice of instructions, so that nothing ever has to interrupt
 /// it at a place with no mark. Slices grow and shrink to take about this long.
@@ -33,7 +34,7 @@ struct Run<'a> {
     task: &'a mut Stopped,
     memory: &'a Memory,
     request: Request<'a>,
-    /// The program's, between visits to the cache.
+    /// The program's own registers, between visits to the cache.
     registers: Registers,
     executed: u64,
     latest_hit: Option<u64>,

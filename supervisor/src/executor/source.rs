@@ -6,9 +6,11 @@ use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction};
 use linux_raw_sys::general::{PROT_EXEC, PROT_WRITE};
 use trace_format::{Addr, PAGE_SIZE, Span};
 
-use super::Overlay;
+use crate::procfs::maps::Mapping;
 use crate::tracee::Memory;
-use crate::tracee::maps::Mapping;
+
+/// Given bytes that were read from an address, puts back those that detours replaced.
+pub type Overlay<'a> = &'a dyn Fn(Addr, &mut [u8]);
 
 pub const MAX_INSTRUCTION_LENGTH: usize = 15;
 
@@ -16,7 +18,7 @@ pub const MAX_INSTRUCTION_LENGTH: usize = 15;
 #[derive(Clone, Copy)]
 pub struct Executable {
     pub range: Span,
-    /// Whether stores can change it, so that nobody says when it does.
+    /// Whether the program's own stores can change it, which no event would announce.
     volatile: bool,
 }
 

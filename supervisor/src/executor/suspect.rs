@@ -6,9 +6,8 @@ use std::io;
 use iced_x86::{Instruction, InstructionInfoFactory, Register, UsedMemory};
 use trace_format::{Addr, Registers, Span};
 
-use super::watch::{has_far_bit, is_repeated};
-use super::{Access, Gpr, Watchpoint};
-use crate::tracee::Stopped;
+use super::watch::{Access, Watchpoint, has_far_bit, is_repeated};
+use crate::tracee::{Gpr, Stopped};
 
 /// The legacy region and the header, with which every `xsave` area starts.
 const XSAVE_START: u64 = 576;

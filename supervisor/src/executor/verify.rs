@@ -4,9 +4,9 @@
 use iced_x86::{InstructionInfoFactory, OpAccess, Register};
 use trace_format::Addr;
 
-use super::Gpr::{Rax, Rcx};
 use super::assembler::{Assembler, Forward, JNE};
 use super::path::{Kind, Step};
+use crate::tracee::Gpr::{Rax, Rcx};
 
 /// A check reaches past a conditional branch only while it is shorter than this, since what lies
 /// beyond may never run.
@@ -42,7 +42,8 @@ pub fn plan(steps: &[Step], info: &mut InstructionInfoFactory) -> Vec<Check> {
     checks
 }
 
-/// Code can be on the stack, but then a branch to it comes between, and that is indirect.
+/// Stores to the stack are ignored. Code can lie there, but only an indirect branch reaches it,
+/// and that starts a new block with a new check.
 fn may_change_code(step: &Step, info: &mut InstructionInfoFactory) -> bool {
     info.info(&step.fetched.instruction).used_memory().iter().any(|memory| {
         let only_reads =

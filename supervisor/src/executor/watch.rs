@@ -1,7 +1,7 @@
 //! Watchpoints with no debug registers: translated code checks each access before it makes it.
 //!
 //! A check looks up the address's low 16 bits in a filter, and then, if need be, asks a routine
-//! that has the ranges. It errs towards stopping: [`super::suspect`] has the last word.
+//! that has the ranges. It errs towards stopping: `suspect.rs` has the last word.
 
 use iced_x86::{
     Code, CodeSize, Instruction, InstructionInfoFactory, MemoryOperand, Mnemonic, OpAccess, OpKind,
@@ -10,17 +10,17 @@ use iced_x86::{
 use trace_format::{Addr, Span};
 use zerocopy::IntoBytes;
 
-use super::Gpr::{Rax, Rcx, Rdx};
 use super::assembler::*;
 use super::layout::{
     ACCESS_ADDRESS, ACCESS_KIND, ACCESS_LENGTH, FS_BASE, GS_BASE, WATCH_FILTER, WATCH_RANGES,
     WATCH_ROUTINE,
 };
+use crate::tracee::Gpr::{Rax, Rcx, Rdx};
 
 /// The filter serves accesses of up to this many bytes.
 const LONGEST_ACCESS: u64 = 64;
 
-/// Each row of [`WATCH_RANGES`] is a start, a length and an [`Access`]. One of zeros ends them.
+/// Each row of [`WATCH_RANGES`] is a start, a length and an [`Access`]. A row of zeros is the last.
 type Row = [u64; 3];
 const MAX_ROWS: usize = WATCH_RANGES.length as usize / size_of::<Row>() - 2;
 
@@ -113,7 +113,8 @@ pub(super) fn emit_checks(
     watched: Access,
     mut trap: impl FnMut(&mut Assembler),
 ) {
-    // A stop renews the checks' copies of the segment bases. `enter` makes up to 62 accesses.
+    // An instruction that changes a segment base has to stop, so that the checks' copy of it is
+    // renewed. `enter` stops because it makes up to 62 accesses.
     if matches!(instruction.mnemonic(), Mnemonic::Wrfsbase | Mnemonic::Wrgsbase | Mnemonic::Enter) {
         code.save(QUESTION_REGISTERS);
         return trap(code);
@@ -171,7 +172,7 @@ fn plain_size(instruction: &Instruction, memory: &UsedMemory) -> Option<u64> {
     Some(size as u64).filter(|size| is_plain && (1..=LONGEST_ACCESS).contains(size))
 }
 
-/// Into `rax`. It may change `rcx`.
+/// Computes the address of an access into `rax`. It may change `rcx`.
 fn load_address(code: &mut Assembler, memory: &UsedMemory) {
     let (base, index, offset) = (memory.base(), memory.index(), memory.displacement());
     if (base, index) == (Register::None, Register::None) {

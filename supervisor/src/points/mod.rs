@@ -10,17 +10,14 @@ mod name;
 mod pages;
 mod resident;
 mod search;
-mod target;
 #[cfg(test)]
 mod tests;
-mod vectors;
 mod witnesses;
 
 pub use by_count::{count_is_unique_at, name_by_count};
 pub use dirty::DirtyTracking;
-pub use hashes::{PageHashes, verify_checksum};
-pub use name::{Namer, checksum, name_by_hashing};
+pub use name::{Namer, checksum};
 pub use resident::writable_mappings;
-pub use search::{Search, SearchError};
+pub use search::{PageHashes, Search, SearchError, search_for_present, verify_checksum};
 
 pub use crate::procfs::Pagemap;

@@ -18,17 +18,21 @@ pub struct Namer {
 }
 
 enum Method {
-    /// Until the first point, with what the user asked for.
+    /// The first point tries the kernel's tracking. This holds what the user asked for.
     Unchosen(Option<DirtyTracking>),
     Tracked(WriteTracker),
-    /// With every page's hash at the last point, in order.
+    /// This holds every page's hash at the last point, in order of address.
     HashAll(Vec<Hashed>),
 }
 
 impl Namer {
     /// With no method given, it uses the fastest that works.
     pub fn new(method: Option<DirtyTracking>) -> Self {
-        Self { method: Method::Unchosen(method), history: History::default() }
+        let method = match method {
+            Some(DirtyTracking::Hash) => Method::HashAll(Vec::new()),
+            wanted => Method::Unchosen(wanted),
+        };
+        Self { method, history: History::default() }
     }
 
     /// Emits `PageHashes` and a `Point` for a task that is stopped between two of the program's own
@@ -46,7 +50,8 @@ impl Namer {
         self.describe(stopped, memory, cpu_nanoseconds, emit)
     }
 
-    fn describe(
+    /// The part of [`Self::name`] that follows the choice of a method. The task does not run.
+    pub(super) fn describe(
         &mut self,
         stopped: &Stopped,
         memory: &Memory,
@@ -93,9 +98,6 @@ impl Namer {
 
 impl Method {
     fn choose(stopped: &mut Stopped, wanted: Option<DirtyTracking>) -> io::Result<Self> {
-        if wanted == Some(DirtyTracking::Hash) {
-            return Ok(Self::HashAll(Vec::new()));
-        }
         match WriteTracker::new(stopped) {
             Ok(tracker) => Ok(Self::Tracked(tracker)),
             Err(error) if is_gone(&error) => Err(error),
@@ -106,17 +108,6 @@ impl Method {
             ))),
         }
     }
-}
-
-/// Names one moment by all its resident pages, as [`Namer::name`] does. The task does not run.
-pub fn name_by_hashing(
-    stopped: &Stopped,
-    memory: &Memory,
-    cpu_nanoseconds: u64,
-    emit: &mut dyn FnMut(&Event),
-) -> io::Result<()> {
-    let mut namer = Namer { method: Method::HashAll(Vec::new()), history: History::default() };
-    namer.describe(stopped, memory, cpu_nanoseconds, emit)
 }
 
 /// Emits `PageHashes` and a `Checksum` for all that the program has written. The task does not run.

@@ -7,8 +7,7 @@ use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, OpKind, Regist
 use trace_format::{Addr, PAGE_SIZE, Registers};
 
 use super::pages::PAGE;
-use crate::executor::Gpr;
-use crate::tracee::Memory;
+use crate::tracee::{Gpr, Memory};
 
 const STACK_WORDS: u64 = 16;
 const NEARBY_INSTRUCTIONS: usize = 64;

@@ -125,16 +125,7 @@ impl Replayer {
         thread.registers.rip = space.patches.origin(thread.registers.ip()).0;
         let host = space.view();
         host.load(thread)?;
-        let (mut hashes, mut search) = (PageHashes::default(), None);
-        let mut keep = |event: &Event| match event {
-            Event::PageHashes(pairs) => hashes.extend(*pairs),
-            Event::Point(point) => search = Some(Search::new(point, std::mem::take(&mut hashes))),
-            _ => {}
-        };
-        // The stretch ends, and that bounds the search.
-        let unbounded: u64 = 1 << 50;
-        points::name_by_hashing(&host.stopped(), &host.memory, unbounded, &mut keep)?;
-        Ok(search.expect("naming ends with a point"))
+        Ok(points::search_for_present(&host.stopped(), &host.memory)?)
     }
 
     pub(super) fn verify_checksum(&mut self) -> Result<()> {

@@ -10,9 +10,11 @@ use std::cell::Cell;
 
 use iced_x86::Code;
 use syscalls::Sysno;
+use trace_format::Addr;
 
 use super::testing::Guest;
 use super::*;
+use crate::tracee::{Gpr, Signal};
 
 fn budget(instructions: u64) -> Request<'static> {
     Request { budget: Some(instructions), ..Request::default() }

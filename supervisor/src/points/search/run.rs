@@ -1,7 +1,7 @@
-//! Replay: running a thread until it is in the state that a point names.
+//! Running a thread until it is in the state that a point names.
 //!
-//! A probe at the point's address rejects most moments without a stop. Each one that it lets through
-//! wrongly shows what else to test, and what to test first.
+//! A probe at the point's address rejects most moments without a stop. When it lets a wrong moment
+//! through, the differences show what else it should test, and what it should test first.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use std::{fmt, io};
 use rustix::time::{ClockId, clock_gettime};
 use trace_format::{Addr, Point};
 
-use super::hashes::PageHashes;
+use super::expected::PageHashes;
 use super::target::{Mismatch, Target};
 use crate::executor::{
     BRANCHES, Breakpoints, Executor, Outcome, Place, Probe, Reason, Request, Test,

@@ -13,7 +13,7 @@ const YMM_HIGH: u32 = 2;
 const MASKS: u32 = 5;
 const ZMM_HIGH: u32 = 6;
 const ZMM_16_TO_31: u32 = 7;
-/// The kernel changes it too, when memory is mapped for execution only.
+/// This part is not compared, since the kernel changes it when memory is mapped for execution only.
 const PROTECTION_KEYS: u32 = 9;
 
 const XSTATE_BV: usize = 512;
@@ -24,7 +24,8 @@ const MXCSR: usize = 24;
 const X87_REGISTERS: Range<usize> = 32..160;
 const XMM_REGISTERS: Range<usize> = 160..416;
 
-/// A piece of the state. Those left out say where the last x87 instruction was, or nothing.
+/// A piece of the state that is compared. The rest of the area is padding, or says where the last
+/// x87 instruction was.
 struct Field {
     bytes: Range<usize>,
     /// While this part is not in use, the field is `initial`, whatever the area holds.

@@ -5,11 +5,11 @@ use std::{fmt, io};
 use trace_format::{Addr, PAGE_SIZE, Point, Registers};
 use zerocopy::IntoBytes;
 
-use super::hashes::{DifferingPages, PageHashes};
+use super::expected::{DifferingPages, PageHashes};
 use super::vectors;
-use crate::executor::{Gpr, Place, Probe, Test};
+use crate::executor::{Place, Probe, Test};
 use crate::sys::scatter;
-use crate::tracee::{Memory, Stopped, Task};
+use crate::tracee::{Gpr, Memory, Stopped, Task};
 
 const DIRECTION_FLAG: u64 = 1 << 10;
 /// A comparison ends soon after this many pages have differed.
@@ -83,7 +83,8 @@ impl Target {
         Ok(Some(Mismatch { tests, registers, vectors, witnesses, pages }))
     }
 
-    /// It may overlook those after one that cannot be read. Their pages are compared as well.
+    /// It overlooks the witnesses after one that cannot be read. That is safe, since their pages are
+    /// compared as well.
     fn differing_witnesses(&self, task: Task) -> Vec<(Addr, u64)> {
         let pieces: Vec<_> = self.witnesses.iter().map(|(address, _)| [address.0, 8]).collect();
         let mut found = vec![0u64; pieces.len()];
