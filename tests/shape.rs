@@ -1,5 +1,7 @@
 //! What the binary is made of.
 
+use std::process::Command;
+
 use iced_x86::{Decoder, DecoderOptions, InstructionInfoFactory, UsedRegister};
 use object::elf::{DT_NEEDED, FileHeader64, PT_INTERP};
 use object::read::elf::{Dyn, ElfFile64, FileHeader, ProgramHeader};
@@ -46,4 +48,20 @@ fn rrpage_uses_only_general_registers() {
         }
     }
     assert!(checked > 1000, "only {checked} instructions were found");
+}
+
+/// The `Debugger` has other clients than gdb, so nothing reaches past it, and it knows none of them.
+#[test]
+fn the_gdb_layer_talks_only_to_the_debugger() {
+    let uses = |folder: &str, module: &str| {
+        let folder = format!("{}/src/{folder}", env!("CARGO_MANIFEST_DIR"));
+        let pattern = format!(r"crate::(\{{[^}}]*)?\b{module}\b");
+        let found = Command::new("grep").args(["-rlE", &pattern, &folder]).output().unwrap();
+        String::from_utf8(found.stdout).unwrap()
+    };
+    assert_ne!(uses("gdb", "debugger"), "");
+    for module in ["replay", "executor", "tracee", "points", "record"] {
+        assert_eq!(uses("gdb", module), "", "these use `{module}`");
+    }
+    assert_eq!(uses("debugger", "gdb"), "");
 }

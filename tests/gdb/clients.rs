@@ -139,7 +139,8 @@ fn rr_serves_a_process_that_ps_listed() {
         let server =
             sandbox.command("rr").args(["replay", "--onprocess", pid]).args(options).start();
         let status = Client::connect(&server.wait_for("'\n")).ask("?");
-        assert!(status.contains(&format!("thread:{:x};", pid.parse::<u32>().unwrap())), "{status}");
+        let (_, thread) = status.split(';').next().unwrap().split_once("thread:").unwrap();
+        assert_eq!(u32::from_str_radix(thread, 16), pid.parse(), "{status}");
     }
 }
 

@@ -20,7 +20,7 @@ fn writer_of(sandbox: &Sandbox, text: &str) -> (String, String) {
 }
 
 /// The event before the last, which is the exit.
-fn last_write(sandbox: &Sandbox) -> String {
+pub(super) fn last_write(sandbox: &Sandbox) -> String {
     let refusal = sandbox.backspin(&["replay", "-g", "99999999"]).run().exits_with(1).stderr;
     (refusal.split_whitespace().last().unwrap().parse::<u64>().unwrap() - 1).to_string()
 }

@@ -1,6 +1,7 @@
 //! Real debuggers on real recordings.
 
 mod clients;
+mod commands;
 mod connecting;
 mod inspecting;
 mod jumping;

@@ -49,7 +49,10 @@ fn separate_debug_info_is_found() {
          objcopy --strip-all --add-gnu-debuglink=stepping.debug stepping",
     );
     sandbox.record(&[], &["./stepping"]).exits_with(3);
-    debug(&sandbox, &[&["break add"], &["continue", "add (number=1)"]]);
+    let steps: &[&[&str]] = &[&["break add"], &["continue", "add (number=1)"]];
+    debug(&sandbox, steps);
+    sandbox.shell("rm stepping");
+    debug(&sandbox, steps);
 }
 
 #[test]
@@ -88,4 +91,116 @@ fn odd_names_stay_text() {
     sandbox.record(&[], &[name]).exits_with(3);
     debug(&sandbox, &[&["break add"], &["continue", "add (number=1)"]]);
     assert!(!sandbox.path("x").exists());
+}
+
+#[test]
+fn libraries_come_and_go_in_both_directions() {
+    debug(
+        &recorded_plugin(),
+        &[
+            &["break main"],
+            &["continue"],
+            &["checkpoint"],
+            &["continue", "SIGKILL"],
+            &["info sharedlibrary", "!link.so"],
+            &["set breakpoint pending on"],
+            &["tbreak triple"],
+            &["reverse-continue", "triple (number=5)"],
+            &["checkpoint"],
+            &["reverse-continue", "main ("],
+            &["info sharedlibrary", "libc.so", "!link.so"],
+            &["restart 2", "triple (number=5)"],
+            &["print calls", "= 101"],
+            &["restart 1", "main ("],
+            &["info sharedlibrary", "libc.so", "!link.so"],
+        ],
+    );
+}
+
+#[test]
+fn globals_are_known_back_at_the_start() {
+    debug(
+        &recorded("stepping"),
+        &[&["continue", "SIGKILL"], &["reverse-continue", "No more"], &["print total", "= 0"]],
+    );
+}
+
+#[test]
+fn a_program_that_the_loader_was_given_has_symbols_and_thread_local_variables() {
+    let sandbox = recorded_plugin();
+    sandbox.record(&[], &["/lib64/ld-linux-x86-64.so.2", "./plugin"]).succeeds();
+    sandbox.shell("cp /bin/true plugin; cp /bin/false real.so");
+    debug(&sandbox, THROUGH_THE_LIBRARY);
+}
+
+#[test]
+fn code_that_a_jit_registers_is_known_in_both_directions() {
+    let sandbox = Sandbox::new();
+    let alone = "-Wl,-Ttext=0x20000000,-e,generated,--build-id=none";
+    sandbox.add_guest("registering_jit", &["-O0", "-DGENERATED", "-nostdlib", "-static", alone]);
+    sandbox.shell("mv registering_jit generated");
+    sandbox.add_guest("registering_jit", &["-O0"]);
+    sandbox.record(&[], &["./registering_jit"]).succeeds();
+    debug(
+        &sandbox,
+        &[
+            &["set breakpoint pending on"],
+            &["break generated"],
+            &["continue", "generated (number=1)"],
+            &["checkpoint"],
+            &["continue 2", "SIGKILL"],
+            &["reverse-continue", "generated (number=2)", "!Unable to find"],
+            &["reverse-continue", "generated (number=1)", "!Unable to find"],
+            &["reverse-continue", "No more"],
+            &["info symbol 0x20000000", "No symbol"],
+            &["restart 1", "generated (number=1)"],
+        ],
+    );
+}
+
+#[test]
+fn a_package_of_split_debug_info_is_found() {
+    let sandbox = Sandbox::new();
+    ["stepping.c", "guest.h"].iter().for_each(|name| sandbox.add_file(name));
+    sandbox.shell(
+        "cc -g -gdwarf-4 -gsplit-dwarf -c stepping.c; cc stepping.o -o stepping
+         dwp -e stepping -o stepping.dwp; rm stepping.dwo",
+    );
+    sandbox.record(&[], &["./stepping"]).exits_with(3);
+    let steps: &[&[&str]] = &[&["break add"], &["continue", "add (number=1)"]];
+    debug(&sandbox, steps);
+    sandbox.shell("rm stepping");
+    debug(&sandbox, steps);
+}
+
+#[test]
+fn scripts_beside_a_program_and_a_library_are_loaded() {
+    let sandbox = recorded_plugin();
+    sandbox.write("plugin-gdb.py", "gdb.set_convenience_variable('of_program', 11)");
+    sandbox.write("real.so-gdb.py", "gdb.set_convenience_variable('of_library', 22)");
+    let trust = format!("add-auto-load-safe-path {}", sandbox.path("").display());
+    let steps: &[&[&str]] =
+        &[&["continue"], &["print $of_program", "= 11"], &["print $of_library", "= 22"]];
+    debug_with(&sandbox, &["-o", "-iex", "-o", &trust], steps);
+    sandbox.shell("cp /bin/true plugin; cp /bin/false real.so");
+    debug_with(&sandbox, &["-o", "-iex", "-o", &trust], steps);
+    debug(&sandbox, &[&["continue"], &["print $of_program", "= void"]]);
+}
+
+#[test]
+fn a_source_file_that_was_edited_since_is_warned_of() {
+    const WARNING: &str = "Source file is more recent";
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("stepping", &["-O0"]);
+    sandbox.shell("touch -d '1 hour ago' stepping.c");
+    sandbox.record(&["-o", "trace"], &["./stepping"]).exits_with(3);
+    debug_with(&sandbox, &["trace"], &[&["list add", &format!("!{WARNING}"), "total +="]]);
+    // Copies of the trace are made after the edit.
+    sandbox.shell(
+        "rm stepping; sleep 1.1; touch stepping.c
+         cp -r trace copy; backspin pack -o trace.pack trace",
+    );
+    for trace in ["trace", "copy", "trace.pack"] {
+        debug_with(&sandbox, &[trace], &[&["list add", WARNING]]);
+    }
 }

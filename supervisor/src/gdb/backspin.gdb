@@ -1,4 +1,7 @@
 # Backspin's settings and commands for gdb.
+#
+# gdb parses expressions in the language of the selected frame, so the commands here use none but
+# the names of convenience variables.
 
 # The recording decides which signals arrive. Otherwise gdb warns whenever it leaves one backwards.
 handle SIGABRT SIGBUS SIGFPE SIGHUP SIGILL SIGKILL SIGPIPE SIGQUIT SIGSEGV SIGSYS SIGTERM SIGUSR1 SIGUSR2 nopass
@@ -8,20 +11,33 @@ define hook-quit
   set confirm off
 end
 
-# A function that gdb calls runs in a copy of the process, which these throw away.
-define backspin-end-calls
+# gdb prints the output of `monitor` on stderr. So `monitor quietly` has the server keep its reply,
+# which can then be read as a string at this address.
+with language c -- set $_backspin_reply = 0xffffbac000000000
+define backspin-print-reply
   if $_thread
-    monitor end-calls
+    printf "%s", $_backspin_reply
+  else
+    monitor reply
   end
 end
+
+# This passes news to the server, if there is one.
+define backspin-tell
+  if $_thread
+    monitor $arg0
+  end
+end
+
+# A function that gdb calls runs in a copy of the process, which these throw away.
 define hook-print
-  backspin-end-calls
+  backspin-tell end-calls
 end
 define hookpost-print
-  backspin-end-calls
+  backspin-tell end-calls
 end
 define hookpost-call
-  backspin-end-calls
+  backspin-tell end-calls
 end
 if $_gdb_major < 15
   set unwindonsignal on
@@ -29,48 +45,83 @@ else
   set unwind-on-signal on
 end
 
+# gdb would keep the event or checkpoint for the next plain `run`.
+define hook-run
+  set args
+end
+
+# Ctrl-C can make gdb give a `run` up without telling the server.
+define hook-continue
+  backspin-tell forget-run
+end
+
 define when
-  monitor when
+  monitor quietly when
+  backspin-print-reply
 end
 document when
 Print the number of the latest event, as `backspin dump` counts them.
 end
 
-# gdb would keep the event or checkpoint for the next plain `run`.
-define hookpost-run
-  set args
+define when-tid
+  monitor quietly when-tid
+  backspin-print-reply
+end
+document when-tid
+Print the recorded id of the thread that runs at this moment.
 end
 
 # These replace gdb's own commands, which it would ask about.
-set $_backspin_confirm = $_gdb_setting("confirm")
+with language c -- set $_backspin_confirm = $_gdb_setting("confirm")
 set confirm off
 
 define checkpoint
-  monitor checkpoint
+  monitor quietly checkpoint
+  backspin-print-reply
 end
 document checkpoint
 Remember the present moment, for `restart`.
 end
 
 define info checkpoints
-  monitor info checkpoints
+  monitor quietly info checkpoints
+  backspin-print-reply
 end
 document info checkpoints
 List the checkpoints, each with its event and address.
 end
 
 define delete checkpoint
-  monitor delete checkpoint $arg0
+  monitor quietly delete checkpoint $arg0
+  backspin-print-reply
 end
 document delete checkpoint
 Forget checkpoint N.
 end
 
+# The server replies with the gdb command that takes gdb to the checkpoint.
 define restart
-  run c$arg0
+  if $_thread
+    monitor quietly restart $arg0
+    eval "%s", $_backspin_reply
+  else
+    run c$arg0
+  end
 end
 document restart
 Go to checkpoint N, which may be earlier or later.
+end
+
+# Unlike `run`, this keeps the threads, and so the breakpoints that are for one thread.
+define backspin-restart-in-place
+  with scheduler-locking off -- continue
+  monitor quietly after-restart
+  eval "%s", $_backspin_reply
+end
+
+# A change to this setting makes gdb read the values of its watchpoints afresh.
+define backspin-refresh-watchpoints
+  with solib-search-path /nonexistent -- echo
 end
 
 if $_backspin_confirm

@@ -7,8 +7,7 @@ use std::collections::{HashMap, HashSet};
 
 use trace_format::Addr;
 
-use crate::debugger::Condition;
-use crate::debugger::{Debugger, Watchpoint};
+use crate::debugger::{Condition, Debugger, Watchpoint};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Kind {
@@ -32,6 +31,10 @@ impl Breakpoints {
 
     pub fn is_software(&self, address: Addr) -> bool {
         self.inserted.contains_key(&(address, Kind::Software))
+    }
+
+    pub fn has_watchpoints(&self) -> bool {
+        !self.watchpoints.is_empty()
     }
 
     /// It replaces any breakpoint of this kind at the address.

@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use trace_format::ThreadId;
+use trace_format::{ObjectId, ThreadId};
 
 use crate::debugger::{Bookmark, Debugger};
 
 struct Checkpoint {
     bookmark: Bookmark,
     thread: ThreadId,
+    /// The pid, and the executable that the process ran.
+    program: (i32, ObjectId),
     event: u64,
     note: String,
 }
@@ -29,7 +31,10 @@ impl Checkpoints {
         let (bookmark, event) = (debugger.bookmark()?, debugger.event_number());
         self.made += 1;
         let reply = format!("Checkpoint {} at {note}", self.made);
-        self.by_number.insert(self.made, Checkpoint { bookmark, thread, event, note });
+        self.by_number.insert(
+            self.made,
+            Checkpoint { bookmark, thread, program: program(debugger), event, note },
+        );
         Ok(reply)
     }
 
@@ -49,13 +54,30 @@ impl Checkpoints {
         format!("ID\tWhen\tWhere{}", rows.collect::<String>())
     }
 
+    /// Whether the checkpoint exists, and is in the process and the program that are being debugged.
+    pub fn is_in_present_program(&self, debugger: &Debugger, number: &str) -> bool {
+        self.get(number).is_ok_and(|checkpoint| checkpoint.program == program(debugger))
+    }
+
+    pub fn exists(&self, number: &str) -> bool {
+        self.get(number).is_ok()
+    }
+
     /// Returns the thread that was selected when the checkpoint was made.
     pub fn go_to(&self, debugger: &mut Debugger, number: &str) -> Result<ThreadId> {
-        let checkpoint = number.parse().ok().and_then(|number| self.by_number.get(&number));
-        let checkpoint = checkpoint.with_context(|| {
-            format!("there is no checkpoint {number}; `info checkpoints` lists them")
-        })?;
+        let checkpoint = self.get(number)?;
         debugger.go_to_bookmark(&checkpoint.bookmark)?;
         Ok(checkpoint.thread)
     }
+
+    fn get(&self, number: &str) -> Result<&Checkpoint> {
+        let checkpoint = number.parse().ok().and_then(|number| self.by_number.get(&number));
+        checkpoint.with_context(|| {
+            format!("there is no checkpoint {number}; `info checkpoints` lists them")
+        })
+    }
+}
+
+fn program(debugger: &Debugger) -> (i32, ObjectId) {
+    (debugger.pid(), debugger.executable().0)
 }

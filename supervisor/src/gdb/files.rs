@@ -8,18 +8,21 @@ use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
 use std::fs::{File, Metadata};
 use std::io::{self, Write};
-use std::os::unix::ffi::OsStrExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
 use rustix::fs::{MemfdFlags, Mode, OFlags, memfd_create};
+use tempfile::TempDir;
 use trace_format::{Addr, ObjectId};
 
+use super::companions::Companions;
 use super::loader::{Library, Loader};
 use super::proc_files;
 use crate::debugger::{Debugger, Mapping};
-use crate::trace::Trace;
+use crate::trace::{StoredObject, Trace};
 
 /// Makes gdb read a file through host I/O, whatever its `sysroot`.
 const FROM_SERVER: &[u8] = b"target:";
@@ -33,34 +36,86 @@ pub struct Files {
     names: RefCell<HashMap<Vec<u8>, ObjectId>>,
     /// Whether each version of a local file was found to hold what was recorded.
     compared: RefCell<HashMap<(ObjectId, Version), bool>>,
+    /// The copies that were put beside their companions, each with its folder.
+    copies: RefCell<HashMap<ObjectId, (TempDir, PathBuf)>>,
     /// The files that the client has open, by descriptor.
     open: BTreeMap<u32, File>,
 }
 
+/// A library, as the loader has mapped it.
+pub struct MappedFile {
+    /// The loader's name for it, which may be relative or a link.
+    pub name: Vec<u8>,
+    /// Its real path when it was recorded.
+    pub path: Vec<u8>,
+    pub object: ObjectId,
+}
+
 impl Files {
     pub fn new(trace: Trace) -> Self {
-        Self {
-            trace,
-            names: RefCell::default(),
-            compared: RefCell::default(),
-            open: BTreeMap::new(),
-        }
+        let (names, compared, copies, open) = Default::default();
+        Self { trace, names, compared, copies, open }
     }
 
     /// The name under which the client will find this object's recorded contents. Only gdb
     /// understands [`FROM_SERVER`].
-    pub fn announce(&self, name: &[u8], object: ObjectId, is_gdb: bool) -> Vec<u8> {
+    pub fn announce(&self, name: &[u8], path: &[u8], object: ObjectId, is_gdb: bool) -> Vec<u8> {
         // gdb would look for a relative name in its own directory, and XML cannot hold every byte.
-        let is_plain = str::from_utf8(name).is_ok_and(|name| !name.contains(char::is_control));
-        let name = match is_plain {
-            true => name.to_vec(),
-            false => name.escape_ascii().collect(),
-        };
+        let is_plain = |name| str::from_utf8(name).is_ok_and(|it| !it.contains(char::is_control));
+        let name = if is_plain(name) { name.to_vec() } else { name.escape_ascii().collect() };
         self.names.borrow_mut().insert(name.clone(), object);
-        match is_gdb && !self.is_unchanged(&name, object) {
-            true => [FROM_SERVER, &name].concat(),
-            false => name,
+        if !is_gdb || self.is_unchanged(&name, object) {
+            return name;
         }
+        // gdb finds debug info through the server, but only beside a name that is the real path.
+        let needs_local = |it: &Companions| it.must_be_local || name != path;
+        match self.with_companions(path, object, needs_local).filter(|_| is_plain(path)) {
+            Some(local) => {
+                let local = local.into_os_string().into_vec();
+                self.names.borrow_mut().insert(local.clone(), object);
+                local
+            }
+            None => [FROM_SERVER, &name].concat(),
+        }
+    }
+
+    /// A local file with the object's contents, beside which gdb finds its companions, if it has any
+    /// and they are `wanted`. A copy survives a rebuild during the session, but a script may look
+    /// for other files beside itself or the original.
+    fn with_companions(
+        &self,
+        path: &[u8],
+        object: ObjectId,
+        wanted: impl Fn(&Companions) -> bool,
+    ) -> Option<PathBuf> {
+        if let Some((_, copy)) = self.copies.borrow().get(&object) {
+            return Some(copy.clone());
+        }
+        let (original, contents) =
+            (Path::new(OsStr::from_bytes(path)), self.stored(object, path).ok()?.file);
+        let companions = Some(Companions::find(original, &contents));
+        let companions = companions.filter(|it| !it.is_empty() && wanted(it))?;
+        let unchanged = self.is_unchanged(path, object).then(|| original.to_owned());
+        if companions.has_script && unchanged.is_some() {
+            return unchanged;
+        }
+        let Ok((folder, copy)) = companions.join(original, &contents) else { return unchanged };
+        self.copies.borrow_mut().insert(object, (folder, copy.clone()));
+        Some(copy)
+    }
+
+    /// The trace's copy of a file. gdb warns of a source file that is newer than its program, so the
+    /// copy is made no newer than the recording, or than the original if that is unchanged.
+    fn stored(&self, object: ObjectId, path: &[u8]) -> Result<StoredObject> {
+        let stored = self.trace.stored_object(object)?;
+        let original = open_local(path).ok().filter(|_| self.is_unchanged(path, object));
+        let built = original.and_then(|(_, metadata)| metadata.modified().ok());
+        let built = built.unwrap_or(UNIX_EPOCH + Duration::from_nanos(self.trace.header().started));
+        if stored.file.metadata()?.modified()? > built {
+            // Only the trace's owner can do this. Others go without the warning.
+            let _ = stored.file.set_modified(built);
+        }
+        Ok(stored)
     }
 
     /// Whether the local file of this name is the one that was recorded.
@@ -77,20 +132,15 @@ impl Files {
         interpreter(debugger).is_none_or(|(name, object)| self.is_unchanged(&name, object))
     }
 
-    /// A local file with the executable's contents. The trace's copy survives a rebuild during the
-    /// session, but only beside the original can gdb find a separate file of debug info, or the
-    /// script that a distribution installs for the program, such as CPython's. lldb puts the file's
-    /// name in every frame.
+    /// A local file with the executable's contents. lldb puts the file's name in every frame, so it
+    /// gets the original where it can.
     pub fn local_executable(&self, debugger: &Debugger, is_lldb: bool) -> Result<PathBuf> {
         let (object, path) = debugger.executable();
-        let stored = self.trace.stored_object(object)?;
-        let is_split = links_to_debug_info(&stored.file).unwrap_or(false);
-        let script = [&b"/usr/share/gdb/auto-load"[..], &path, b"-gdb.py"].concat();
-        let has_script = std::fs::exists(OsStr::from_bytes(&script)).unwrap_or(false);
-        Ok(match (is_lldb || is_split || has_script) && self.is_unchanged(&path, object) {
-            true => OsStr::from_bytes(&path).into(),
-            false => stored.path,
-        })
+        if is_lldb && self.is_unchanged(&path, object) {
+            return Ok(OsStr::from_bytes(&path).into());
+        }
+        let stored = self.stored(object, &path)?;
+        Ok(self.with_companions(&path, object, |_| true).unwrap_or(stored.path))
     }
 
     /// Opens a file for the client, and returns its descriptor.
@@ -115,7 +165,7 @@ impl Files {
     fn find(&self, name: &[u8], debugger: &mut Debugger) -> io::Result<File> {
         let announced = self.names.borrow().get(name).copied();
         if let Some(object) = find_mapped(name, debugger).or(announced) {
-            return Ok(self.trace.stored_object(object).map_err(io::Error::other)?.file);
+            return Ok(self.stored(object, name).map_err(io::Error::other)?.file);
         }
         if let Some(contents) = proc_files::read(name, debugger) {
             let mut file = File::from(memfd_create("proc", MemfdFlags::CLOEXEC)?);
@@ -132,32 +182,39 @@ impl Files {
     }
 }
 
-/// The loader's libraries, each with the object that holds it. That leaves out the vDSO.
-pub fn with_objects<'a>(
+/// The loader's libraries, each with the file that holds it. That leaves out the vDSO.
+pub fn mapped_libraries<'a>(
     libraries: &'a [Library],
     debugger: &mut Debugger,
-) -> impl Iterator<Item = (&'a Library, ObjectId)> + use<'a> {
+) -> Vec<(&'a Library, MappedFile)> {
     let (mut mapped, vdso) = (debugger.mappings(), Loader(debugger).vdso());
     mapped.retain(|mapping| Some(mapping.range.start) != vdso);
-    let named = libraries.iter().filter(|library| !library.name.is_empty());
-    named.filter_map(move |library| Some((library, object_at(library.dynamic, &mapped)?)))
+    let with_file = |library: &'a Library| {
+        let mapping = mapping_at(library.dynamic, &mapped)?;
+        let (name, path) = (Loader(debugger).string(library.name), mapping.path.clone());
+        let name = if name.is_empty() { path.clone() } else { name };
+        Some((library, MappedFile { name, path, object: mapping.object? }))
+    };
+    libraries.iter().filter_map(with_file).collect()
 }
 
-fn object_at(address: Addr, mapped: &[Mapping]) -> Option<ObjectId> {
-    mapped.iter().find(|mapping| mapping.range.contains(address))?.object
+fn mapping_at(address: Addr, mapped: &[Mapping]) -> Option<&Mapping> {
+    let next = mapped.get(mapped.partition_point(|mapping| mapping.range.end() <= address));
+    next.filter(|mapping| mapping.range.contains(address))
 }
 
 fn interpreter(debugger: &mut Debugger) -> Option<(Vec<u8>, ObjectId)> {
     let (name, base) = Loader(debugger).interpreter()?;
-    Some((name, object_at(base, &debugger.mappings())?))
+    Some((name, mapping_at(base, &debugger.mappings())?.object?))
 }
 
 /// Finds a file by the loader's name for it, which may be a link or relative, or by its real path.
 fn find_mapped(name: &[u8], debugger: &mut Debugger) -> Option<ObjectId> {
-    let libraries = Loader(debugger).link_maps();
+    let libraries = Loader(debugger).link_maps(None);
     let (executable, path) = debugger.executable();
-    with_objects(&libraries, debugger)
-        .map(|(library, object)| (library.name.clone(), object))
+    mapped_libraries(&libraries, debugger)
+        .into_iter()
+        .map(|(_, file)| (file.name, file.object))
         .chain(interpreter(debugger))
         .chain([(path, executable)])
         .chain(debugger.mappings().into_iter().filter_map(|it| Some((it.path, it.object?))))
@@ -181,16 +238,6 @@ fn open_local(name: &[u8]) -> io::Result<(File, Metadata)> {
     let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
     let metadata = file.metadata()?;
     Ok((file, metadata))
-}
-
-/// Whether an ELF file's table of section names has `.gnu_debuglink`.
-fn links_to_debug_info(elf: &File) -> Option<bool> {
-    let (headers, index) = (read_array(elf, 0x28)?, read_array(elf, 0x3e)?);
-    let header = Addr(u64::from_le_bytes(headers)) + 64 * u64::from(u16::from_le_bytes(index));
-    let start = u64::from_le_bytes(read_array(elf, (header + 0x18).0)?);
-    let mut names = [0; 4096];
-    let length = elf.read_at(&mut names, start).ok()?;
-    Some(memchr::memmem::find(&names[..length], b"\0.gnu_debuglink\0").is_some())
 }
 
 fn read_array<const N: usize>(file: &File, offset: u64) -> Option<[u8; N]> {

@@ -1,12 +1,13 @@
 //! Waits for a debugger to connect.
 
-use std::fs;
 use std::net::{SocketAddr, SocketAddrV4, TcpListener, TcpStream};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
+
+use crate::procfs;
 
 pub struct Listener(TcpListener);
 
@@ -45,19 +46,8 @@ impl Listener {
 
 /// The user whose socket connects `from` with `to`, where the kernel tells.
 fn owner(from: SocketAddr, to: SocketAddr) -> Option<u32> {
-    // An IPv6 socket shows an IPv4 address as its last word.
-    let column = |address: SocketAddr| match address {
-        SocketAddr::V4(v4) => format!("{:08X}:{:04X}", v4.ip().to_bits().swap_bytes(), v4.port()),
-        SocketAddr::V6(_) => unreachable!("the listener is IPv4"),
-    };
-    let (from, to) = (column(from), column(to));
-    ["/proc/self/net/tcp", "/proc/self/net/tcp6"].into_iter().find_map(|table| {
-        fs::read_to_string(table).ok()?.lines().find_map(|line| {
-            let fields: Vec<_> = line.split_whitespace().collect();
-            let [_, local, remote, _, _, _, _, user, ..] = fields[..] else { return None };
-            (local.ends_with(&from) && remote.ends_with(&to)).then(|| user.parse().ok())?
-        })
-    })
+    let (SocketAddr::V4(from), SocketAddr::V4(to)) = (from, to) else { return None };
+    procfs::tcp_socket_owner(from, to)
 }
 
 #[cfg(test)]

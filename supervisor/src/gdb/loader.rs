@@ -17,7 +17,8 @@ const MAX_PATH: usize = 4096;
 
 /// One entry of the loader's list.
 pub struct Library {
-    pub name: Vec<u8>,
+    /// Where its name is, as a C string.
+    pub name: Addr,
     /// The `r_debug` that heads its list.
     pub namespace: Addr,
     pub link_map: Addr,
@@ -41,12 +42,13 @@ struct Segment {
 pub struct Loader<'a>(pub &'a mut Debugger);
 
 impl Loader<'_> {
-    /// The executable, then its libraries. It is empty until the loader has run.
-    pub fn link_maps(&mut self) -> Vec<Library> {
+    /// The executable, then its libraries. It is empty until the loader has run. Where the loader
+    /// was run as the program, only its symbol `_r_debug` leads to the list.
+    pub fn link_maps(&mut self, r_debug: Option<Addr>) -> Vec<Library> {
         let mut libraries = Vec::new();
         let mut seen = HashSet::new();
         let mut is_new = |it: Addr| !it.is_null() && seen.insert(it) && seen.len() <= MAX_LINKS;
-        let mut namespace = self.first_namespace().unwrap_or_default();
+        let mut namespace = self.first_namespace().or(r_debug).unwrap_or_default();
         while is_new(namespace)
             && let Some([version, first]) = self.read::<[u64; 2]>(namespace)
         {
@@ -54,7 +56,7 @@ impl Loader<'_> {
             while is_new(link_map)
                 && let Some([bias, name, dynamic, next]) = self.read::<[u64; 4]>(link_map)
             {
-                let (name, dynamic) = (self.string(Addr(name)), Addr(dynamic));
+                let (name, dynamic) = (Addr(name), Addr(dynamic));
                 libraries.push(Library { name, namespace, link_map, bias, dynamic });
                 link_map = Addr(next);
             }
@@ -79,6 +81,16 @@ impl Loader<'_> {
     pub fn interpreter(&mut self) -> Option<(Vec<u8>, Addr)> {
         let name = self.address_of(PT_INTERP)?;
         Some((self.string(name), Addr(self.auxiliary(AT_BASE)?)))
+    }
+
+    /// An entry for the loader, which is not in its own list until it has run for a while.
+    pub fn own_entry(&mut self) -> Option<Library> {
+        const E_PHOFF: u64 = 0x20;
+        const E_PHNUM: u64 = 0x38;
+        let (name, base) = (self.address_of(PT_INTERP)?, Addr(self.auxiliary(AT_BASE)?));
+        let (table, count) = (base + self.read(base + E_PHOFF)?, self.read::<u16>(base + E_PHNUM)?);
+        let dynamic = base + self.segment_in(table, count.into(), PT_DYNAMIC)?.address;
+        Some(Library { name, namespace: Addr::NULL, link_map: Addr::NULL, bias: base.0, dynamic })
     }
 
     pub fn vdso(&self) -> Option<Addr> {
@@ -117,7 +129,10 @@ impl Loader<'_> {
     }
 
     fn segment(&mut self, kind: u32) -> Option<Segment> {
-        let (table, count) = (Addr(self.auxiliary(AT_PHDR)?), self.auxiliary(AT_PHNUM)?);
+        self.segment_in(Addr(self.auxiliary(AT_PHDR)?), self.auxiliary(AT_PHNUM)?, kind)
+    }
+
+    fn segment_in(&mut self, table: Addr, count: u64, kind: u32) -> Option<Segment> {
         (0..count.min(MAX_ENTRIES))
             .map_while(|index| self.read::<Segment>(table + index * size_of::<Segment>() as u64))
             .find(|segment| segment.kind == kind)
@@ -133,7 +148,7 @@ impl Loader<'_> {
         (self.0.read_memory(address, value.as_mut_bytes()) == size_of::<T>()).then_some(value)
     }
 
-    fn string(&mut self, address: Addr) -> Vec<u8> {
+    pub fn string(&mut self, address: Addr) -> Vec<u8> {
         let mut bytes = [0; MAX_PATH];
         let length = self.0.read_memory(address, &mut bytes);
         bytes[..length].iter().copied().take_while(|byte| *byte != 0).collect()

@@ -7,6 +7,7 @@
 mod adapter;
 mod breakpoints;
 mod checkpoints;
+mod companions;
 mod conditions;
 mod files;
 mod invocation;
@@ -16,9 +17,11 @@ mod plan;
 mod proc_files;
 mod registers;
 mod session;
+mod signal_relay;
 mod signals;
 mod symbols;
 mod target;
+mod threads;
 mod xml;
 
 use std::io::{self, Write};
@@ -33,8 +36,6 @@ pub use self::invocation::{ClientOptions, SCRIPT};
 use self::listener::Listener;
 use self::session::Session;
 use crate::debugger::Options;
-use crate::debugger::Signal;
-use crate::sys::process::block_signals;
 use crate::trace::Trace;
 
 /// How soon a gdb that ends without connecting is noticed.
@@ -68,18 +69,17 @@ pub fn launch(trace: &Trace, options: &Options, client: &ClientOptions) -> Resul
     let mut session = Session::new(trace, options)?;
     let listener = Listener::bind(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0))?;
     let mut gdb = Invocation::new(client, &mut session, listener.address()?)?.start()?;
-    let served = serve_child(session, listener, &mut gdb);
+    let served = serve_child(&mut session, listener, &mut gdb);
     let status = gdb.wait()?;
     served.map(|()| status)
 }
 
-fn serve_child(mut session: Session, listener: Listener, gdb: &mut Child) -> Result<()> {
-    // The terminal sends these to its whole foreground group, but they are meant for gdb.
-    block_signals(Signal::mask(&[Signal::SIGINT, Signal::SIGQUIT]))?;
+fn serve_child(session: &mut Session, listener: Listener, gdb: &mut Child) -> Result<()> {
+    signal_relay::start(gdb)?;
     while gdb.try_wait()?.is_none() {
         if let Some(stream) = listener.accept_within(Some(GDB_CHECK_INTERVAL))? {
             drop(listener);
-            return adapter::serve(&mut session, stream);
+            return adapter::serve(session, stream);
         }
     }
     Ok(())

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use trace_format::ThreadId;
 
-use crate::debugger::{Direction, Mapping, Motion, Stop};
+use crate::debugger::{Direction, Mapping, Motion, Stop, StopReason};
 
 /// A request to run.
 #[derive(Clone)]
@@ -45,24 +45,41 @@ pub enum Report {
     /// The thread is still at the breakpoint that it is to step over, so a finished step would count
     /// as another hit. gdb is told instead of a signal that it ignores.
     IgnoredSignal(ThreadId),
+    /// gdb is to read the list of libraries again, and resume.
+    Libraries(ThreadId),
+    /// gdb is to give this thread the next number, and resume.
+    NewThread(ThreadId),
+    /// The trace has ended, in words that gdb cannot be told to ignore.
+    NoFuture(ThreadId),
 }
 
 impl Report {
     pub fn thread(self) -> ThreadId {
         match self {
-            Self::Stop(Stop { thread, .. }) | Self::Halt(thread) | Self::IgnoredSignal(thread) => {
-                thread
-            }
+            Self::Stop(Stop { thread, .. })
+            | Self::Halt(thread)
+            | Self::IgnoredSignal(thread)
+            | Self::Libraries(thread)
+            | Self::NewThread(thread)
+            | Self::NoFuture(thread) => thread,
         }
+    }
+
+    pub fn is_interruption(self) -> bool {
+        matches!(self, Self::Stop(Stop { reason: StopReason::Interrupted, .. }))
     }
 }
 
-/// A `run` that has not arrived yet.
-pub struct Jump {
-    /// The argument of `run`.
-    pub place: String,
-    /// The code that gdb was shown, unless it was of another program than gdb has loaded.
-    pub shown: Option<Vec<Mapping>>,
+/// A jump that the next request to run is to finish.
+pub enum Jump {
+    /// A `run` that has not arrived yet.
+    Run {
+        place: String,
+        /// The code that gdb was shown, unless it was of another program than gdb has loaded.
+        shown: Option<Vec<Mapping>>,
+    },
+    /// A `restart` of this checkpoint, for which gdb has not killed the process.
+    Restart(String),
 }
 
 pub struct Plan {
@@ -72,13 +89,14 @@ pub struct Plan {
     /// Reports that the next requests get in place of any motion. One with a direction is dropped
     /// if the request goes the other way.
     pub queued: VecDeque<(Option<Direction>, Report)>,
-    /// The next request finishes this first.
     pub jump: Option<Jump>,
+    /// Whether the client has given `run`, and has not resumed the program since.
+    pub is_starting: bool,
 }
 
 impl Default for Plan {
     fn default() -> Self {
         let request = Request::new(Direction::Forward);
-        Self { request, sole_thread: None, queued: VecDeque::new(), jump: None }
+        Self { request, sole_thread: None, queued: VecDeque::new(), jump: None, is_starting: false }
     }
 }

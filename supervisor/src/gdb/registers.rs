@@ -11,6 +11,9 @@ pub const RBP: usize = 6;
 pub const RSP: usize = 7;
 pub const RIP: usize = 16;
 
+/// How many registers gdb expects of any x86-64 Linux process. They come first in the table.
+pub const BASELINE_COUNT: usize = 60;
+
 // Offsets in the legacy region and header of an `xsave` area.
 const X87_STATUS: usize = 2;
 const X87_TAGS: usize = 4;
@@ -153,22 +156,27 @@ impl RegisterTable {
         self.add("avx512", 32, "v2ui128", (0..32).map(|n| (format!("zmm{n}h"), half(n))));
     }
 
-    /// A file of the target description. Each feature has its own, since Delve reads no other form.
-    pub fn description(&self, file: &str) -> Option<String> {
-        if file == "target.xml" {
-            let features = self.0.chunk_by(|a, b| a.feature == b.feature);
-            let includes =
-                features.map(|it| format!(r#"<xi:include href="{}.xml"/>"#, it[0].feature));
-            return Some(format!(
-                "<?xml version=\"1.0\"?><!DOCTYPE target SYSTEM \"gdb-target.dtd\"><target>\
-                 <architecture>i386:x86-64</architecture><osabi>GNU/Linux</osabi>{}</target>",
-                includes.collect::<String>()
-            ));
+    /// A file of the target description. Delve needs a file for each feature. gdb gets them `inline`,
+    /// since it would drop a Ctrl-C that came while it fetched one, and the description with it.
+    pub fn description(&self, file: &str, inline: bool) -> Option<String> {
+        const HEADER: &str = r#"<?xml version="1.0"?>"#;
+        if file != "target.xml" {
+            return Some(format!("{HEADER}{}", self.feature(file.strip_suffix(".xml")?)?));
         }
-        let feature = file.strip_suffix(".xml")?;
+        let features = self.0.chunk_by(|a, b| a.feature == b.feature).map(|it| match inline {
+            true => self.feature(it[0].feature),
+            false => Some(format!(r#"<xi:include href="{}.xml"/>"#, it[0].feature)),
+        });
+        Some(format!(
+            "{HEADER}<!DOCTYPE target SYSTEM \"gdb-target.dtd\"><target>\
+             <architecture>i386:x86-64</architecture><osabi>GNU/Linux</osabi>{}</target>",
+            features.collect::<Option<String>>()?
+        ))
+    }
+
+    fn feature(&self, feature: &str) -> Option<String> {
         let first = self.0.iter().position(|register| register.feature == feature)?;
-        let mut xml =
-            format!(r#"<?xml version="1.0"?><feature name="org.gnu.gdb.i386.{feature}">"#);
+        let mut xml = format!(r#"<feature name="org.gnu.gdb.i386.{feature}">"#);
         match feature {
             "core" => xml += &flags_type("eflags", EFLAGS_BITS),
             "sse" => xml += &(flags_type("mxcsr", MXCSR_BITS) + VECTOR_TYPES),

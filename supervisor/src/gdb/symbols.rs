@@ -6,10 +6,21 @@ use trace_format::Addr;
 pub enum Symbol {
     /// glibc's description, for debuggers, of where a link map holds its library's TLS module id.
     TlsModuleField,
+    /// The head of the loader's list of libraries.
+    LoaderDebug,
+    /// The head of the list of code that a JIT has registered with gdb.
+    JitDescriptor,
+    /// The function that a JIT calls after it has changed that list.
+    JitNotify,
 }
 
 /// In the order of [`Symbol`].
-const NAMES: [&str; 1] = ["_thread_db_link_map_l_tls_modid"];
+const NAMES: [&str; 4] = [
+    "_thread_db_link_map_l_tls_modid",
+    "_r_debug",
+    "__jit_debug_descriptor",
+    "__jit_debug_register_code",
+];
 
 #[derive(Default)]
 pub struct Symbols([Option<Addr>; NAMES.len()]);

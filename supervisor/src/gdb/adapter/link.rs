@@ -31,12 +31,15 @@ pub struct Link {
     acknowledging: bool,
     /// Kept in case the client asks for it again.
     last_sent: Vec<u8>,
+    /// Whether the client has sent a Ctrl-C that has yet to have its effect.
+    has_interrupt: bool,
 }
 
 impl Link {
     pub fn new(stream: TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
-        Ok(Self { stream: BufReader::new(stream), acknowledging: true, last_sent: Vec::new() })
+        let stream = BufReader::new(stream);
+        Ok(Self { stream, acknowledging: true, last_sent: Vec::new(), has_interrupt: false })
     }
 
     /// Waits for the next packet. It returns `None` once the client has gone.
@@ -55,7 +58,11 @@ impl Link {
                     self.stream.get_ref().write_all(&self.last_sent)?;
                     continue;
                 }
-                // This is an acknowledgement, or a Ctrl-C that was sent just as the replay stopped.
+                // It crossed a stop, from which gdb may resume without the user seeing it.
+                [INTERRUPT] => {
+                    self.has_interrupt = true;
+                    continue;
+                }
                 _ => continue,
             }
             let mut bytes = vec![b'$'];
@@ -105,11 +112,17 @@ impl Link {
     pub fn interrupted(&mut self) -> bool {
         while !self.stream.buffer().is_empty() || self.is_readable() {
             match self.stream.fill_buf() {
-                Ok([] | [INTERRUPT | b'$', ..]) | Err(_) => return true,
-                Ok(_) => self.stream.consume(1),
+                Ok([] | [b'$', ..]) | Err(_) => return true,
+                Ok([INTERRUPT, ..]) => self.has_interrupt = true,
+                Ok(_) => {}
             }
+            self.stream.consume(1);
         }
-        false
+        self.has_interrupt
+    }
+
+    pub fn forget_interrupt(&mut self) {
+        self.has_interrupt = false;
     }
 
     fn is_readable(&self) -> bool {

@@ -86,7 +86,14 @@ fn exchange(mut stub: Stub, session: &mut Session, link: &mut Link) -> Result<bo
 
 /// Carries out the request to run that `gdbstub` has just passed on, and reports the stop.
 fn run<'a>(running: RunningStub<'a>, session: &mut Session, link: &mut Link) -> Result<Stub<'a>> {
+    // Other clients show the user every stop, so a Ctrl-C that crossed one has had its effect.
+    if !session.client.is_gdb {
+        link.forget_interrupt();
+    }
     let report = session.run(&mut || link.interrupted());
+    if report.is_interruption() {
+        link.forget_interrupt();
+    }
     for line in mem::take(&mut session.console) {
         link.send(format!("O{}", hex::encode(line + "\n")).as_bytes())?;
     }

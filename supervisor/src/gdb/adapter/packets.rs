@@ -23,6 +23,9 @@ const FEATURES: &str = "vContSupported+;multiprocess+;ReverseContinue+;ReverseSt
 pub fn answer(session: &mut Session, link: &mut Link, packet: &[u8]) -> Option<Vec<u8>> {
     let packet = &*String::from_utf8_lossy(packet);
     if let Some(range) = packet.strip_prefix("qXfer:threads:read::") {
+        // gdb reads this list whenever it shows the user a stop.
+        link.forget_interrupt();
+        session.note_stop_shown();
         return Some(transfer(Some(session.thread_list().into()), range).unwrap_or(ERROR.into()));
     } else if let Some(range) = packet.strip_prefix("qXfer:siginfo:read::") {
         return Some(transfer(session.signal_info(), range).unwrap_or(ERROR.into()));
@@ -108,6 +111,7 @@ fn choose_thread(session: &mut Session, request: &str) -> Option<String> {
     match (purpose, thread_named(session, name)) {
         ("c", thread) => session.plan.sole_thread = thread,
         ("g", Some(thread)) => session.select(thread),
+        ("g", None) => session.inspect_absent_thread(number(name.rsplit('.').next()?)),
         _ => {}
     }
     Some(OK.into())

@@ -1,8 +1,9 @@
-//! Words a stop for the client. `gdbstub` can express neither an `exec`, nor the start of the trace
+//! Words a stop for the client. `gdbstub` can express neither an `exec`, nor a new thread, nor the start of the trace
 //! as signal 0, which tools written for rr expect.
 
 use gdbstub::common::Signal;
 use gdbstub::stub::MultiThreadStopReason as Reason;
+use gdbstub::target::ext::base::reverse_exec::ReplayLogPosition;
 use gdbstub::target::ext::breakpoints::WatchKind;
 use trace_format::ThreadId;
 
@@ -24,6 +25,14 @@ pub fn word(session: &mut Session, report: Report) -> Wording {
     let reason = match report {
         Report::Stop(stop) => stop.reason,
         Report::Halt(_) => return Wording::ByStub(signal(Signal::SIGZERO)),
+        Report::Libraries(_) => return Wording::ByStub(Reason::Library(tid)),
+        Report::NoFuture(_) => {
+            let (tid, pos) = (Some(tid), ReplayLogPosition::End);
+            return Wording::ByStub(Reason::ReplayLog { tid, pos });
+        }
+        Report::NewThread(_) => {
+            return Wording::Own(reply(session, thread, Signal::SIGTRAP, "create:;"));
+        }
         Report::IgnoredSignal(_) => return Wording::ByStub(signal(Signal::SIGPRIO)),
     };
     Wording::ByStub(match reason {

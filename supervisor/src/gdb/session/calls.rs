@@ -8,8 +8,7 @@
 use anyhow::{Context, Result};
 
 use super::Session;
-use crate::debugger::Direction;
-use crate::debugger::ExtendedState;
+use crate::debugger::{Direction, ExtendedState};
 use crate::gdb::plan::Report;
 use crate::gdb::registers::RegisterNumber;
 
@@ -19,12 +18,13 @@ impl Session {
     }
 
     pub fn set_register(&mut self, number: RegisterNumber, value: &[u8]) -> Result<()> {
-        let mut general = self.debugger.registers(self.inspected)?;
-        let mut area = self.debugger.extended_state(self.inspected)?.area().to_vec();
+        let thread = self.inspected.context("the thread is not alive")?;
+        let mut general = self.debugger.registers(thread)?;
+        let mut area = self.debugger.extended_state(thread)?.area().to_vec();
         self.register_table
             .set(number.0, value, &mut general, &mut area)
             .context("bad register")?;
-        self.debugger.set_registers(self.inspected, general, ExtendedState::from_area(area))
+        self.debugger.set_registers(thread, general, ExtendedState::from_area(area))
     }
 
     /// Carries out the latest request, if that is part of a call.

@@ -2,17 +2,51 @@
 //! the replies.
 
 use anyhow::{Result, ensure};
+use trace_format::Addr;
 
 use super::Session;
 
-const USAGE: &str = "The commands are `when`, `checkpoint [NOTE]`, `info checkpoints`, \
-    `delete checkpoint N` and `checkpoint-memory`.";
+/// Where the script reads the reply to `monitor quietly`. No program has memory there.
+const REPLY: Addr = Addr(0xffff_bac0_0000_0000);
+
+const USAGE: &str = "The commands are `when`, `when-tid`, `checkpoint [NOTE]`, \
+    `info checkpoints`, `delete checkpoint N` and `checkpoint-memory`.";
 
 impl Session {
     /// Runs a command, and returns the lines to show.
     pub fn command(&mut self, line: &str) -> String {
-        let text = match line.split_whitespace().collect::<Vec<_>>()[..] {
+        self.forget_run();
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            // These are the script's, and no user's.
+            ["quietly", "restart", number] => self.reply = self.prepare_restart(number),
+            ["quietly", "after-restart"] => self.reply = self.after_restart(),
+            ["quietly", ref words @ ..] => self.reply = self.users_command(words) + "\n",
+            ["reply"] => return self.reply.clone(),
+            ["forget-run"] => {}
+            ["end-calls"] => {
+                if let Err(error) = self.end_calls() {
+                    return format!("Cannot return to the replay: {error:#}.\n");
+                }
+            }
+            ref words => return self.users_command(words) + "\n",
+        }
+        String::new()
+    }
+
+    /// The script's view of the latest reply, as a C string. It is `None` for other addresses.
+    pub(super) fn read_reply(&self, start: Addr, buffer: &mut [u8]) -> Option<usize> {
+        let rest = self.reply.as_bytes().get((start - REPLY) as usize..)?;
+        let bytes = rest.iter().copied().chain(std::iter::repeat(0));
+        buffer.iter_mut().zip(bytes).for_each(|(to, from)| *to = from);
+        Some(buffer.len())
+    }
+
+    fn users_command(&mut self, words: &[&str]) -> String {
+        match *words {
             ["when"] => format!("Completed event: {}", self.debugger.event_number()),
+            ["when-tid"] => {
+                format!("Current tid: {}", self.protocol_id(self.debugger.current_thread()))
+            }
             ["checkpoint", ref note @ ..] => self
                 .add_checkpoint(&note.join(" "))
                 .unwrap_or_else(|error| format!("Cannot make a checkpoint: {error:#}.")),
@@ -22,13 +56,8 @@ impl Session {
                 let (count, bytes) = self.debugger.checkpoint_memory();
                 format!("{count} automatic checkpoints hold {} MiB.", bytes >> 20)
             }
-            ["end-calls"] => match self.end_calls() {
-                Ok(()) => return String::new(),
-                Err(error) => format!("Cannot return to the replay: {error:#}."),
-            },
             _ => USAGE.into(),
-        };
-        text + "\n"
+        }
     }
 
     fn add_checkpoint(&mut self, note: &str) -> Result<String> {

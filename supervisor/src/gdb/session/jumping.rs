@@ -1,4 +1,4 @@
-//! `run`, which goes straight to the start, an event or a checkpoint.
+//! `run` and `restart`, which go straight to the start, an event or a checkpoint.
 //!
 //! A client resumes a program as soon as it has started it (Delve in the direction that it last
 //! went), and that request gets a stop at once. But gdb passes Ctrl-C on only after it has resumed
@@ -11,9 +11,9 @@ use linux_raw_sys::general::PROT_EXEC;
 use trace_format::ThreadId;
 
 use super::Session;
-use crate::debugger::Divergence;
-use crate::debugger::{Interrupted, Mapping, Stop, StopReason};
+use crate::debugger::{Direction, Divergence, Interrupted, Mapping, Stop, StopReason};
 use crate::gdb::plan::{Jump, Plan, Report};
+use crate::gdb::threads::KnownThreads;
 use crate::trace::Damaged;
 
 /// How long gdb is kept waiting for the program to start.
@@ -26,12 +26,16 @@ impl Session {
         let began = Instant::now();
         let outcome = self.jump(place, &mut || is_gdb && began.elapsed() > START_TIME);
         let is_same_program = self.debugger.executable() == program;
+        if !is_same_program {
+            self.known_threads = KnownThreads::default();
+        }
         let (mut thread, mut plan) = (self.debugger.current_thread(), Plan::default());
+        plan.is_starting = true;
         match outcome {
             Ok(shown) => thread = shown,
             Err(error) if error.is::<Interrupted>() => {
-                let shown = is_same_program.then(|| self.stored_code());
-                plan.jump = Some(Jump { place: place.into(), shown });
+                let shown = (is_same_program && !self.has_jit_code()).then(|| self.stored_code());
+                plan.jump = Some(Jump::Run { place: place.into(), shown });
             }
             // gdb shows no reason for a refusal, and would be left with no process.
             Err(error) if is_gdb => self.report_failed_jump(error),
@@ -45,8 +49,68 @@ impl Session {
         Ok(())
     }
 
-    pub(super) fn finish_jump(&mut self, interrupted: &mut dyn FnMut() -> bool) {
-        let Some(Jump { place, shown }) = self.plan.jump.take() else { return };
+    /// Gives the gdb command with which the script goes to a checkpoint. gdb keeps its threads only
+    /// if it is not told to `run`, but nothing less makes it read another program or a JIT's code.
+    pub(super) fn prepare_restart(&mut self, number: &str) -> String {
+        let is_near = self.checkpoints.is_in_present_program(&self.debugger, number);
+        match number.parse::<u64>() {
+            Ok(known) if self.checkpoints.exists(number) && (!is_near || self.has_jit()) => {
+                format!("run c{known}")
+            }
+            _ => {
+                self.plan.jump = Some(Jump::Restart(format!("c{number}")));
+                self.plan.queued.clear();
+                self.abandon_calls().unwrap_or_else(|error| self.report_failed_jump(error));
+                "backspin-restart-in-place".into()
+            }
+        }
+    }
+
+    /// Gives the gdb command that the script is to run once it has arrived.
+    pub(super) fn after_restart(&mut self) -> String {
+        if self.has_stale_watchpoints { "backspin-refresh-watchpoints" } else { "echo" }.into()
+    }
+
+    /// Drops what is left of a `run` that gdb gave up for a Ctrl-C before it resumed the program.
+    /// The replay stays where it has got to. gdb may not have read the program's libraries, so the
+    /// next `continue` has it look afresh.
+    pub(super) fn forget_run(&mut self) {
+        if std::mem::take(&mut self.plan.is_starting) && self.client.is_gdb {
+            let exec = Stop { thread: self.debugger.threads()[0].id, reason: StopReason::Exec };
+            self.plan.queued = [(Some(Direction::Forward), Report::Stop(exec))].into();
+            self.plan.jump = None;
+        }
+    }
+
+    /// Queues the reports of its arrival. It returns one only if gdb is not ready for those yet.
+    pub(super) fn finish_jump(&mut self, interrupted: &mut dyn FnMut() -> bool) -> Option<Report> {
+        self.plan.is_starting = false;
+        match self.plan.jump.take()? {
+            Jump::Run { place, shown } => self.finish_run(place, shown, interrupted),
+            Jump::Restart(place) => {
+                if let Some(thread) = self.plan.request.step {
+                    self.plan.jump = Some(Jump::Restart(place));
+                    return Some(Report::IgnoredSignal(thread));
+                }
+                let thread = self.jump(&place, interrupted).unwrap_or_else(|error| {
+                    self.report_failed_jump(error);
+                    self.selected
+                });
+                self.has_stale_watchpoints = self.breakpoints.has_watchpoints();
+                let libraries = self.libraries_have_changed().then_some(Report::Libraries(thread));
+                let reports = libraries.into_iter().chain([Report::Halt(thread)]);
+                self.plan.queued = reports.map(|report| (None, report)).collect();
+            }
+        }
+        None
+    }
+
+    fn finish_run(
+        &mut self,
+        place: String,
+        shown: Option<Vec<Mapping>>,
+        interrupted: &mut dyn FnMut() -> bool,
+    ) {
         let outcome = self.jump(&place, interrupted);
         let thread = self.debugger.current_thread();
         let report = match outcome {
@@ -59,7 +123,8 @@ impl Session {
                 Report::Halt(thread)
             }
         };
-        self.queue_arrival(report, shown != Some(self.stored_code()));
+        let has_other_code = shown != Some(self.stored_code()) || self.has_jit_code();
+        self.queue_arrival(report, has_other_code);
     }
 
     /// Goes where an argument of `run` says: nothing is the start, `N` is an event and `cN` is a
@@ -87,11 +152,16 @@ impl Session {
         }
     }
 
-    /// Only news of an `exec` makes gdb look afresh at the program and its libraries.
+    /// Only news of an `exec` makes gdb look afresh at the program and its libraries. gdb then meets
+    /// the threads in the order that it did before, which gives them their old numbers.
     fn queue_arrival(&mut self, report: Report, has_other_code: bool) {
-        let exec = Report::Stop(Stop { thread: report.thread(), reason: StopReason::Exec });
-        let reports = has_other_code.then_some(exec).into_iter().chain([report]);
-        self.plan.queued = reports.map(|report| (None, report)).collect();
+        let oldest = self.debugger.threads()[0].id;
+        let exec = Report::Stop(Stop { thread: oldest, reason: StopReason::Exec });
+        let known = self.known_threads.all().iter().filter(|_| self.client.is_gdb);
+        let threads = known.map(|known| known.info.id).filter(|thread| *thread != oldest);
+        let reports =
+            has_other_code.then_some(exec).into_iter().chain(threads.map(Report::NewThread));
+        self.plan.queued = reports.chain([report]).map(|report| (None, report)).collect();
     }
 
     fn stored_code(&self) -> Vec<Mapping> {

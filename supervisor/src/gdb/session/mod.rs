@@ -2,6 +2,7 @@
 
 mod calls;
 mod commands;
+mod jit;
 mod jumping;
 mod program;
 mod running;
@@ -11,7 +12,7 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 use gdbstub::common::Signal;
-use trace_format::ThreadId;
+use trace_format::{Addr, ThreadId};
 
 use super::breakpoints::Breakpoints;
 use super::checkpoints::Checkpoints;
@@ -19,6 +20,7 @@ use super::files::Files;
 use super::plan::Plan;
 use super::registers::RegisterTable;
 use super::symbols::Symbols;
+use super::threads::KnownThreads;
 use crate::cpu::this_cpu;
 use crate::debugger::{Debugger, Options, Stop, StopReason};
 use crate::trace::Trace;
@@ -42,8 +44,8 @@ pub struct Session {
     pub plan: Plan,
     /// The latest stop that the client was told of.
     pub stop: Stop,
-    /// The thread whose registers the client reads.
-    pub inspected: ThreadId,
+    /// The thread whose registers the client reads, unless that one is not alive.
+    inspected: Option<ThreadId>,
     /// The thread that the client last showed an interest in.
     pub selected: ThreadId,
     /// Signals that the client would only resume from.
@@ -54,7 +56,18 @@ pub struct Session {
     pub console: Vec<String>,
     /// The document that the client is reading.
     pub library_list: Option<String>,
+    /// The loader's list when gdb last read it: the address of each link map, and of its library.
+    libraries_shown: Option<Vec<(Addr, u64)>>,
+    known_threads: KnownThreads,
     checkpoints: Checkpoints,
+    /// Whether the user has seen the latest stop. gdb resumes from some by itself.
+    is_stop_shown: bool,
+    /// The reply to the latest `monitor quietly`.
+    reply: String,
+    /// Whether gdb had watchpoints during the latest `restart`, whose values it must read again.
+    has_stale_watchpoints: bool,
+    /// Where a JIT's descriptor tells of a change that the latest stop has undone.
+    undone_jit_action: Option<Addr>,
     /// Whether gdb seems about to call a function.
     expects_call: bool,
     /// The first damage or divergence that the replay met.
@@ -79,13 +92,19 @@ impl Session {
             symbols: Symbols::default(),
             plan: Plan::default(),
             stop: Stop { thread, reason: StopReason::Step },
-            inspected: thread,
+            inspected: Some(thread),
             selected: thread,
             passed_signals: HashSet::new(),
             is_alive: true,
             console: Vec::new(),
             library_list: None,
+            libraries_shown: None,
+            known_threads: KnownThreads::default(),
             checkpoints: Checkpoints::default(),
+            is_stop_shown: true,
+            reply: String::new(),
+            has_stale_watchpoints: false,
+            undone_jit_action: None,
             expects_call: false,
             failure: None,
         }
@@ -100,6 +119,15 @@ impl Session {
         (next.checkpoints, next.stop.thread) = (self.checkpoints, self.stop.thread);
         next.select(self.stop.thread);
         Ok(next)
+    }
+
+    /// Fills as much of `buffer` as the client can read, and says how much that was.
+    pub fn read_memory(&mut self, start: Addr, buffer: &mut [u8]) -> usize {
+        self.read_reply(start, buffer).unwrap_or_else(|| {
+            let length = self.debugger.read_memory(start, buffer);
+            self.show_opposite_jit_action(start, &mut buffer[..length]);
+            length
+        })
     }
 
     pub fn take_failure(&mut self) -> Result<()> {

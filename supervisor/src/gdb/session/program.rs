@@ -3,56 +3,83 @@
 use trace_format::{Addr, ThreadId};
 
 use super::Session;
-use crate::gdb::files::with_objects;
-use crate::gdb::loader::Loader;
+use crate::gdb::files::mapped_libraries;
+use crate::gdb::loader::{Library, Loader};
 use crate::gdb::symbols::Symbol;
 use crate::gdb::xml;
 
 impl Session {
     pub fn executable_name(&self) -> Vec<u8> {
         let (object, path) = self.debugger.executable();
-        self.files.announce(&path, object, self.client.is_gdb)
+        self.files.announce(&path, &path, object, self.client.is_gdb)
     }
 
-    /// There is no list where the loader was run as the program. gdb then finds it by a symbol.
+    /// There is no list for a static program.
     pub fn read_libraries(&mut self) {
-        let has_loader = Loader(&mut self.debugger).interpreter().is_some();
-        self.library_list = has_loader.then(|| self.list_libraries());
+        let mut link_maps = self.link_maps();
+        let has_interpreter = Loader(&mut self.debugger).interpreter().is_some();
+        let has_loader = has_interpreter || self.symbols.address(Symbol::LoaderDebug).is_some();
+        self.libraries_shown = has_loader.then(|| fingerprint(&link_maps));
+        if let Some(own) = Loader(&mut self.debugger).own_entry().filter(|_| self.client.is_gdb)
+            && !link_maps.iter().any(|library| library.dynamic == own.dynamic)
+        {
+            link_maps.push(own);
+        }
+        self.library_list = has_loader.then(|| self.list_libraries(&link_maps));
     }
 
-    fn list_libraries(&mut self) -> String {
-        let link_maps = Loader(&mut self.debugger).link_maps();
-        let mut list = String::from(r#"<library-list-svr4 version="1.0""#);
-        // lldb would take this for the address of a pointer to `r_debug`.
-        if let Some(executable) = link_maps.first().filter(|_| self.client.is_gdb) {
-            list += &format!(r#" main-lm="{}""#, executable.link_map);
+    /// Whether gdb's list of libraries is out of date.
+    pub(super) fn libraries_have_changed(&mut self) -> bool {
+        self.client.is_gdb
+            && self.libraries_shown.is_some()
+            && Some(fingerprint(&self.link_maps())) != self.libraries_shown
+    }
+
+    fn link_maps(&mut self) -> Vec<Library> {
+        Loader(&mut self.debugger).link_maps(self.symbols.address(Symbol::LoaderDebug))
+    }
+
+    /// The executable is usually the first in the list. But where it is the loader, the program that
+    /// it runs comes first, and gdb is to read that as a library.
+    fn list_libraries(&mut self, link_maps: &[Library]) -> String {
+        let (executable, is_gdb) = (self.debugger.executable().0, self.client.is_gdb);
+        let (mut main, mut elements) = (String::new(), String::new());
+        for (library, file) in mapped_libraries(link_maps, &mut self.debugger) {
+            if file.object != executable || !main.is_empty() {
+                elements += &format!(
+                    r#"<library name="{}" lm="{}" l_addr="{:#x}" l_ld="{}" lmid="{}"/>"#,
+                    xml::attribute(&self.files.announce(
+                        &file.name,
+                        &file.path,
+                        file.object,
+                        is_gdb
+                    )),
+                    library.link_map,
+                    library.bias,
+                    library.dynamic,
+                    library.namespace
+                );
+            } else {
+                main = format!(r#" main-lm="{}""#, library.link_map);
+            }
         }
-        list += ">";
-        let libraries = link_maps.get(1..).unwrap_or_default();
-        for (library, object) in with_objects(libraries, &mut self.debugger) {
-            let name = self.files.announce(&library.name, object, self.client.is_gdb);
-            list += &format!(
-                r#"<library name="{}" lm="{}" l_addr="{:#x}" l_ld="{}" lmid="{}"/>"#,
-                xml::attribute(&name),
-                library.link_map,
-                library.bias,
-                library.dynamic,
-                library.namespace
-            );
-        }
-        list + "</library-list-svr4>"
+        // lldb would take that attribute for the address of a pointer to `r_debug`.
+        let main = if is_gdb { &main } else { "" };
+        format!(r#"<library-list-svr4 version="1.0"{main}>{elements}</library-list-svr4>"#)
     }
 
     /// Where a thread keeps the thread-local variables of the file behind a link map.
     pub fn thread_local_block(&mut self, thread: ThreadId, link_map: Addr) -> Option<Addr> {
         let pointer = Addr(self.debugger.registers(thread).ok()?.fs_base);
+        let first = self.link_maps().first().map(|library| library.link_map);
         let mut loader = Loader(&mut self.debugger);
-        match loader.link_maps().first() {
-            _ if pointer.is_null() => None,
-            Some(executable) if executable.link_map != link_map => {
-                loader.library_tls(pointer, link_map, self.symbols.address(Symbol::TlsModuleField)?)
-            }
-            _ => loader.executable_tls(pointer),
-        }
+        let is_executable = link_map.is_null() || Some(link_map) == first;
+        let own = is_executable.then(|| loader.executable_tls(pointer)).flatten();
+        let field = self.symbols.address(Symbol::TlsModuleField);
+        own.or_else(|| loader.library_tls(pointer, link_map, field?)).filter(|_| !pointer.is_null())
     }
+}
+
+fn fingerprint(link_maps: &[Library]) -> Vec<(Addr, u64)> {
+    link_maps.iter().map(|library| (library.link_map, library.dynamic.0)).collect()
 }

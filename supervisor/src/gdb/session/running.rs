@@ -11,15 +11,14 @@ use anyhow::Result;
 use trace_format::{Addr, ThreadId};
 
 use super::Session;
-use crate::debugger::Signal;
-use crate::debugger::{Direction, Stop, StopReason};
+use crate::debugger::{Direction, Signal, Stop, StopReason};
 use crate::gdb::plan::{Report, Request};
 use crate::gdb::signals;
+use crate::gdb::threads::KnownThreads;
 
 impl Session {
     /// Carries out the latest request. An error becomes a message and a stop.
     pub fn run(&mut self, interrupted: &mut dyn FnMut() -> bool) -> Report {
-        self.finish_jump(interrupted);
         let mut report = self.next_report(interrupted).unwrap_or_else(|error| {
             self.console.push(format!("backspin: {error:#}"));
             self.failure.get_or_insert(error);
@@ -27,8 +26,7 @@ impl Session {
         });
         if let Report::Stop(Stop { thread, reason }) = report {
             if reason == StopReason::Exec {
-                // A client forgets its breakpoints at an `exec`, without removing them.
-                self.breakpoints.clear(&mut self.debugger);
+                self.forget_program();
                 report = if self.client.follows_exec { report } else { Report::Halt(thread) };
             }
             let remark = self.remark(reason).filter(|_| self.client.is_gdb);
@@ -37,10 +35,30 @@ impl Session {
         self.stop = match report {
             _ if self.debugger.is_in_copy() => self.stop,
             Report::Stop(stop) => stop,
+            Report::NoFuture(_) => self.stop,
             _ => Stop { thread: report.thread(), reason: StopReason::Step },
         };
+        self.is_stop_shown = false;
         self.select(report.thread());
+        match self.debugger.threads().into_iter().find(|it| it.id == report.thread()) {
+            Some(info) => self.known_threads.meet(info),
+            None => self.inspected = None,
+        }
         report
+    }
+
+    pub fn note_stop_shown(&mut self) {
+        self.is_stop_shown = true;
+    }
+
+    /// A client forgets all this at an `exec`, without saying so.
+    fn forget_program(&mut self) {
+        self.breakpoints.clear(&mut self.debugger);
+        (self.symbols, self.libraries_shown) = Default::default();
+        // The `exec` that ends a `run` is followed by the threads that gdb had.
+        if !self.plan.queued.iter().any(|(_, report)| matches!(report, Report::NewThread(_))) {
+            self.known_threads = KnownThreads::default();
+        }
     }
 
     fn next_report(&mut self, interrupted: &mut dyn FnMut() -> bool) -> Result<Report> {
@@ -49,6 +67,9 @@ impl Session {
         }
         self.abandon_calls()?;
         let request = self.plan.request.clone();
+        if let Some(report) = self.finish_jump(interrupted) {
+            return Ok(report);
+        }
         match self.plan.queued.pop_front() {
             Some((direction, report))
                 if direction.is_none_or(|it| it == request.direction)
@@ -58,7 +79,39 @@ impl Session {
             }
             _ => self.plan.queued.clear(),
         }
-        let step_over = self.step_over(&request);
+        let thread = self.expected_thread().unwrap_or(self.debugger.current_thread());
+        if self.client.is_gdb && interrupted() {
+            return Ok(Report::Stop(Stop { thread, reason: StopReason::Interrupted }));
+        }
+        // With `handle SIGKILL nostop`, gdb would resume from the end for ever.
+        if let (StopReason::End { .. }, Direction::Forward) = (self.stop.reason, request.direction)
+            && self.client.is_gdb
+            && !self.is_stop_shown
+        {
+            return Ok(Report::NoFuture(thread));
+        }
+        self.undone_jit_action = None;
+        let report = self.travel(&request, interrupted)?;
+        if request.direction == Direction::Forward {
+            return Ok(report);
+        }
+        self.note_jit_change_undone(report.thread());
+        // The loader tells gdb that it is adding a library only after it has listed it, so going
+        // backward, gdb never hears that the library has gone.
+        if self.libraries_have_changed() {
+            self.plan.queued.push_front((Some(request.direction), report));
+            return Ok(Report::Libraries(report.thread()));
+        }
+        Ok(report)
+    }
+
+    /// Moves the replay to the next stop that the client is to be told of.
+    fn travel(
+        &mut self,
+        request: &Request,
+        interrupted: &mut dyn FnMut() -> bool,
+    ) -> Result<Report> {
+        let step_over = self.step_over(request);
         let mut stop = loop {
             let stop = self.debugger.resume(request.direction, request.motion(), interrupted)?;
             match stop.reason {

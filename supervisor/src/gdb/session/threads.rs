@@ -2,10 +2,11 @@
 
 use anyhow::Result;
 use gdbstub::common::Tid;
-use trace_format::ThreadId;
+use trace_format::{Registers, ThreadId};
 
 use super::Session;
 use crate::debugger::StopReason;
+use crate::gdb::threads::{KnownThread, KnownThreads};
 use crate::gdb::xml;
 
 impl Session {
@@ -17,19 +18,32 @@ impl Session {
         self.debugger.threads().iter().find(|it| it.id == thread).map(|thread| thread.tid)
     }
 
+    /// Like [`Self::tid_of`], but it also knows the threads that gdb has met at other moments.
+    fn known_tid(&self, thread: ThreadId) -> i32 {
+        let mut known = self.known_threads.all().iter().map(|known| &known.info);
+        let tid = self.tid_of(thread).or_else(|| Some(known.find(|it| it.id == thread)?.tid));
+        tid.unwrap_or(self.debugger.pid())
+    }
+
     pub fn select(&mut self, thread: ThreadId) {
-        (self.inspected, self.selected) = (thread, thread);
+        (self.inspected, self.selected) = (Some(thread), thread);
+    }
+
+    /// The client has chosen a thread that is not alive, or any thread, which changes nothing.
+    pub fn inspect_absent_thread(&mut self, tid: Option<u64>) {
+        if self.known_threads.all().iter().any(|known| Some(known.info.tid as u64) == tid) {
+            self.inspected = None;
+        }
     }
 
     /// The thread's id for `gdbstub`.
     pub fn protocol_id(&self, thread: ThreadId) -> Tid {
-        let tid = self.tid_of(thread).unwrap_or(self.debugger.pid());
-        Tid::new(tid as u32 as usize).unwrap_or(Tid::MAX)
+        Tid::new(self.known_tid(thread) as u32 as usize).unwrap_or(Tid::MAX)
     }
 
     /// The thread's name in a packet.
     pub fn protocol_name(&self, thread: ThreadId) -> String {
-        self.spell(self.tid_of(thread).unwrap_or(self.debugger.pid()))
+        self.spell(self.known_tid(thread))
     }
 
     /// It uses whole bytes, as `gdbstub` does, since some clients compare the names as text.
@@ -43,20 +57,29 @@ impl Session {
     }
 
     /// The document from which a client learns the threads and their names.
-    pub fn thread_list(&self) -> String {
-        let threads = self.debugger.threads().into_iter().filter(|_| self.is_alive);
-        let elements = threads.map(|thread| {
-            let (id, name) = (self.spell(thread.tid), xml::attribute(&thread.name));
-            format!(r#"<thread id="{id}" name="{name}"/>"#)
+    pub fn thread_list(&mut self) -> String {
+        if !self.client.is_gdb {
+            self.known_threads = KnownThreads::default();
+        }
+        self.known_threads.update(self.debugger.threads());
+        let threads = self.known_threads.all().iter().filter(|_| self.is_alive);
+        let elements = threads.map(|KnownThread { info, is_alive }| {
+            let (id, name) = (self.spell(info.tid), xml::attribute(&info.name));
+            match is_alive {
+                true => format!(r#"<thread id="{id}" name="{name}"/>"#),
+                false => format!(r#"<thread id="{id}">{name}: not alive at this moment</thread>"#),
+            }
         });
         format!("<threads>{}</threads>", elements.collect::<String>())
     }
 
-    /// The bytes of each of the inspected thread's registers.
+    /// The bytes of each of the inspected thread's registers. They are zero if it is not alive.
     pub fn register_values(&mut self) -> Result<Vec<Vec<u8>>> {
-        let general = self.debugger.registers(self.inspected)?;
-        let extended = self.debugger.extended_state(self.inspected)?;
-        Ok(self.register_table.values(&general, extended.area()))
+        let Some(thread) = self.inspected else {
+            return Ok(self.register_table.values(&Registers::default(), &[]));
+        };
+        let general = self.debugger.registers(thread)?;
+        Ok(self.register_table.values(&general, self.debugger.extended_state(thread)?.area()))
     }
 
     /// The selected thread's `$_siginfo`. gdb saves that before it calls a function.

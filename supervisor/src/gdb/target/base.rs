@@ -12,11 +12,17 @@ use trace_format::Addr;
 
 use super::arch::RegisterValues;
 use super::supports;
+use crate::gdb::registers::BASELINE_COUNT;
 use crate::gdb::session::Session;
 
 impl MultiThreadBase for Session {
     fn read_registers(&mut self, values: &mut RegisterValues, _: Tid) -> TargetResult<(), Self> {
         values.0 = self.register_values().map_err(drop)?;
+        // A Ctrl-C can keep gdb from reading the description, and it would then reject any more than
+        // these. It asks for the others one by one.
+        if self.client.is_gdb {
+            values.0.truncate(BASELINE_COUNT);
+        }
         Ok(())
     }
 
@@ -25,7 +31,7 @@ impl MultiThreadBase for Session {
     }
 
     fn read_addrs(&mut self, start: u64, buffer: &mut [u8], _: Tid) -> TargetResult<usize, Self> {
-        match self.debugger.read_memory(Addr(start), buffer) {
+        match self.read_memory(Addr(start), buffer) {
             0 => Err(TargetError::NonFatal),
             length => Ok(length),
         }

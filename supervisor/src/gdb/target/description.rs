@@ -14,7 +14,8 @@ impl TargetDescriptionXmlOverride for Session {
         length: usize,
         buffer: &mut [u8],
     ) -> TargetResult<usize, Self> {
-        let document = self.register_table.description(&String::from_utf8_lossy(file)).ok_or(())?;
+        let file = String::from_utf8_lossy(file);
+        let document = self.register_table.description(&file, self.client.is_gdb).ok_or(())?;
         Ok(copy_piece(document.as_bytes(), offset, length, buffer))
     }
 }
