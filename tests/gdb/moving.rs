@@ -309,3 +309,18 @@ fn a_store_is_found_far_back_in_a_run_with_no_syscall() {
         ],
     );
 }
+
+#[test]
+fn calls_into_the_vdso_are_stepped_over_in_both_directions() {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("clocks", &["-O0", "-Wl,-z,now"]);
+    sandbox.record(&[], &["./clocks"]).succeeds();
+    let calls = ["time(NULL", "gettimeofday(", "clock_gettime(", "clock_getres(", "sched_getcpu("];
+    let mut steps = vec![vec!["tbreak main"], vec!["continue", calls[0]]];
+    steps.extend(calls[1..].iter().chain(&["return"]).map(|line| vec!["next", line]));
+    steps.extend(calls.iter().rev().map(|line| vec!["reverse-next", line]));
+    // gdb has no lines to stop at in these two, which the program calls directly.
+    steps.extend([1, 2].map(|line| vec!["step", calls[line]]));
+    steps.extend([1, 0].map(|line| vec!["reverse-step", calls[line]]));
+    debug(&sandbox, &steps.iter().map(Vec::as_slice).collect::<Vec<_>>());
+}

@@ -22,6 +22,8 @@ fn the_tutorial() {
     sandbox.shell("mkdir examples");
     sandbox.write("examples/slow_module.c", include_str!("../../examples/slow_module.c"));
     let script: String = shell.iter().map(|step| format!("{}\n", step[0])).collect();
+    // What a crashed server leaves behind.
+    sandbox.shell(r#"python3 -c "import socket as s; s.socket(s.AF_UNIX).bind('redis.sock')""#);
     let session = sandbox.shell(&format!("exec 2>&1\n{script}"));
     let mut expected = shell.iter().flat_map(|step| &step[1..]);
     let rest = expected.try_fold(&*session.stdout, |rest, it| Some(rest.split_once(it)?.1));

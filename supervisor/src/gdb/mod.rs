@@ -22,6 +22,7 @@ mod signals;
 mod symbols;
 mod target;
 mod threads;
+mod vdso;
 mod xml;
 
 use std::io::{self, Write};

@@ -21,6 +21,7 @@ use super::plan::Plan;
 use super::registers::RegisterTable;
 use super::symbols::Symbols;
 use super::threads::KnownThreads;
+use super::vdso;
 use crate::cpu::this_cpu;
 use crate::debugger::{Debugger, Options, Stop, StopReason};
 use crate::trace::Trace;
@@ -125,6 +126,7 @@ impl Session {
     pub fn read_memory(&mut self, start: Addr, buffer: &mut [u8]) -> usize {
         self.read_reply(start, buffer).unwrap_or_else(|| {
             let length = self.debugger.read_memory(start, buffer);
+            vdso::correct(&mut self.debugger, start, &mut buffer[..length]);
             self.show_opposite_jit_action(start, &mut buffer[..length]);
             length
         })
