@@ -8,6 +8,7 @@ extern crate test_runner;
 mod cli;
 mod counter;
 mod cpu;
+mod debug_info;
 mod debugger;
 mod executor;
 mod gdb;

@@ -15,6 +15,7 @@ mod replay;
 mod rm;
 mod rr;
 mod text;
+mod time;
 mod timeline;
 
 use std::ffi::OsString;
@@ -57,7 +58,7 @@ enum Command {
     /// Describe a trace, in JSON
     Traceinfo(TraceArgument),
     /// Print a trace's events
-    Dump(TraceArgument),
+    Dump(dump::Arguments),
     /// Draw what ran when, for Perfetto or as a web page
     Timeline(timeline::Arguments),
     /// Print the script that gives gdb Backspin's commands
@@ -108,7 +109,7 @@ pub fn run(arguments: Vec<OsString>) -> u8 {
         Command::Ps(trace) => trace.open().and_then(|trace| ps::run(&trace)),
         Command::Rm(arguments) => arguments.run(),
         Command::Traceinfo(trace) => trace.open().and_then(|trace| info::run(&trace)),
-        Command::Dump(trace) => trace.open().and_then(|trace| dump::run(&trace)).map(|()| 0),
+        Command::Dump(arguments) => arguments.run(),
         Command::Timeline(arguments) => arguments.run(),
         Command::Gdbinit => print(crate::gdb::SCRIPT),
         Command::Doctor => doctor::run(),

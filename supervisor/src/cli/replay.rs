@@ -33,6 +33,8 @@ pub struct Arguments {
     #[command(flatten)]
     options: debugger::Options,
     #[command(flatten)]
+    at: super::time::At,
+    #[command(flatten)]
     client: gdb::ClientOptions,
     #[command(flatten)]
     trace: TraceArgument,
@@ -52,6 +54,7 @@ impl Arguments {
         if !self.ignore_cpu {
             replay::check_cpu(&trace.header())?;
         }
+        self.at.apply_to(&mut self.options, &trace)?;
         self.client.arguments.append(&mut self.gdb_arguments);
         if self.autopilot {
             replay::run(&trace, self.options.output, !self.no_counter)?;

@@ -15,7 +15,7 @@ const SEE_PS: &str = "`backspin ps` lists the trace's processes";
 pub struct Options {
     /// Start just after this event, in the process that it belongs to
     #[arg(short, long, value_name = "EVENT", conflicts_with_all = ["autopilot", "end"])]
-    pub(super) goto: Option<u64>,
+    pub goto: Option<u64>,
     /// Start at the end of the process
     #[arg(short, long, conflicts_with = "autopilot")]
     pub(super) end: bool,
@@ -33,6 +33,12 @@ pub struct Options {
 }
 
 impl Options {
+    /// The process that `-p` or `-f` names, if either is given.
+    pub fn named_process(&self, trace: &Trace) -> Result<Option<ProcessId>> {
+        let is_named = self.onprocess.is_some() || self.onfork.is_some();
+        is_named.then(|| Ok(self.origin(trace)?.0.process)).transpose()
+    }
+
     /// Where the debugged process begins, and the trace's census if an event lies beyond that.
     pub(super) fn origin(&self, trace: &Trace) -> Result<(Origin, Option<Census>)> {
         if self.goto.is_none() && self.onprocess.is_none() && self.onfork.is_none() {

@@ -1,26 +1,30 @@
 //! Writes and reads traces. `docs/trace-format.md` describes their bytes.
 
+pub mod attachments;
 pub mod census;
 mod chunks;
 mod contents;
+mod context;
 mod cursor;
 mod damage;
 mod files;
 mod objects;
 mod packed;
+mod packer;
 mod reader;
 mod removal;
 mod summary;
 #[cfg(test)]
 mod tests;
 mod writer;
-mod zone;
+pub mod zone;
 
+pub use context::Context;
 pub use cursor::{Cursor, Entry};
 pub use damage::Damaged;
-pub use files::{is_being_recorded, last_written};
+pub use files::{is_being_recorded, last_written, open_regular};
 pub use objects::StoredObject;
-pub use packed::pack;
+pub use packer::Packer;
 pub use reader::{NotATrace, Trace};
 pub use removal::{discard, remove};
 pub use summary::Summary;

@@ -7,25 +7,24 @@ use std::collections::hash_map::{Entry, HashMap};
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
 
 use anyhow::{Result, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
+use trace_format::ObjectId;
 use trace_format::framing::{IndexEntry, PackedEntry, PackedTable, Preamble};
-use trace_format::{Event, ObjectId};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::chunks::{Chunk, ChunkWriter, check_preamble, read_whole};
+use super::chunks::{Chunk, check_preamble, read_whole};
 use super::contents::SparseHasher;
 use super::objects::write_to;
-use super::{Damaged, StoredObject, Trace};
-use crate::progress::Progress;
+use super::{Damaged, StoredObject, attachments};
 
 const TABLE: u64 = size_of::<Preamble>() as u64;
-const INDEX: u64 = TABLE + size_of::<PackedTable>() as u64;
-const ENTRY_SIZE: u64 = size_of::<PackedEntry>() as u64;
-/// Nobody waits on the packer as a program does on the recorder.
-const COMPRESSION_LEVEL: i32 = 6;
+
+/// Where the entry with this number lies. The copies start where one more entry would.
+pub fn entry_offset(number: u64) -> u64 {
+    TABLE + size_of::<PackedTable>() as u64 + number * size_of::<PackedEntry>() as u64
+}
 
 pub struct Packed {
     file: File,
@@ -49,21 +48,55 @@ impl Packed {
         Chunk::read(&self.file, self.table.header.get())
     }
 
-    fn find(&self, id: ObjectId) -> Result<PackedEntry> {
-        let bad = |problem: &str| Damaged::BadObject { id, problem: problem.into() };
+    /// `sought` is the object to blame for damage.
+    fn read_entry(&self, number: u64, sought: ObjectId) -> Result<PackedEntry> {
+        let mut entry = PackedEntry::new_zeroed();
+        read_whole(&self.file, entry.as_mut_bytes(), entry_offset(number))?;
+        let problem = "has a bad checksum in the index".into();
+        ensure!(entry.is_intact(), Damaged::BadObject { id: sought, problem });
+        Ok(entry)
+    }
+
+    fn search(&self, id: ObjectId) -> Result<Option<PackedEntry>> {
         let mut range = 0..u64::from(self.table.objects.get());
         while !range.is_empty() {
             let middle = range.start.midpoint(range.end);
-            let mut entry = PackedEntry::new_zeroed();
-            read_whole(&self.file, entry.as_mut_bytes(), INDEX + middle * ENTRY_SIZE)?;
-            ensure!(entry.is_intact(), bad("has a bad checksum in the index"));
+            let entry = self.read_entry(middle, id)?;
             match entry.object.id().cmp(&id) {
                 std::cmp::Ordering::Less => range.start = middle + 1,
-                std::cmp::Ordering::Equal => return Ok(entry),
+                std::cmp::Ordering::Equal => return Ok(Some(entry)),
                 std::cmp::Ordering::Greater => range.end = middle,
             }
         }
-        Err(bad("is missing from the index").into())
+        Ok(None)
+    }
+
+    fn find(&self, id: ObjectId) -> Result<PackedEntry> {
+        let problem = "is missing from the index".into();
+        Ok(self.search(id)?.ok_or(Damaged::BadObject { id, problem })?)
+    }
+
+    pub fn attachment_ids(&self) -> Result<Vec<ObjectId>> {
+        let last_first = (0..self.table.objects.get().into()).rev();
+        let ids =
+            last_first.map(|number| Ok(self.read_entry(number, attachments::FIRST)?.object.id()));
+        ids.take_while(|id| !matches!(id, Ok(id) if *id < attachments::FIRST)).collect()
+    }
+
+    pub fn attachment(&self, id: ObjectId, max_size: u64) -> Result<Option<Vec<u8>>> {
+        let Some(size) = self.search(id)?.map(|entry| entry.object.size.get()) else {
+            return Ok(None);
+        };
+        ensure!(
+            size <= max_size,
+            Damaged::BadObject { id, problem: "claims an impossible size".into() }
+        );
+        let mut bytes = vec![0; size as usize];
+        self.read_object(id, |place, data| {
+            bytes[place as usize..][..data.len()].copy_from_slice(data);
+            Ok(())
+        })?;
+        Ok(Some(bytes))
     }
 
     pub fn entry(&self, id: ObjectId) -> Result<IndexEntry> {
@@ -114,81 +147,5 @@ impl Packed {
         };
         let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
         Ok(StoredObject::new(entry, path.into(), file.try_clone()?))
-    }
-}
-
-/// Writes `trace` to `file`, which is empty, verifying it on the way. Returns false for a trace
-/// that is cut short, whose whole chunks are packed all the same.
-pub fn pack(trace: &Trace, file: &File) -> Result<bool> {
-    let survey = Survey::of(trace)?;
-    let progress = Progress::new("packing");
-    let (mut done, total) = (0, trace.size()?);
-    let mut advance = |bytes: u64| {
-        done += bytes;
-        progress.show(done, total);
-    };
-
-    let copies = INDEX + survey.objects.len() as u64 * ENTRY_SIZE;
-    let mut chunks = ChunkWriter::new(file.try_clone()?, copies, COMPRESSION_LEVEL)?;
-    let mut places = HashMap::new();
-    for (number, &id) in (0..).zip(&survey.objects) {
-        let object = trace.entry(id)?;
-        let (offset, data_length) = match places.entry(object.address) {
-            Entry::Occupied(known) => *known.get(),
-            Entry::Vacant(room) => {
-                let (offset, mut data_length) = (chunks.length(), 0);
-                trace.read_object(id, |place, data| {
-                    data_length += data.len() as u64;
-                    advance(data.len() as u64);
-                    chunks.append(&[&place.to_le_bytes(), data].concat())
-                })?;
-                *room.insert((offset, data_length))
-            }
-        };
-        let entry = PackedEntry::new(object, offset, data_length);
-        file.write_all_at(entry.as_bytes(), INDEX + number * ENTRY_SIZE)?;
-    }
-
-    let table = PackedTable::new(survey.objects.len() as u32, chunks.length());
-    let mut offset = trace.header.offset;
-    while offset < survey.end {
-        let chunk = Chunk::read(&trace.events, offset)?;
-        chunks.append(&chunk.contents)?;
-        advance(chunk.end - offset);
-        offset = chunk.end;
-    }
-    // Last, so that nobody takes an unfinished file for a trace.
-    file.write_all_at(&[Preamble::PACKED.as_bytes(), table.as_bytes()].concat(), 0)?;
-    Ok(survey.is_whole)
-}
-
-/// What there is to pack. A trace that is still being recorded may grow afterwards.
-struct Survey {
-    /// In order.
-    objects: Vec<ObjectId>,
-    end: u64,
-    is_whole: bool,
-}
-
-impl Survey {
-    fn of(trace: &Trace) -> Result<Self> {
-        let progress = Progress::new("checking");
-        let (mut cursor, mut objects) = (trace.cursor(), std::collections::BTreeSet::new());
-        let is_whole = loop {
-            match cursor.read() {
-                Ok(Some(entry)) => {
-                    if let Event::Object { id, stored: true, .. } = entry.event() {
-                        objects.insert(trace.entry(id)?.id());
-                    }
-                    cursor.report_to(&progress);
-                }
-                Ok(None) => break true,
-                Err(error) => match error.downcast_ref() {
-                    Some(Damaged::CutShort { .. }) => break false,
-                    _ => return Err(error),
-                },
-            }
-        };
-        Ok(Self { objects: objects.into_iter().collect(), end: cursor.end_of_chunk(), is_whole })
     }
 }

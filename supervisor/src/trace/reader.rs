@@ -1,7 +1,7 @@
 //! An open trace: a directory, or a packed file.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -12,10 +12,10 @@ use trace_format::framing::{IndexEntry, MAX_OBJECT, Preamble};
 use trace_format::{Header, ObjectId};
 
 use super::chunks::Chunk;
-use super::files::{self, Directory, EVENTS, blame};
+use super::files::{self, Directory, EVENTS, TIME_ZONE, blame};
 use super::objects::{read_entry, write_to};
 use super::packed::Packed;
-use super::{Cursor, Damaged, StoredObject};
+use super::{Cursor, Damaged, StoredObject, attachments, zone};
 
 #[derive(Debug, thiserror::Error)]
 #[error(
@@ -128,6 +128,42 @@ impl Trace {
         match &*self.store {
             Store::Directory(directory) => StoredObject::open(directory, &self.path, entry),
             Store::Packed(packed) => packed.stored_object(id),
+        }
+    }
+
+    /// The hash of a stored object's contents.
+    pub fn address_of(&self, id: ObjectId) -> Result<[u8; 32]> {
+        Ok(self.entry(id)?.address)
+    }
+
+    pub fn size_of(&self, id: ObjectId) -> Result<u64> {
+        Ok(self.entry(id)?.size.get())
+    }
+
+    /// As [`zone::of_this_host`] gave it while recording. Early traces have none.
+    pub fn time_zone(&self) -> Result<Option<Vec<u8>>> {
+        let Store::Directory(directory) = &*self.store else {
+            return self.attachment(attachments::TIME_ZONE, zone::MAX_SIZE);
+        };
+        let (Ok(file), mut bytes) = (directory.read(TIME_ZONE), Vec::new()) else {
+            return Ok(None);
+        };
+        file.take(zone::MAX_SIZE).read_to_end(&mut bytes).context("cannot read the trace")?;
+        Ok(Some(bytes))
+    }
+
+    /// Only a pack has any.
+    pub fn attachment(&self, id: ObjectId, max_size: u64) -> Result<Option<Vec<u8>>> {
+        match &*self.store {
+            Store::Directory(_) => Ok(None),
+            Store::Packed(packed) => packed.attachment(id, max_size),
+        }
+    }
+
+    pub(super) fn attachment_ids(&self) -> Result<Vec<ObjectId>> {
+        match &*self.store {
+            Store::Directory(_) => Ok(Vec::new()),
+            Store::Packed(packed) => packed.attachment_ids(),
         }
     }
 

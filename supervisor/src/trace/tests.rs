@@ -313,6 +313,7 @@ fn read_everything(path: &Path) -> Result<Vec<Vec<u8>>> {
             })?;
         }
     }
+    all.extend(trace.time_zone()?);
     Ok(all)
 }
 
@@ -328,7 +329,10 @@ fn packed_trace(seed: u64) -> (TempDir, tempfile::NamedTempFile) {
         }
     });
     let packed = tempfile::NamedTempFile::new().unwrap();
-    assert!(pack(&Trace::open(trace.path()).unwrap(), packed.as_file()).unwrap());
+    let opened = Trace::open(trace.path()).unwrap();
+    let packer = Packer::new(&opened).unwrap();
+    packer.write(packed.as_file()).unwrap();
+    assert!(packer.is_whole());
     (trace, packed)
 }
 

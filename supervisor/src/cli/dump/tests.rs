@@ -1,7 +1,7 @@
 use syscalls::Sysno;
 use trace_format::{Addr, Bytes, Call, Event, Exec, ObjectId, ProcessId, Spawn, ThreadId};
 
-use super::{ReaderLeft, print};
+use super::{Filter, ReaderLeft, Zone, print};
 use crate::trace::{Trace, TraceWriter};
 
 fn trace_of(events: &[Event]) -> Trace {
@@ -52,9 +52,9 @@ fn events_read_well_and_names_stay_text() {
         Event::End { early: None },
     ]);
     let mut out = Vec::new();
-    print(&trace, &mut out).unwrap();
+    print(&trace, &Filter::default(), &mut out).unwrap();
     let expected = r#"
-   event     tid
+   event     tid         time
               70    exec object 1 with ["demo", "a b"]
        1      70  openat(AT_FDCWD, 0x5000, 0x241, 0644) = -ENOENT
        2      70  ioctl(1, TIOCGWINSZ, 0x6000) = 0
@@ -68,7 +68,8 @@ fn events_read_well_and_names_stay_text() {
               70    killed by SIGKILL
                     end of the recording
 "#;
-    let out = String::from_utf8(out).unwrap();
+    let time = Zone::of(&trace).unwrap().time_of_day(trace.header().started);
+    let out = String::from_utf8(out).unwrap().replace(&format!(" {time}"), "");
     assert_eq!(&out[out.find('\n').unwrap()..], expected);
 }
 
@@ -79,6 +80,6 @@ fn a_closed_pipe_is_told_from_a_failure() {
     let (closed, _peer) = std::os::unix::net::UnixStream::pair().unwrap();
     closed.shutdown(std::net::Shutdown::Write).unwrap();
     let full: &mut [u8] = &mut [];
-    assert!(print(&trace, closed).unwrap_err().is::<ReaderLeft>());
-    assert!(!print(&trace, full).unwrap_err().is::<ReaderLeft>());
+    assert!(print(&trace, &Filter::default(), closed).unwrap_err().is::<ReaderLeft>());
+    assert!(!print(&trace, &Filter::default(), full).unwrap_err().is::<ReaderLeft>());
 }
