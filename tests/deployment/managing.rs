@@ -52,6 +52,36 @@ fn pruning_takes_only_old_traces_that_have_ended() {
     assert_eq!(left.stdout, "cat-0\necho-0\nfile\nlatest-trace\nlink\nnotes\n");
 }
 
+/// The inode of the trace's largest copy, which is that of libc.
+const INODE: &str = "inode() { stat -c %i $1/$(ls -S $1 | head -n 1); }; export XDG_DATA_HOME=$PWD";
+
+#[test]
+fn traces_of_one_home_share_their_copies_and_outlive_each_other() {
+    Sandbox::new().shell(&format!(
+        "{INODE}; backspin record true; backspin record echo; backspin record -o alone true
+         backspin record --until-fail false || :; cd backspin
+         test $(inode true-0) = $(inode echo-0) -a $(inode true-0) = $(inode false-0)
+         test $(inode true-0) != $(inode ../alone)
+         backspin rm true-0 false-0; mv echo-0 ../moved; backspin replay -a ../moved; rmdir $PWD"
+    ));
+}
+
+#[test]
+fn a_copy_that_is_damaged_or_open_to_others_is_not_shared() {
+    let spoilers = [
+        "printf x | dd of=$copy conv=notrunc",
+        "chmod 666 $copy",
+        "mv $copy ..; ln -s ../../${copy##*/} $copy",
+    ];
+    for spoil in spoilers {
+        Sandbox::new().shell(&format!(
+            "{INODE}; backspin record true; cd backspin; copy=true-0/$(ls -S true-0 | head -n 1); {spoil}
+             backspin record true; backspin replay -a
+             test $(stat -c %h%a true-1/${{copy##*/}}) = 1600"
+        ));
+    }
+}
+
 #[test]
 fn rm_removes_only_traces() {
     let sandbox = Sandbox::new();

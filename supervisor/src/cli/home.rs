@@ -11,9 +11,8 @@ use std::{env, str};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::trace::{self, Trace};
+use crate::trace::{self, LATEST, Trace};
 
-const LATEST: &str = "latest-trace";
 /// A trace holds whatever the program read, secrets included.
 const PRIVATE: u32 = 0o700;
 /// Leaves room for a number, and for a temporary link's affixes, in a file name's 255 bytes.

@@ -164,7 +164,8 @@ impl Hunt {
 
 impl Attempt {
     fn start(number: u64, parent: &Path, signal_mask: u64) -> Result<Self> {
-        let directory = parent.join(format!(".run-{number}-{:08x}", fastrand::u32(..)));
+        let directory =
+            parent.join(format!("{}{number}-{:08x}", trace::RUN_PREFIX, fastrand::u32(..)));
         let mut words: Vec<OsString> = env::args_os().collect();
         words.splice(
             2..2,

@@ -4,7 +4,7 @@ use std::fs::{File, TryLockError};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use rustix::fs::{CWD, Mode, OFlags};
@@ -28,39 +28,56 @@ pub fn last_written(path: &Path) -> Option<SystemTime> {
 }
 
 /// An open trace directory. It stays the same one if it is renamed, or a link to it is changed.
-pub struct Directory(OwnedFd);
+pub struct Directory {
+    handle: OwnedFd,
+    /// Where it was when it was opened.
+    pub path: PathBuf,
+}
 
 impl Directory {
     pub fn open(path: &Path) -> io::Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        Ok(Self(rustix::fs::open(path, flags, Mode::empty())?))
+        Ok(Self { handle: rustix::fs::open(path, flags, Mode::empty())?, path: path.into() })
     }
 
     pub fn read(&self, name: &str) -> io::Result<File> {
-        open_regular(&self.0, Path::new(name))
+        open_regular(&self.handle, Path::new(name))
     }
 
     pub fn create(&self, name: &str) -> io::Result<File> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        Ok(rustix::fs::openat(&self.0, name, flags, Mode::RUSR | Mode::WUSR)?.into())
+        Ok(rustix::fs::openat(&self.handle, name, flags, Mode::RUSR | Mode::WUSR)?.into())
+    }
+
+    /// Like [`Self::read`], but it refuses a symbolic link.
+    pub fn read_itself(&self, name: &str) -> io::Result<File> {
+        open_regular_with(&self.handle, Path::new(name), OFlags::NOFOLLOW)
     }
 
     pub fn contains(&self, name: &str) -> bool {
-        rustix::fs::statat(&self.0, name, rustix::fs::AtFlags::empty()).is_ok()
+        rustix::fs::statat(&self.handle, name, rustix::fs::AtFlags::empty()).is_ok()
     }
 
     pub fn remove(&self, name: &str) -> io::Result<()> {
-        Ok(rustix::fs::unlinkat(&self.0, name, rustix::fs::AtFlags::empty())?)
+        Ok(rustix::fs::unlinkat(&self.handle, name, rustix::fs::AtFlags::empty())?)
+    }
+
+    pub fn link(&self, file: &Path, name: &str) -> io::Result<()> {
+        Ok(rustix::fs::linkat(CWD, file, &self.handle, name, rustix::fs::AtFlags::empty())?)
     }
 
     pub fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        Ok(rustix::fs::renameat(&self.0, from, &self.0, to)?)
+        Ok(rustix::fs::renameat(&self.handle, from, &self.handle, to)?)
     }
 }
 
 /// A stranger's trace may hold a FIFO or a device under any name: neither may block a reader.
 pub fn open_regular(directory: impl AsFd, path: &Path) -> io::Result<File> {
-    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    open_regular_with(directory, path, OFlags::empty())
+}
+
+fn open_regular_with(directory: impl AsFd, path: &Path, flags: OFlags) -> io::Result<File> {
+    let flags = flags | OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     let file = File::from(rustix::fs::openat(directory, path, flags, Mode::empty())?);
     if !file.metadata()?.is_file() {
         return Err(io::Error::other("it is not a regular file"));

@@ -13,6 +13,7 @@ mod packed;
 mod packer;
 mod reader;
 mod removal;
+mod sharing;
 mod summary;
 #[cfg(test)]
 mod tests;
@@ -27,5 +28,6 @@ pub use objects::StoredObject;
 pub use packer::Packer;
 pub use reader::{NotATrace, Trace};
 pub use removal::{discard, remove};
+pub use sharing::{LATEST, RUN_PREFIX};
 pub use summary::Summary;
 pub use writer::{Settings, TraceWriter};

@@ -12,6 +12,7 @@ use trace_format::framing::IndexEntry;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::files::{Directory, INDEX, TIME_ZONE, blame};
+use super::sharing::{self, Neighbours};
 use super::writer::spend;
 use super::{Damaged, contents, zone};
 
@@ -44,6 +45,7 @@ pub struct ObjectWriter {
     index: File,
     /// The sizes of the copies so far. A file of another size cannot be a repeat.
     sizes: HashSet<u64>,
+    neighbours: Neighbours,
     length: u64,
 }
 
@@ -54,13 +56,14 @@ impl ObjectWriter {
         // A trace replays without either of these, so their failure must not stop the program.
         let _ = index.try_lock();
         let _ = directory.create(TIME_ZONE).and_then(|mut file| file.write_all(&zone));
-        Ok(Self { index, directory, sizes: HashSet::new(), length: zone.len() as u64 })
+        let neighbours = Neighbours::of(&directory.path);
+        Ok(Self { index, directory, neighbours, sizes: HashSet::new(), length: zone.len() as u64 })
     }
 
     /// It adds no more than `room` bytes of data, and leaves no part of a copy that fails.
     pub fn store(&mut self, id: ObjectId, file: &File, size: u64, room: u64) -> io::Result<()> {
         let room = spend(room, size_of::<IndexEntry>())?;
-        let address = match self.find(file, size)? {
+        let address = match self.find(file, size, room)? {
             Some(address) => address,
             None => {
                 let copy = self.directory.create(PARTIAL)?;
@@ -73,12 +76,28 @@ impl ObjectWriter {
         self.index.write_all_at(entry.as_bytes(), IndexEntry::offset(id))
     }
 
-    fn find(&self, file: &File, size: u64) -> io::Result<Option<blake3::Hash>> {
-        if !self.sizes.contains(&size) {
+    /// The address of the file's contents, if the trace has them or can link to a neighbour's copy.
+    fn find(&mut self, file: &File, size: u64, room: u64) -> io::Result<Option<blake3::Hash>> {
+        let neighbours = self.neighbours.with_size(size);
+        if !self.sizes.contains(&size) && neighbours.is_empty() {
             return Ok(None);
         }
-        let address = contents::address_of(file, size)?;
-        Ok(self.directory.contains(&name_of(address)).then_some(address))
+        let contents = contents::scan(file, size, |_, _| Ok(()))?;
+        let name = name_of(contents.address);
+        if !self.directory.contains(&name) {
+            // A link counts in full towards the trace's size, since the trace may outlive the others.
+            spend(room, contents.data_length as usize)?;
+            if !neighbours
+                .iter()
+                .any(|it| link(&self.directory, &it.join(&name), size, contents.address))
+            {
+                return Ok(None);
+            }
+            self.directory.rename(PARTIAL, &name)?;
+            self.sizes.insert(size);
+            self.length += contents.data_length;
+        }
+        Ok(Some(contents.address))
     }
 
     fn copy(
@@ -103,6 +122,19 @@ impl ObjectWriter {
     pub fn length(&self) -> u64 {
         self.length
     }
+}
+
+/// Makes `copy` the directory's partial copy, if it proves to have the right contents.
+fn link(directory: &Directory, copy: &Path, size: u64, address: blake3::Hash) -> bool {
+    if directory.link(copy, PARTIAL).is_err() {
+        return false;
+    }
+    let is_sound =
+        directory.read_itself(PARTIAL).is_ok_and(|it| sharing::is_sound(&it, size, address));
+    if !is_sound {
+        let _ = directory.remove(PARTIAL);
+    }
+    is_sound
 }
 
 pub fn read_entry(directory: &Directory, id: ObjectId) -> Result<IndexEntry> {
