@@ -1,201 +1,196 @@
 //! Going backward: re-runs what lies between checkpoints, the latest part first, to find the last hit.
+//!
+//! After [`PATIENCE`] hits, a scan skips half of what remains. It comes back to that half only if the
+//! rest has no hit.
 
 use anyhow::{Result, ensure};
 use rrpage::layout::ENTRY;
 use trace_format::{Event, ThreadId};
 
 use super::run::{Leg, Run};
+use super::stop::{Motion, Stop, StopReason};
 use super::timeline::Moment;
 use super::traps::Traps;
-use super::travel::{Seen, UNREPEATABLE};
-use super::{Motion, Stop, StopReason};
+use super::travel::{self, PATIENCE, Seen, UNREPEATABLE};
 use crate::executor::OnHit;
-
-/// A hit costs ptrace stops. After this many, a scan skips half of what remains, and comes back to
-/// that half only if the rest has no hit.
-pub const PATIENCE: u32 = 8;
 
 /// The last hit that a scan saw.
 #[derive(Clone, Copy)]
 enum Found {
     At(Moment, StopReason),
-    /// Somewhere in the stretch that ends in this event.
+    /// The hit is somewhere in the stretch that ends in this event.
     InStretch(u64),
-    /// By this event, or by another process from this event on.
+    /// The hit was made by the event with this index, or by another process from that event on.
     Effect(u64, StopReason),
 }
 
-impl Run<'_> {
-    pub fn backward(&mut self, traps: &Traps, motion: Motion) -> Result<Stop> {
-        let reason = match motion {
-            Motion::Step(thread) => return self.step_back(traps, thread),
-            Motion::Continue if traps.is_empty() => None,
-            Motion::Continue => self.search(traps, self.timeline.start())?,
+pub fn backward(run: &mut Run, traps: &Traps, motion: Motion) -> Result<Stop> {
+    let reason = match motion {
+        Motion::Step(thread) => return step_back(run, traps, thread),
+        Motion::Continue if traps.is_empty() => None,
+        Motion::Continue => search(run, traps, run.timeline().start())?,
+    };
+    if reason.is_none() {
+        run.rewind(run.timeline().start())?;
+    }
+    Ok(run.stop(reason.unwrap_or(StopReason::Start)))
+}
+
+fn step_back(run: &mut Run, traps: &Traps, thread: ThreadId) -> Result<Stop> {
+    let from = run.replayer().processes().registers(thread).map(|registers| registers.ip());
+    loop {
+        let is_running = run.replayer().processes().current_id() == thread;
+        if is_running && !travel::measure(run)?.is_between_events() {
+            let hit = undo_instruction(run, traps)?;
+            return Ok(run.stop(hit.unwrap_or(StopReason::Step)));
+        }
+        let last_stop = run.replayer().processes().thread(thread).and_then(|it| it.last_stop);
+        let Some(index) = last_stop else {
+            return Ok(Stop { thread, reason: StopReason::Start });
         };
-        if reason.is_none() {
-            self.rewind(self.timeline.start())?;
+        if !traps.is_empty()
+            && let Some(reason) = search(run, traps, Moment::at(index + 1))?
+        {
+            return Ok(run.stop(reason));
         }
-        Ok(self.stop(reason.unwrap_or(StopReason::Start)))
-    }
-
-    fn step_back(&mut self, traps: &Traps, thread: ThreadId) -> Result<Stop> {
-        let from = self.replayer.state.registers(thread).map(|registers| registers.ip());
-        loop {
-            let is_running = self.replayer.state.current == thread;
-            if is_running && !self.measure()?.is_between_events() {
-                let hit = self.undo_instruction(traps)?;
-                return Ok(self.stop(hit.unwrap_or(StopReason::Step)));
-            }
-            let last_stop = self.replayer.state.threads.get(&thread).and_then(|it| it.last_stop);
-            let Some(index) = last_stop else {
-                return Ok(Stop { thread, reason: StopReason::Start });
-            };
-            if !traps.is_empty()
-                && let Some(reason) = self.search(traps, Moment::at(index + 1))?
-            {
-                return Ok(self.stop(reason));
-            }
-            self.go_to_end_of(index)?;
-            let has_moved = match self.next_event()?.event() {
-                Event::Point(_) => false,
-                Event::Fault { .. } => Some(self.ip()?) != from,
-                _ => self.ip()? != ENTRY,
-            };
-            if has_moved {
-                return Ok(self.stop(StopReason::Step));
-            }
+        travel::go_to_end_of(run, index)?;
+        let has_moved = match run.next_event()?.event() {
+            Event::Point(_) => false,
+            Event::Fault { .. } => Some(run.ip()?) != from,
+            _ => run.ip()? != ENTRY,
+        };
+        if has_moved {
+            return Ok(run.stop(StopReason::Step));
         }
     }
+}
 
-    /// Goes back one instruction, and tells of a watchpoint that it sets off.
-    fn undo_instruction(&mut self, traps: &Traps) -> Result<Option<StopReason>> {
-        self.go_back_one()?;
-        if traps.watchpoints.is_empty() {
+/// Goes back one instruction, and tells of a watchpoint that it sets off.
+fn undo_instruction(run: &mut Run, traps: &Traps) -> Result<Option<StopReason>> {
+    travel::go_back_one(run)?;
+    if !traps.has_watchpoints() {
+        return Ok(None);
+    }
+    let before = run.now();
+    let hit = run.count(traps, Leg { budget: Some(1), skip_start: true, ..Leg::default() })?.hit;
+    travel::go_to(run, before)?;
+    Ok(hit)
+}
+
+/// Goes back to the last hit from `floor` on, which is between events. If there is none, it ends
+/// up no earlier than `floor`.
+fn search(run: &mut Run, traps: &Traps, floor: Moment) -> Result<Option<StopReason>> {
+    loop {
+        match travel::measure_with(run, traps)? {
+            Seen::Unknown => {}
+            Seen::NothingSince(moment) => {
+                run.rewind(moment)?;
+                continue;
+            }
+            Seen::LastHit(moment, reason) => {
+                return travel::go_to(run, moment).map(|()| Some(reason));
+            }
+        }
+        let end = run.now();
+        if end <= floor {
             return Ok(None);
         }
-        let before = self.now();
-        let hit =
-            self.count(traps, Leg { budget: Some(1), skip_start: true, ..Leg::default() })?.hit;
-        self.go_to(before)?;
-        Ok(hit)
-    }
-
-    /// Goes back to the last hit from `floor` on, which is between events. If there is none, it ends
-    /// up no earlier than `floor`.
-    fn search(&mut self, traps: &Traps, floor: Moment) -> Result<Option<StopReason>> {
-        loop {
-            match self.measure_with(traps)? {
-                Seen::Unknown => {}
-                Seen::NothingSince(moment) => {
-                    self.rewind(moment)?;
-                    continue;
-                }
-                Seen::LastHit(moment, reason) => return self.go_to(moment).map(|()| Some(reason)),
+        run.rewind(run.timeline().checkpoint_before(end))?;
+        if run.now() < floor {
+            travel::go_to(run, floor)?;
+        }
+        match scan(run, traps, end)? {
+            None => run.rewind(run.timeline().checkpoint_before(end))?,
+            Some(Found::At(moment, reason)) => {
+                return travel::go_to(run, moment).map(|()| Some(reason));
             }
-            let end = self.now();
-            if end <= floor {
-                return Ok(None);
+            Some(Found::Effect(index, reason)) => {
+                return go_before_effect(run, index).map(|()| Some(reason));
             }
-            self.rewind(self.timeline.checkpoint_before(end))?;
-            if self.now() < floor {
-                self.go_to(floor)?;
-            }
-            match self.scan(traps, end)? {
-                None => self.rewind(self.timeline.checkpoint_before(end))?,
-                Some(Found::At(moment, reason)) => {
-                    return self.go_to(moment).map(|()| Some(reason));
-                }
-                Some(Found::Effect(index, reason)) => {
-                    return self.go_before_effect(index).map(|()| Some(reason));
-                }
-                Some(Found::InStretch(index)) => {
-                    self.go_to_end_of(index)?;
-                    if !self.ends_at_point()? && self.is_at_breakpoint(traps)? {
-                        return Ok(Some(StopReason::Breakpoint));
-                    }
+            Some(Found::InStretch(index)) => {
+                travel::go_to_end_of(run, index)?;
+                if !run.ends_at_point()? && is_at_breakpoint(run, traps)? {
+                    return Ok(Some(StopReason::Breakpoint));
                 }
             }
         }
     }
+}
 
-    fn is_at_breakpoint(&mut self, traps: &Traps) -> Result<bool> {
-        let (ip, before) = (self.ip()?, self.now());
-        if !traps.is_conditional(ip) {
-            return Ok(traps.breakpoints.contains(&ip));
-        }
-        let hit = self.count(traps, Leg { budget: Some(1), ..Leg::default() })?.hit;
-        if self.now() != before {
-            self.go_to(before)?;
-        }
-        Ok(hit == Some(StopReason::Breakpoint))
+fn is_at_breakpoint(run: &mut Run, traps: &Traps) -> Result<bool> {
+    let (ip, before) = (run.ip()?, run.now());
+    if !traps.is_conditional(ip) {
+        return Ok(traps.breakpoints().contains(&ip));
     }
+    let hit = run.count(traps, Leg { budget: Some(1), ..Leg::default() })?.hit;
+    if run.now() != before {
+        travel::go_to(run, before)?;
+    }
+    Ok(hit == Some(StopReason::Breakpoint))
+}
 
-    /// Goes to the syscall that had an effect, unless other threads have run since that.
-    fn go_before_effect(&mut self, index: u64) -> Result<()> {
-        self.go_to(Moment::at(index))?;
-        let threads = self.replayer.state.threads_of(self.process);
-        let latest = threads.filter_map(|(_, thread)| thread.last_stop).max();
-        match self.replayer.thread()?.last_stop {
-            Some(own) if Some(own) == latest => self.go_to_end_of(own),
-            _ => Ok(()),
+/// Goes to the syscall that had an effect, unless other threads have run since that.
+fn go_before_effect(run: &mut Run, index: u64) -> Result<()> {
+    travel::go_to(run, Moment::at(index))?;
+    let threads = run.replayer().processes().threads_of(run.process());
+    let latest = threads.filter_map(|(_, thread)| thread.last_stop).max();
+    match run.replayer().processes().current()?.0.last_stop {
+        Some(own) if Some(own) == latest => travel::go_to_end_of(run, own),
+        _ => Ok(()),
+    }
+}
+
+/// Runs from a checkpoint to `end`. Returns the last hit since what is then the latest checkpoint.
+fn scan(run: &mut Run, traps: &Traps, end: Moment) -> Result<Option<Found>> {
+    run.without_timed_checkpoints(|run| {
+        let found = scan_events(run, traps, end.index)?;
+        scan_instructions(run, traps, end.count, found)
+    })
+}
+
+fn scan_events(run: &mut Run, traps: &Traps, end: u64) -> Result<Option<Found>> {
+    let (mut found, mut hits) = (None, 0);
+    while run.now().index < end {
+        let (before, is_stop) = (run.now().index, run.next_event()?.event().is_stop());
+        let is_ours = run.is_ours();
+        let Some(reason) = run.advance(traps, end)? else { continue };
+        if is_stop && is_ours {
+            found = Some(Found::InStretch(run.now().index));
+            travel::run_to_event(run, run.now().index + 1)?;
+        } else {
+            found = Some(Found::Effect(before, reason));
+        }
+        hits += 1;
+        let middle = run.now().index.midpoint(end);
+        if hits >= PATIENCE && middle > run.now().index {
+            travel::run_to_event(run, middle)?;
+            run.checkpoint()?;
+            (found, hits) = (None, 0);
         }
     }
+    Ok(found)
+}
 
-    /// Runs from a checkpoint to `end`. Returns the last hit since what is then the latest checkpoint.
-    fn scan(&mut self, traps: &Traps, end: Moment) -> Result<Option<Found>> {
-        self.takes_checkpoints = false;
-        let found = self
-            .scan_events(traps, end.index)
-            .and_then(|found| self.scan_instructions(traps, end.count, found));
-        self.takes_checkpoints = true;
-        found
-    }
-
-    fn scan_events(&mut self, traps: &Traps, end: u64) -> Result<Option<Found>> {
-        let (mut found, mut hits) = (None, 0);
-        while self.now().index < end {
-            let (before, is_stop) = (self.now().index, self.next_event()?.event().is_stop());
-            let is_ours = self.is_ours();
-            let Some(reason) = self.advance(traps, end)? else { continue };
-            if is_stop && is_ours {
-                found = Some(Found::InStretch(self.now().index));
-                self.run_to_event(self.now().index + 1)?;
-            } else {
-                found = Some(Found::Effect(before, reason));
-            }
-            hits += 1;
-            let middle = self.now().index.midpoint(end);
-            if hits >= PATIENCE && middle > self.now().index {
-                self.run_to_event(middle)?;
-                self.checkpoint()?;
-                (found, hits) = (None, 0);
-            }
+fn scan_instructions(
+    run: &mut Run,
+    traps: &Traps,
+    end: u64,
+    mut found: Option<Found>,
+) -> Result<Option<Found>> {
+    let mut hits = 0;
+    while run.now().count < end && run.is_ours() {
+        let budget = Some(end - run.now().count);
+        let leg = Leg { budget, on_hit: OnHit::Note, ..Leg::default() };
+        let counted = run.count(traps, leg)?;
+        ensure!(!counted.has_arrived(), UNREPEATABLE);
+        found = counted.latest_hit().map(|(moment, reason)| Found::At(moment, reason)).or(found);
+        hits += u32::from(counted.hit.is_some());
+        let middle = run.now().count.midpoint(end);
+        if hits >= PATIENCE && middle > run.now().count {
+            travel::run_to_count(run, middle)?;
+            run.checkpoint()?;
+            (found, hits) = (None, 0);
         }
-        Ok(found)
     }
-
-    fn scan_instructions(
-        &mut self,
-        traps: &Traps,
-        end: u64,
-        mut found: Option<Found>,
-    ) -> Result<Option<Found>> {
-        let mut hits = 0;
-        while self.now().count < end && self.is_ours() {
-            let budget = Some(end - self.now().count);
-            let leg = Leg { budget, on_hit: OnHit::Note, ..Leg::default() };
-            let counted = self.count(traps, leg)?;
-            ensure!(!counted.has_arrived(), UNREPEATABLE);
-            found =
-                counted.latest_hit().map(|(moment, reason)| Found::At(moment, reason)).or(found);
-            hits += u32::from(counted.hit.is_some());
-            let middle = self.now().count.midpoint(end);
-            if hits >= PATIENCE && middle > self.now().count {
-                self.run_to_count(middle)?;
-                self.checkpoint()?;
-                (found, hits) = (None, 0);
-            }
-        }
-        Ok(found)
-    }
+    Ok(found)
 }

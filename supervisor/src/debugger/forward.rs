@@ -7,12 +7,12 @@ use rrpage::layout::ENTRY;
 use trace_format::{Addr, Event, ThreadId};
 
 use super::run::{Leg, Run};
+use super::stop::{Motion, Stop, StopReason};
 use super::traps::Traps;
-use super::{Motion, Stop, StopReason, start};
 use crate::tracee::SignalInfo;
 
 /// A run that starts inside a stretch is counted for this many instructions before it goes native.
-/// That covers most of gdb's `next` and `finish`, and going back from a counted moment is cheaper.
+/// That covers most runs to the next line or out of a function, and going back from a counted moment is cheaper.
 const COUNTED_AT_FIRST: u64 = 4096;
 
 /// How many events are read ahead to see what a thread or its process does next.
@@ -25,129 +25,115 @@ struct Stepping {
     is_done: bool,
 }
 
-impl Run<'_> {
-    /// With `signal_is_known`, a signal that is the next event is not reported.
-    pub fn forward(
-        &mut self,
-        traps: &Traps,
-        motion: Motion,
-        signal_is_known: bool,
-    ) -> Result<Stop> {
-        let start = self.now();
-        let mut step = match motion {
-            Motion::Continue => None,
-            Motion::Step(thread) => self.replayer.state.registers(thread).map(|registers| {
-                // As natively, the step of a thread that waits in a syscall is the call's return.
-                let is_done =
-                    thread != self.replayer.state.current && registers.rcx == registers.rip;
-                Stepping { thread, from: registers.ip(), is_done }
-            }),
+/// With `signal_is_known`, a signal that is the next event is not reported.
+pub fn forward(
+    run: &mut Run,
+    traps: &Traps,
+    motion: Motion,
+    signal_is_known: bool,
+) -> Result<Stop> {
+    let start = run.now();
+    let mut step = match motion {
+        Motion::Continue => None,
+        Motion::Step(thread) => run.replayer().processes().registers(thread).map(|registers| {
+            // As natively, the step of a thread that waits in a syscall is the call's return.
+            let is_done =
+                thread != run.replayer().processes().current_id() && registers.rcx == registers.rip;
+            Stepping { thread, from: registers.ip(), is_done }
+        }),
+    };
+    loop {
+        let (entry, is_start) = (run.next_event()?, run.now() == start);
+        let event = entry.event();
+        let current = run.replayer().processes().current_id();
+        let hit = match event {
+            Event::End { .. } => return Ok(run.stop(StopReason::End { status: None })),
+            _ if !run.is_ours() => run.advance(traps, u64::MAX)?,
+            Event::Exit { .. } if let Some(status) = status_if_ending(run) => {
+                Some(StopReason::End { status: Some(status) })
+            }
+            Event::Signal { signal, info, .. } if !(is_start && signal_is_known) => {
+                Some(StopReason::Signal(signal_info(signal, info.0)))
+            }
+            Event::Exec(_) => {
+                run.enter_program()?;
+                Some(StopReason::Exec)
+            }
+            _ if !event.is_stop() => pass_effects(run, traps, step.is_some())?,
+            _ if let Some(step) = step.as_mut().filter(|step| step.thread == current) => {
+                continue_step(run, traps, step, is_start)?
+            }
+            _ if is_start && needs_counted_start(run, traps)? => {
+                let budget = Some(COUNTED_AT_FIRST);
+                run.advance_counted(traps, Leg { budget, skip_start: true, ..Leg::default() })?
+            }
+            _ => {
+                let turn = step.as_ref().map(|step| next_turn(run, step.thread));
+                run.advance(traps, turn.unwrap_or(u64::MAX))?
+            }
         };
-        loop {
-            let (entry, is_start) = (self.next_event()?, self.now() == start);
-            let event = entry.event();
-            let current = self.replayer.state.current;
-            let hit = match event {
-                Event::End { .. } => return Ok(self.stop(StopReason::End { status: None })),
-                _ if !self.is_ours() => self.advance(traps, u64::MAX)?,
-                Event::Exit { .. } if let Some(status) = self.status_if_ending() => {
-                    Some(StopReason::End { status: Some(status) })
-                }
-                Event::Signal { signal, info, .. } if !(is_start && signal_is_known) => {
-                    Some(StopReason::Signal(signal_info(signal, info.0)))
-                }
-                Event::Exec(_) => {
-                    self.enter_program()?;
-                    Some(StopReason::Exec)
-                }
-                _ if !event.is_stop() => self.pass_effects(traps, step.is_some())?,
-                _ if let Some(step) = step.as_mut().filter(|step| step.thread == current) => {
-                    self.step(traps, step, is_start)?
-                }
-                _ if is_start && self.needs_counted_start(traps)? => {
-                    let budget = Some(COUNTED_AT_FIRST);
-                    self.advance_counted(traps, Leg { budget, skip_start: true, ..Leg::default() })?
-                }
-                _ => {
-                    let turn = step.as_ref().map(|step| self.next_turn(step.thread));
-                    self.advance(traps, turn.unwrap_or(u64::MAX))?
-                }
-            };
-            if let Some(reason) = hit {
-                return Ok(self.stop(reason));
-            }
+        if let Some(reason) = hit {
+            return Ok(run.stop(reason));
         }
     }
+}
 
-    fn needs_counted_start(&mut self, traps: &Traps) -> Result<bool> {
-        Ok(!self.now().is_between_events() || traps.breakpoints.contains(&self.ip()?))
+fn needs_counted_start(run: &Run, traps: &Traps) -> Result<bool> {
+    Ok(!run.now().is_between_events() || traps.breakpoints().contains(&run.ip()?))
+}
+
+/// Takes the current thread's step further. It is over once the thread is ready to run again.
+fn continue_step(
+    run: &mut Run,
+    traps: &Traps,
+    step: &mut Stepping,
+    is_start: bool,
+) -> Result<Option<StopReason>> {
+    let ip = run.ip()?;
+    // A signal handler that has started is a step too.
+    if (step.is_done || ip != step.from) && ip != ENTRY && !is_start {
+        return Ok(Some(StopReason::Step));
     }
+    let (before, is_point) = (run.now(), run.ends_at_point()?);
+    let leg = Leg { budget: Some(1), skip_start: true, ..Leg::default() };
+    let hit = run.advance_counted(traps, leg)?;
+    // Being preempted is no progress.
+    step.is_done |= if is_point { run.now().count > before.count } else { true };
+    Ok(hit)
+}
 
-    /// Takes the current thread's step further. It is over once the thread is ready to run again.
-    fn step(
-        &mut self,
-        traps: &Traps,
-        step: &mut Stepping,
-        is_start: bool,
-    ) -> Result<Option<StopReason>> {
-        let ip = self.ip()?;
-        // A signal handler that has started is a step too.
-        if (step.is_done || ip != step.from) && ip != ENTRY && !is_start {
-            return Ok(Some(StopReason::Step));
+/// Plays an effect. After one that hits, the rest of that syscall's results follow.
+fn pass_effects(run: &mut Run, traps: &Traps, is_stepping: bool) -> Result<Option<StopReason>> {
+    let hit = run.advance(traps, if is_stepping { 0 } else { u64::MAX })?;
+    if hit.is_some() {
+        run.finish_syscall()?;
+    }
+    Ok(hit)
+}
+
+/// The index of the next switch to `thread`, or a nearer one.
+fn next_turn(run: &Run, thread: ThreadId) -> u64 {
+    let ahead = run.replayer().position().upcoming().take(LOOKAHEAD);
+    run.now().index + ahead.take_while(|it| it.event() != Event::Switch(thread)).count() as u64
+}
+
+/// When the next event is an `Exit`, the process's status, if none of its threads runs again.
+fn status_if_ending(run: &Run) -> Option<i32> {
+    let processes = run.replayer().processes();
+    let mut left: BTreeSet<_> = processes.threads_of(run.process()).map(|(id, _)| id).collect();
+    let mut current = processes.current_id();
+    for entry in run.replayer().position().upcoming().take(LOOKAHEAD) {
+        match entry.event() {
+            Event::Switch(thread) => current = thread,
+            _ if !left.contains(&current) => {}
+            Event::Exit { status } if left.len() == 1 => return Some(status),
+            Event::Exit { .. } => drop(left.remove(&current)),
+            Event::Exec(_) | Event::Spawn(_) | Event::Signal { .. } => return None,
+            event if event.is_stop() => return None,
+            _ => {}
         }
-        let (before, is_point) = (self.now(), self.ends_at_point()?);
-        let leg = Leg { budget: Some(1), skip_start: true, ..Leg::default() };
-        let hit = self.advance_counted(traps, leg)?;
-        // Being preempted is no progress.
-        step.is_done |= if is_point { self.now().count > before.count } else { true };
-        Ok(hit)
     }
-
-    /// Plays an effect. After one that hits, the rest of that syscall's results follow.
-    fn pass_effects(&mut self, traps: &Traps, is_stepping: bool) -> Result<Option<StopReason>> {
-        let hit = self.advance(traps, if is_stepping { 0 } else { u64::MAX })?;
-        while hit.is_some()
-            && let Ok(Some(entry)) = self.replayer.peek()
-            && let Event::Write { .. } | Event::Return(_) | Event::SetRegisters { .. } =
-                entry.event()
-        {
-            self.replayer.play(&mut crate::replay::Unobserved)?;
-            self.timeline.passed_events(self.replayer.state.index);
-        }
-        Ok(hit)
-    }
-
-    /// The index of the next switch to `thread`, or a nearer one.
-    fn next_turn(&self, thread: ThreadId) -> u64 {
-        let ahead = self.replayer.state.upcoming().take(LOOKAHEAD);
-        self.now().index + ahead.take_while(|it| it.event() != Event::Switch(thread)).count() as u64
-    }
-
-    /// At an `Exit`: the process's status, if none of its threads runs again.
-    fn status_if_ending(&self) -> Option<i32> {
-        let state = &self.replayer.state;
-        let mut left: BTreeSet<_> = state.threads_of(self.process).map(|(id, _)| id).collect();
-        let mut current = state.current;
-        for entry in state.upcoming().take(LOOKAHEAD) {
-            match entry.event() {
-                Event::Switch(thread) => current = thread,
-                _ if !left.contains(&current) => {}
-                Event::Exit { status } if left.len() == 1 => return Some(status),
-                Event::Exit { .. } => drop(left.remove(&current)),
-                Event::Exec(_) | Event::Spawn(_) | Event::Signal { .. } => return None,
-                event if event.is_stop() => return None,
-                _ => {}
-            }
-        }
-        None
-    }
-
-    /// Passes an `Exec`, and starts a timeline at the new program's first instruction.
-    fn enter_program(&mut self) -> Result<()> {
-        let reached = start::play_past(self.replayer, self.process);
-        self.timeline.start_again(self.replayer)?;
-        reached
-    }
+    None
 }
 
 fn signal_info(signal: u8, recorded: &[u8]) -> SignalInfo {

@@ -1,34 +1,42 @@
-//! The two ways of running forward a little: natively, and under the counting executor.
+//! Moves the replay while one request of the client is carried out.
+//!
+//! A [`Run`] is the only thing that moves the replayer, so it can keep the timeline in step: it
+//! notes every event and every instruction that passes, and takes a checkpoint when one is due. It
+//! goes forward a little at a time, and goes back only to a checkpoint. `forward.rs`, `travel.rs` and
+//! `backward.rs` build the client's motions from those moves.
+//!
+//! It runs natively where the traps allow that, and under the counting executor where they do not,
+//! or where the caller needs a count. Traps apply only to the debugged process. Before each move it
+//! checks whether the user has interrupted, and then fails with [`Interrupted`].
 
-use std::io;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use iced_x86::{Decoder, DecoderOptions};
-use linux_raw_sys::general::{SI_KERNEL, TRAP_HWBKPT};
-use trace_format::{Addr, Event, ProcessId, Registers};
+use trace_format::{Addr, Event, ProcessId};
 
 use super::alarm::{Alarm, Interrupted};
+use super::observer::{Claim, TrapObserver};
+use super::start;
+use super::stop::{Stop, StopReason};
 use super::timeline::{Moment, Timeline};
-use super::traps::{Armed, Planted, Traps};
-use super::{Stop, StopReason};
+use super::traps::{ArmedWatchpoints, InsertedBreakpoints, Traps};
 use crate::executor::{Breakpoints, OnHit, Outcome, Reason, Request};
 use crate::points::Search;
-use crate::replay::{Observer, Patches, Played, Replayer};
+use crate::replay::{Played, Replayer, Unobserved};
 use crate::trace::Entry;
-use crate::tracee::{self, Signal, Stopped, Task, Waited};
+use crate::tracee::Task;
 
-/// One request of the debugger, while it is carried out.
 pub struct Run<'a> {
-    pub replayer: &'a mut Replayer,
-    pub timeline: &'a mut Timeline,
-    pub process: ProcessId,
-    pub alarm: Alarm<'a>,
+    replayer: &'a mut Replayer,
+    timeline: &'a mut Timeline,
+    process: ProcessId,
+    alarm: Alarm<'a>,
     /// Whether checkpoints are taken as time passes.
-    pub takes_checkpoints: bool,
+    takes_checkpoints: bool,
 }
 
-/// How far to run under the executor. The default runs to the end of the stretch.
+/// A *leg* is one run under the executor. The default runs to the end of the stretch.
 #[derive(Default)]
 pub struct Leg<'a> {
     pub budget: Option<u64>,
@@ -63,24 +71,48 @@ impl Counted {
     }
 }
 
-impl Run<'_> {
+impl<'a> Run<'a> {
+    pub fn new(
+        replayer: &'a mut Replayer,
+        timeline: &'a mut Timeline,
+        process: ProcessId,
+        alarm: Alarm<'a>,
+    ) -> Self {
+        Self { replayer, timeline, process, alarm, takes_checkpoints: true }
+    }
+
+    pub fn replayer(&self) -> &Replayer {
+        self.replayer
+    }
+
+    pub fn timeline(&self) -> &Timeline {
+        self.timeline
+    }
+
+    pub fn process(&self) -> ProcessId {
+        self.process
+    }
+
     pub fn now(&self) -> Moment {
         self.timeline.now()
     }
 
     /// Whether the next event belongs to the debugged process.
     pub fn is_ours(&self) -> bool {
-        self.replayer.thread().is_ok_and(|thread| thread.process.id == self.process)
+        self.replayer
+            .processes()
+            .current()
+            .is_ok_and(|(thread, _)| thread.process.id == self.process)
     }
 
     /// The current thread's next instruction.
-    pub fn ip(&mut self) -> Result<Addr> {
-        let (thread, space) = self.replayer.current()?;
-        Ok(space.patches.origin(thread.registers.ip()))
+    pub fn ip(&self) -> Result<Addr> {
+        let (thread, space) = self.replayer.processes().current()?;
+        Ok(space.patches().origin(thread.registers.ip()))
     }
 
     pub fn stop(&self, reason: StopReason) -> Stop {
-        Stop { thread: self.replayer.state.current, reason }
+        Stop { thread: self.replayer.processes().current_id(), reason }
     }
 
     pub fn next_event(&mut self) -> Result<Entry> {
@@ -89,6 +121,64 @@ impl Run<'_> {
 
     pub fn checkpoint(&mut self) -> Result<()> {
         self.timeline.checkpoint(self.replayer)
+    }
+
+    /// Whether the present stretch ends by preemption, with no instruction of its own.
+    pub fn ends_at_point(&mut self) -> Result<bool> {
+        Ok(matches!(self.next_event()?.event(), Event::Point(_)))
+    }
+
+    /// Goes back to the latest checkpoint that is not after `moment`.
+    pub fn rewind(&mut self, moment: Moment) -> Result<()> {
+        self.timeline.rewind(self.replayer, moment)
+    }
+
+    /// See [`Timeline::keep_checkpoint_for`].
+    pub fn keep_checkpoint_for(&mut self, moment: Moment) {
+        self.timeline.keep_checkpoint_for(moment);
+    }
+
+    /// During `work`, checkpoints are taken only on request.
+    pub fn without_timed_checkpoints<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        self.takes_checkpoints = false;
+        let result = work(self);
+        self.takes_checkpoints = true;
+        result
+    }
+
+    /// From now on, no output is repeated and the user cannot interrupt.
+    pub fn begin_tidying_up(&mut self) {
+        self.replayer.output().set_echo(false);
+        self.alarm.ignore_user();
+    }
+
+    /// See [`Timeline::tidy`].
+    pub fn tidy_timeline(&mut self) {
+        self.timeline.tidy(self.replayer);
+    }
+
+    /// A goal at which a later leg is in the present state.
+    pub fn search_for_present(&mut self) -> Result<Search> {
+        self.replayer.search_for_present()
+    }
+
+    /// Passes an `Exec`, and starts a timeline at the new program's first instruction.
+    pub fn enter_program(&mut self) -> Result<()> {
+        let reached = start::play_past(self.replayer, self.process);
+        self.timeline.start_again(self.replayer)?;
+        reached
+    }
+
+    /// Plays the rest of the registers and memory that a syscall returns, with no regard to traps.
+    pub fn finish_syscall(&mut self) -> Result<()> {
+        while let Ok(Some(entry)) = self.replayer.peek()
+            && let Event::Write { .. } | Event::Return(_) | Event::SetRegisters { .. } =
+                entry.event()
+        {
+            self.replayer.play(&mut Unobserved)?;
+            self.timeline.passed_events(self.replayer.position().index());
+        }
+        Ok(())
     }
 
     /// Makes some progress towards the event at `horizon`, as fast as the traps allow.
@@ -110,11 +200,11 @@ impl Run<'_> {
         Ok(changed.map(StopReason::Watchpoint))
     }
 
-    /// The debugged process's, for looking only.
+    /// The task of the debugged process, which is only to be read.
     fn own_task(&self) -> Option<Task> {
-        let state = &self.replayer.state;
-        let (_, thread) = state.threads_of(self.process).next()?;
-        Some(state.spaces[&thread.space].view().task())
+        let processes = self.replayer.processes();
+        let (_, thread) = processes.threads_of(self.process).next()?;
+        Some(processes.space_of(thread).host_to_read().task())
     }
 
     fn advance_from(
@@ -124,26 +214,31 @@ impl Run<'_> {
         horizon: u64,
     ) -> Result<Option<StopReason>> {
         if !event.is_stop() {
-            // It may change the very code that would hold an `int3`, so no thread runs after it.
+            // An effect may change the very code that would hold an `int3`. So while there are traps, it
+            // is played alone, and no thread runs in its batch.
             let horizon = if traps.is_empty() { horizon } else { 0 };
-            self.play(traps, horizon, None, &Planted::default())?;
+            self.play(traps, horizon, false, &InsertedBreakpoints::default())?;
             return Ok(traps.changed_by(event).map(StopReason::Watchpoint));
         }
-        let needs_executor = traps.need_executor() || self.replayer.needs_executor(event)?;
-        let (_, space) = self.replayer.current()?;
-        space.host()?;
-        let planted = if needs_executor { None } else { Planted::new(&traps.breakpoints, space) };
-        let Some(planted) = planted else { return self.advance_counted(traps, Leg::default()) };
+        let needs_executor = traps.need_executor() || self.replayer.needs_executor(event);
+        let space = self.replayer.unshare_current_space()?;
+        let inserted = if needs_executor {
+            None
+        } else {
+            InsertedBreakpoints::new(traps.breakpoints(), space)
+        };
+        let Some(inserted) = inserted else { return self.advance_counted(traps, Leg::default()) };
 
-        let armed = Armed::new(traps, &space.view().stopped())?;
-        let space = self.replayer.thread()?.space;
-        let claimed = self.play(traps, horizon, Some(&armed), &planted);
-        armed.disarm(&self.replayer.state.spaces[&space].view().stopped());
-        planted.remove(&self.replayer.state.spaces[&space])?;
+        let armed = ArmedWatchpoints::new(traps, &space.host_to_read().stopped())?;
+        let claimed = self.play(traps, horizon, true, &inserted);
+        // A batch keeps to one address space, so the current one is still the same.
+        let (_, space) = self.replayer.processes().current()?;
+        armed.disarm(&space.host_to_read().stopped());
+        inserted.remove(space)?;
         let Some(claim) = claimed? else { return Ok(None) };
         self.timeline.ran_uncounted();
         let hit = match claim {
-            Claim::Watchpoint(status) => armed.culprit(status).map(StopReason::Watchpoint),
+            Claim::Watchpoint(status) => armed.watchpoint_for(status).map(StopReason::Watchpoint),
             Claim::Breakpoint | Claim::Alarm => None,
         };
         if let Claim::Breakpoint = claim {
@@ -167,7 +262,7 @@ impl Run<'_> {
         let counted = self.count(traps, leg)?;
         if counted.has_arrived() {
             self.replayer.arrive(counted.outcome.reason)?;
-            self.timeline.passed_events(self.replayer.state.index);
+            self.timeline.passed_events(self.replayer.position().index());
         }
         Ok(counted.hit)
     }
@@ -179,9 +274,12 @@ impl Run<'_> {
     }
 
     fn count_now(&mut self, traps: &Traps, leg: Leg) -> Result<Counted> {
-        let armed = Armed::new(traps, &self.replayer.current()?.1.host()?.stopped())?;
+        let armed = ArmedWatchpoints::new(
+            traps,
+            &self.replayer.unshare_current_space()?.host_to_read().stopped(),
+        )?;
         let Leg { budget, on_hit, skip_start, goal } = leg;
-        let (addresses, conditions) = (&traps.breakpoints, &traps.conditions);
+        let (addresses, conditions) = (traps.breakpoints(), traps.conditions());
         let request = Request {
             budget,
             breakpoints: Breakpoints { addresses, conditions, on_hit, skip_start },
@@ -191,15 +289,15 @@ impl Run<'_> {
         };
         let began = Instant::now();
         let outcome = self.replayer.run_counted(request, goal);
-        armed.disarm(&self.replayer.current()?.1.view().stopped());
+        armed.disarm(&self.replayer.processes().current()?.1.host_to_read().stopped());
         let outcome = outcome?;
         self.timeline.spent(began.elapsed());
         self.timeline.ran_counted(outcome.executed);
         let hit = match outcome.reason {
             Reason::Breakpoint => Some(StopReason::Breakpoint),
-            Reason::Watchpoint { slots } => armed.culprit(slots).map(StopReason::Watchpoint),
+            Reason::Watchpoint { slots } => armed.watchpoint_for(slots).map(StopReason::Watchpoint),
             Reason::Access { watchpoint } => {
-                Some(StopReason::Watchpoint(armed.most_telling(armed.rest()[watchpoint])))
+                Some(StopReason::Watchpoint(armed.best_to_report(armed.rest()[watchpoint])))
             }
             _ => None,
         };
@@ -221,79 +319,27 @@ impl Run<'_> {
         &mut self,
         traps: &Traps,
         horizon: u64,
-        armed: Option<&Armed>,
-        planted: &Planted,
+        is_armed: bool,
+        inserted: &InsertedBreakpoints,
     ) -> Result<Option<Claim>> {
-        let patches = self.replayer.current().map(|(_, space)| space.patches.clone());
+        let patches = self.replayer.processes().current().map(|(_, space)| space.patches().clone());
         let (patches, alarm) = (&patches.unwrap_or_default(), &self.alarm);
-        let mut lookout = Lookout { traps, horizon, armed, planted, patches, alarm, claim: None };
+        let mut observer =
+            TrapObserver { traps, horizon, is_armed, inserted, patches, alarm, claim: None };
         let began = Instant::now();
-        let played = self.replayer.play(&mut lookout);
+        let played = self.replayer.play(&mut observer);
         self.timeline.spent(began.elapsed());
-        self.timeline.passed_events(self.replayer.state.index);
+        self.timeline.passed_events(self.replayer.position().index());
         let is_claimed = played? == Played::Claimed;
-        Ok(lookout.claim.filter(|_| is_claimed))
+        Ok(observer.claim.filter(|_| is_claimed))
     }
 
-    fn is_at_repeated_instruction(&mut self) -> Result<bool> {
-        let (thread, space) = self.replayer.current()?;
+    fn is_at_repeated_instruction(&self) -> Result<bool> {
+        let (thread, space) = self.replayer.processes().current()?;
         let mut code = [0; 15];
-        space.view().memory.peek(thread.registers.ip(), &mut code);
+        space.host_to_read().memory().peek(thread.registers.ip(), &mut code);
         let instruction = Decoder::new(64, &code, DecoderOptions::NONE).decode();
         let repeats = instruction.has_rep_prefix() || instruction.has_repne_prefix();
         Ok(repeats && instruction.is_string_instruction())
-    }
-}
-
-#[derive(Clone, Copy)]
-enum Claim {
-    Breakpoint,
-    Watchpoint(u8),
-    Alarm,
-}
-
-/// Watches over native running.
-struct Lookout<'a, 'b> {
-    traps: &'a Traps,
-    horizon: u64,
-    armed: Option<&'a Armed<'a>>,
-    planted: &'a Planted,
-    patches: &'a Patches,
-    alarm: &'a Alarm<'b>,
-    claim: Option<Claim>,
-}
-
-impl Observer for Lookout<'_, '_> {
-    fn may_batch(&self, index: u64, event: &Event) -> bool {
-        index < self.horizon && !self.traps.are_touched_by(event)
-    }
-
-    fn wait(&mut self, task: Task) -> io::Result<Waited> {
-        self.alarm.wait(task)
-    }
-
-    fn claims(
-        &mut self,
-        task: &Stopped,
-        stop: tracee::Stop,
-        at: &mut Registers,
-    ) -> io::Result<bool> {
-        self.claim = match stop {
-            tracee::Stop::Interrupted if self.alarm.is_ringing() => {
-                self.patches.stands_for_program(at.ip()).then_some(Claim::Alarm)
-            }
-            tracee::Stop::Signal(Signal::SIGTRAP) => {
-                match (task.signal_info()?.code() as u32, self.armed) {
-                    (SI_KERNEL, _) if self.planted.is_at(at.ip() - 1) => {
-                        at.rip -= 1;
-                        Some(Claim::Breakpoint)
-                    }
-                    (TRAP_HWBKPT, Some(_)) => Some(Claim::Watchpoint(Armed::status(task)?)),
-                    _ => None,
-                }
-            }
-            _ => None,
-        };
-        Ok(self.claim.is_some())
     }
 }

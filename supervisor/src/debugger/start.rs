@@ -49,7 +49,7 @@ impl Observer for NoFurtherStop {
 
 /// Plays up to an origin and past it. After an error, the replayer has to be restored.
 pub fn play_to(replayer: &mut Replayer, origin: Origin, alarm: &Alarm) -> Result<()> {
-    while replayer.state.index < origin.index && replayer.peek()?.is_some() {
+    while replayer.position().index() < origin.index && replayer.peek()?.is_some() {
         ensure!(!alarm.is_interrupted(), Interrupted);
         replayer.play(&mut Before(origin.index, alarm))?;
     }
@@ -63,7 +63,8 @@ pub fn play_past(replayer: &mut Replayer, process: ProcessId) -> Result<()> {
         let Some(entry) = replayer.peek()? else {
             return Err(Damaged::BadContents("it holds no program".into()).into());
         };
-        let is_ours = replayer.thread().is_ok_and(|thread| thread.process.id == process);
+        let is_ours =
+            replayer.processes().current().is_ok_and(|(thread, _)| thread.process.id == process);
         match entry.event() {
             Event::Exec(exec) if exec.process == process => has_started = true,
             Event::Spawn(spawn) if spawn.process == process => has_started = true,

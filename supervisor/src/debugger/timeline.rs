@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use crate::procfs;
-use crate::replay::{Replayer, Snapshot, Space};
+use crate::replay::{Checkpoint, Replayer};
 
 /// The least running time between checkpoints, which is also what a first step back re-runs.
 const MIN_INTERVAL: Duration = Duration::from_millis(40);
@@ -22,14 +22,14 @@ const MIN_INTERVAL: Duration = Duration::from_millis(40);
 /// the `fork`; the page faults that follow it come to several times as much.
 const INTERVAL_PER_COST: u32 = 40;
 
-/// In less, no program fills enough fresh memory to slow a `fork` down.
+/// In less time than this, no program fills enough fresh memory to slow a `fork` down.
 const TIME_TO_FILL_MEMORY: Duration = Duration::from_millis(10);
 
 /// Checkpoints are given up to keep one part in this many of the machine's memory available.
 const SPARE_MEMORY_SHARE: u64 = 8;
 
-/// Kept during a run however short memory is: the first, the latest, which may be at the present moment, and the
-/// one that the present is then measured from.
+/// A run keeps this many checkpoints however short memory is: the first, the latest, which may be at
+/// the present moment, and the one that the present is then measured from.
 const FEWEST_CHECKPOINTS: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -68,11 +68,12 @@ impl Moment {
     }
 }
 
+/// A checkpoint, with its moment and the running time up to it.
 #[derive(Clone)]
-struct Checkpoint {
+struct Saved {
     moment: Moment,
     clock: Duration,
-    snapshot: Rc<Snapshot>,
+    state: Rc<Checkpoint>,
 }
 
 #[derive(Clone)]
@@ -82,9 +83,9 @@ pub struct Timeline {
     clock: Duration,
     /// The clock at the latest [`Self::prepare_for_checkpoints`].
     prepared: Duration,
-    /// In order. The first is as far back as one can go.
-    checkpoints: Vec<Checkpoint>,
-    /// One that a search may return to, which stays until the next rewind.
+    /// These are in order of time, and the first is as far back as one can go.
+    checkpoints: Vec<Saved>,
+    /// A checkpoint that a search may return to, which stays until the next rewind.
     kept: Option<Moment>,
     anchors: u64,
     interval: Duration,
@@ -95,9 +96,8 @@ pub struct Timeline {
 impl Timeline {
     /// Starts where the replayer is, which is between events.
     pub fn new(replayer: &Replayer, budget: Option<u64>) -> Result<Self> {
-        let (now, clock) = (Moment::at(replayer.state.index), Duration::ZERO);
-        let checkpoints =
-            vec![Checkpoint { moment: now, clock, snapshot: replayer.snapshot()?.into() }];
+        let (now, clock) = (Moment::at(replayer.position().index()), Duration::ZERO);
+        let checkpoints = vec![Saved { moment: now, clock, state: replayer.checkpoint()?.into() }];
         Ok(Self {
             now,
             clock,
@@ -132,7 +132,7 @@ impl Timeline {
 
     /// The bytes that the checkpoints hold.
     pub fn footprint(&self, replayer: &Replayer) -> u64 {
-        replayer.footprint(self.checkpoints.iter().map(|checkpoint| &*checkpoint.snapshot))
+        replayer.footprint(self.checkpoints.iter().map(|checkpoint| &*checkpoint.state))
     }
 
     pub fn now(&self) -> Moment {
@@ -187,8 +187,9 @@ impl Timeline {
         self.prepare_for_checkpoints(replayer);
         let began = Instant::now();
         self.add_checkpoint(replayer)?;
-        if let Ok((_, space)) = replayer.current() {
-            space.host()?;
+        // The `fork` would otherwise come later, and be missing from the measured cost.
+        if replayer.processes().current().is_ok() {
+            replayer.unshare_current_space()?;
         }
         self.interval = MIN_INTERVAL.max(began.elapsed() * INTERVAL_PER_COST);
         self.thin();
@@ -196,11 +197,11 @@ impl Timeline {
         Ok(())
     }
 
-    /// Makes the next ones cheaper, if the program has run for long enough to fill much memory.
+    /// Makes the next checkpoints cheaper, if the program has run for long enough to fill much memory.
     fn prepare_for_checkpoints(&mut self, replayer: &mut Replayer) {
         if self.clock >= self.prepared + TIME_TO_FILL_MEMORY {
             self.prepared = self.clock;
-            replayer.state.spaces.values_mut().for_each(Space::use_huge_pages);
+            replayer.use_huge_pages();
         }
     }
 
@@ -224,8 +225,8 @@ impl Timeline {
     }
 
     fn add_checkpoint(&mut self, replayer: &Replayer) -> Result<()> {
-        let snapshot = replayer.snapshot()?.into();
-        self.checkpoints.push(Checkpoint { moment: self.now, clock: self.clock, snapshot });
+        let state = replayer.checkpoint()?.into();
+        self.checkpoints.push(Saved { moment: self.now, clock: self.clock, state });
         Ok(())
     }
 
@@ -261,10 +262,10 @@ impl Timeline {
         self.checkpoints.truncate(kept.max(1));
         (self.now, self.clock) = (self.latest().moment, self.latest().clock);
         (self.kept, self.prepared) = (None, self.clock);
-        replayer.restore(&self.latest().snapshot)
+        replayer.restore(&self.latest().state)
     }
 
-    fn latest(&self) -> &Checkpoint {
+    fn latest(&self) -> &Saved {
         self.checkpoints.last().expect("the first is never dropped")
     }
 }

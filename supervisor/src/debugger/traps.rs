@@ -1,4 +1,9 @@
-//! Breakpoints and watchpoints. They are in a task only while it runs, so no checkpoint has them.
+//! Breakpoints and watchpoints, which together are *traps*.
+//!
+//! [`Traps`] is the list that the client has asked for. Traps are put into a task just before it
+//! runs and taken out when it stops, so neither a checkpoint nor the client ever sees one. A
+//! breakpoint is then an `int3`, and a watchpoint is in debug registers. Where either cannot be,
+//! the thread runs under the executor, which checks for both in translated code.
 
 use std::io;
 
@@ -6,9 +11,8 @@ use blake3::{Hash, Hasher};
 use rrpage::layout::RESERVED;
 use trace_format::{Addr, Event, Span};
 
-use super::{Access, Watchpoint};
-use crate::executor::Condition;
-use crate::replay::{self, Space};
+use crate::executor::{Access, Condition, Watchpoint};
+use crate::replay::{self, AddressSpace};
 use crate::tracee::{Stopped, Task};
 
 const INT3: u8 = 0xcc;
@@ -22,9 +26,10 @@ const USER_SPACE_END: Addr = Addr((1 << 47) - 4096);
 
 #[derive(Default)]
 pub struct Traps {
-    pub breakpoints: Vec<Addr>,
-    pub conditions: Vec<Condition>,
-    pub watchpoints: Vec<Watchpoint>,
+    /// In order of address.
+    breakpoints: Vec<Addr>,
+    conditions: Vec<Condition>,
+    watchpoints: Vec<Watchpoint>,
 }
 
 /// The aligned pieces of 1, 2, 4 or 8 bytes that debug registers take.
@@ -50,8 +55,41 @@ impl Traps {
         self.conditions.iter().any(|condition| condition.address() == breakpoint)
     }
 
-    /// Says whether it is of memory that a program could have.
-    pub fn add_watchpoint(&mut self, watchpoint: Watchpoint) -> bool {
+    pub fn breakpoints(&self) -> &[Addr] {
+        &self.breakpoints
+    }
+
+    pub fn conditions(&self) -> &[Condition] {
+        &self.conditions
+    }
+
+    pub fn has_watchpoints(&self) -> bool {
+        !self.watchpoints.is_empty()
+    }
+
+    pub fn insert_breakpoint(&mut self, address: Addr, conditions: Vec<Condition>) {
+        self.conditions.retain(|other| other.address() != address);
+        self.conditions.extend(conditions);
+        if let Err(place) = self.breakpoints.binary_search(&address)
+            && !RESERVED.contains(address)
+        {
+            self.breakpoints.insert(place, address);
+        }
+    }
+
+    pub fn remove_breakpoint(&mut self, address: Addr) {
+        self.breakpoints.retain(|other| *other != address);
+        self.conditions.retain(|other| other.address() != address);
+    }
+
+    pub fn remove_watchpoint(&mut self, watchpoint: Watchpoint) {
+        if let Some(place) = self.watchpoints.iter().position(|other| *other == watchpoint) {
+            self.watchpoints.remove(place);
+        }
+    }
+
+    /// Refuses memory that no program could have, and returns whether it took the watchpoint.
+    pub fn insert_watchpoint(&mut self, watchpoint: Watchpoint) -> bool {
         let range = watchpoint.range;
         let fits = range.length > 0 && range.end() <= USER_SPACE_END && !range.overlaps(RESERVED);
         self.watchpoints.extend(fits.then_some(watchpoint));
@@ -110,38 +148,40 @@ impl Traps {
 
 /// Breakpoints, as `int3` instructions in an address space that no checkpoint shares.
 #[derive(Default)]
-pub struct Planted(Vec<(Addr, u8)>);
+pub struct InsertedBreakpoints(Vec<(Addr, u8)>);
 
-impl Planted {
+impl InsertedBreakpoints {
     /// Fails where the program could overwrite an `int3`, or the memory cannot take one.
-    pub fn new(breakpoints: &[Addr], space: &Space) -> Option<Self> {
-        let (mut planted, host) = (Self::default(), space.view());
+    pub fn new(breakpoints: &[Addr], space: &AddressSpace) -> Option<Self> {
+        let (mut inserted, host) = (Self::default(), space.host_to_read());
         for place in breakpoints.iter().flat_map(|address| space.places_of(*address)) {
             let mut byte = [INT3];
-            if host.memory.peek(place, &mut byte) == 0 || planted.is_at(place) {
+            if host.memory().peek(place, &mut byte) == 0 || inserted.is_at(place) {
                 continue;
             }
             let is_writable = host.task().write(place, &byte).is_ok();
-            if is_writable || byte == [INT3] || host.memory.poke(place, &[INT3]).is_err() {
-                let _ = planted.remove(space);
+            if is_writable || byte == [INT3] || host.memory().poke(place, &[INT3]).is_err() {
+                let _ = inserted.remove(space);
                 return None;
             }
-            planted.0.push((place, byte[0]));
+            inserted.0.push((place, byte[0]));
         }
-        Some(planted)
+        Some(inserted)
     }
 
     pub fn is_at(&self, place: Addr) -> bool {
-        self.0.iter().any(|(planted, _)| *planted == place)
+        self.0.iter().any(|(inserted, _)| *inserted == place)
     }
 
-    pub fn remove(self, space: &Space) -> io::Result<()> {
-        self.0.into_iter().try_for_each(|(place, byte)| space.view().memory.poke(place, &[byte]))
+    pub fn remove(self, space: &AddressSpace) -> io::Result<()> {
+        self.0
+            .into_iter()
+            .try_for_each(|(place, byte)| space.host_to_read().memory().poke(place, &[byte]))
     }
 }
 
 /// Watchpoints while a task runs: in its debug registers until [`Self::disarm`], if they can be.
-pub struct Armed<'a> {
+pub struct ArmedWatchpoints<'a> {
     traps: &'a Traps,
     task: Task,
     is_in_registers: bool,
@@ -149,7 +189,7 @@ pub struct Armed<'a> {
     values: Vec<Hash>,
 }
 
-impl<'a> Armed<'a> {
+impl<'a> ArmedWatchpoints<'a> {
     pub fn new(traps: &'a Traps, stopped: &Stopped) -> io::Result<Self> {
         let task = stopped.task();
         let values = if traps.watchpoints.len() > 1 { traps.values(task) } else { Vec::new() };
@@ -179,15 +219,16 @@ impl<'a> Armed<'a> {
     }
 
     /// The watchpoint behind a [`Self::status`].
-    pub fn culprit(&self, status: u8) -> Option<Watchpoint> {
+    pub fn watchpoint_for(&self, status: u8) -> Option<Watchpoint> {
         let all = self.traps.registers().enumerate();
         let hits = all.filter(|(register, _)| status >> register & 1 != 0);
-        smallest(hits.map(|(_, (_, watchpoint))| watchpoint)).map(|hit| self.most_telling(hit))
+        smallest(hits.map(|(_, (_, watchpoint))| watchpoint)).map(|hit| self.best_to_report(hit))
     }
 
     /// The watchpoint to report when an instruction has set off `hit`, and perhaps others. A stop
-    /// names only one, and gdb runs on if the value of that one is the same.
-    pub fn most_telling(&self, hit: Watchpoint) -> Watchpoint {
+    /// names only one, and a client may run on if that one's value is the same, so one whose value has
+    /// changed is preferred.
+    pub fn best_to_report(&self, hit: Watchpoint) -> Watchpoint {
         self.traps.changed_since(&self.values, self.task).unwrap_or(hit)
     }
 
@@ -198,7 +239,8 @@ impl<'a> Armed<'a> {
     }
 }
 
-/// A stop names a watchpoint by its address, which also sets off those that enclose it.
+/// A client may go by the address of the watchpoint that a stop names. The smallest one's address
+/// also lies in those that enclose it, so the client notices them all.
 fn smallest(hits: impl Iterator<Item = Watchpoint>) -> Option<Watchpoint> {
     hits.min_by_key(|watchpoint| watchpoint.range.length)
 }

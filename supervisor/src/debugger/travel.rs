@@ -2,11 +2,9 @@
 
 use anyhow::{Result, ensure};
 use rrpage::layout::ENTRY;
-use trace_format::Event;
 
-use super::StopReason;
-use super::backward::PATIENCE;
 use super::run::{Leg, Run};
+use super::stop::StopReason;
 use super::timeline::Moment;
 use super::traps::Traps;
 use crate::executor::{OnHit, Reason};
@@ -18,10 +16,13 @@ const SHARE: u64 = 32;
 const FEW_EVENTS: u64 = 32;
 const FEW_INSTRUCTIONS: u64 = 128;
 
+/// Each hit costs ptrace stops, so a search changes its tactics after this many.
+pub const PATIENCE: u32 = 8;
+
 /// What a re-run up to the present showed of the traps.
 pub enum Seen {
     Unknown,
-    /// That moment has a checkpoint.
+    /// No trap was hit since this moment, which has a checkpoint.
     NothingSince(Moment),
     LastHit(Moment, StopReason),
 }
@@ -32,124 +33,113 @@ fn waypoint(from: u64, to: u64, few: u64) -> Option<u64> {
     (distance > 2 * few).then(|| to - few.max(distance / SHARE))
 }
 
-impl Run<'_> {
-    pub fn rewind(&mut self, moment: Moment) -> Result<()> {
-        self.timeline.rewind(self.replayer, moment)
+/// Goes back to a moment that is measured from the checkpoint before it.
+pub fn go_to(run: &mut Run, goal: Moment) -> Result<()> {
+    run.rewind(goal)?;
+    approach_event(run, goal.index)?;
+    while let Some(count) = waypoint(run.now().count, goal.count, FEW_INSTRUCTIONS) {
+        run_to_count(run, count)?;
+        run.checkpoint()?;
     }
+    run_to_count(run, goal.count)
+}
 
-    /// Goes back to a moment that is measured from the checkpoint before it.
-    pub fn go_to(&mut self, goal: Moment) -> Result<()> {
-        self.rewind(goal)?;
-        self.approach_event(goal.index)?;
-        while let Some(count) = waypoint(self.now().count, goal.count, FEW_INSTRUCTIONS) {
-            self.run_to_count(count)?;
-            self.checkpoint()?;
-        }
-        self.run_to_count(goal.count)
-    }
-
-    /// Goes back to the last moment of the stretch that ends in the event at `index`: its thread is
-    /// at the instruction that makes the call or faults, or at the point.
-    pub fn go_to_end_of(&mut self, index: u64) -> Result<()> {
-        self.rewind(self.timeline.checkpoint_before(Moment::at(index + 1)))?;
-        self.approach_event(index)?;
-        loop {
-            let counted = self.count(Traps::NONE, Leg::default())?;
-            if counted.outcome.reason == Reason::Fault(Signal::SIGTRAP) {
-                // Unlike a fault, a trap comes after its instruction.
-                return self.go_to(self.now().with_count(self.now().count.saturating_sub(1)));
-            } else if counted.has_arrived() {
-                return Ok(());
-            }
-        }
-    }
-
-    /// Takes back a jump to `rrpage`, since that is no place for the user to find a thread.
-    pub fn leave_rrpage(&mut self) -> Result<()> {
-        if self.is_ours() && self.ip()? == ENTRY { self.go_back_one() } else { Ok(()) }
-    }
-
-    /// Undoes the last instruction of a stretch that is under way.
-    pub fn go_back_one(&mut self) -> Result<()> {
-        let now = self.measure()?;
-        self.go_to(now.with_count(now.count.saturating_sub(1)))
-    }
-
-    /// Gives the present moment a count from the checkpoint before it. Where native running has lost
-    /// that, a re-run finds the moment by its state.
-    pub fn measure(&mut self) -> Result<Moment> {
-        self.measure_with(Traps::NONE)?;
-        Ok(self.now())
-    }
-
-    /// The same, and if that takes a re-run, it looks out for `traps` on the way.
-    pub fn measure_with(&mut self, mut traps: &Traps) -> Result<Seen> {
-        let now = self.now();
-        let earlier = self.timeline.checkpoint_before(now);
-        if now.is_measured_from(earlier) {
-            return Ok(Seen::Unknown);
-        }
-        let mut search = self.replayer.name_state()?;
-        self.rewind(earlier)?;
-        self.approach_event(now.index)?;
-        let from = self.now();
-        self.timeline.keep_checkpoint_for(from);
-        let (mut seen, mut stops) = (Seen::NothingSince(from), 0);
-        loop {
-            let leg = Leg { goal: Some(&mut search), on_hit: OnHit::Note, ..Leg::default() };
-            let counted = self.count(traps, leg)?;
-            if let Some((moment, reason)) = counted.latest_hit() {
-                self.timeline.keep_checkpoint_for(moment);
-                seen = Seen::LastHit(moment, reason);
-            }
-            stops += u32::from(counted.hit.is_some());
-            if stops >= PATIENCE {
-                (traps, seen) = (Traps::NONE, Seen::Unknown);
-            }
-            if counted.has_arrived() {
-                ensure!(counted.outcome.reason == Reason::Probe, UNREPEATABLE);
-                break;
-            }
-        }
-        if self.now() == from {
-            // That checkpoint may have an anchor of its own.
-            return self.measure_with(traps);
-        }
-        Ok(seen)
-    }
-
-    fn approach_event(&mut self, index: u64) -> Result<()> {
-        if self.now().index == index {
+/// Goes back to the last moment of the stretch that ends in the event at `index`: its thread is
+/// at the instruction that makes the call or faults, or at the point.
+pub fn go_to_end_of(run: &mut Run, index: u64) -> Result<()> {
+    run.rewind(run.timeline().checkpoint_before(Moment::at(index + 1)))?;
+    approach_event(run, index)?;
+    loop {
+        let counted = run.count(Traps::NONE, Leg::default())?;
+        if counted.outcome.reason == Reason::Fault(Signal::SIGTRAP) {
+            // Unlike a fault, a trap comes after its instruction.
+            return go_to(run, run.now().with_count(run.now().count.saturating_sub(1)));
+        } else if counted.has_arrived() {
             return Ok(());
         }
-        while let Some(nearer) = waypoint(self.now().index, index, FEW_EVENTS) {
-            self.run_to_event(nearer)?;
-            self.checkpoint()?;
-        }
-        self.run_to_event(index)?;
-        self.checkpoint()
     }
+}
 
-    /// Runs until the event at `index` is the next.
-    pub fn run_to_event(&mut self, index: u64) -> Result<()> {
-        while self.now().index < index {
-            self.advance(Traps::NONE, index)?;
-        }
-        Ok(())
-    }
+/// Takes back a jump to `rrpage`, since that is no place for the user to find a thread.
+pub fn leave_rrpage(run: &mut Run) -> Result<()> {
+    if run.is_ours() && run.ip()? == ENTRY { go_back_one(run) } else { Ok(()) }
+}
 
-    pub fn run_to_count(&mut self, count: u64) -> Result<()> {
-        while self.now().count < count {
-            let leg = Leg { budget: Some(count - self.now().count), ..Leg::default() };
-            ensure!(!self.count(Traps::NONE, leg)?.has_arrived(), UNREPEATABLE);
-        }
-        Ok(())
-    }
+/// Undoes the last instruction of a stretch that is under way.
+pub fn go_back_one(run: &mut Run) -> Result<()> {
+    let now = measure(run)?;
+    go_to(run, now.with_count(now.count.saturating_sub(1)))
+}
 
-    /// Whether the present stretch ends by preemption, with no instruction of its own.
-    pub fn ends_at_point(&mut self) -> Result<bool> {
-        Ok(matches!(self.next_event()?.event(), Event::Point(_)))
+/// Gives the present moment a count from the checkpoint before it. Where native running has lost
+/// that, a re-run finds the moment by its state.
+pub fn measure(run: &mut Run) -> Result<Moment> {
+    measure_with(run, Traps::NONE)?;
+    Ok(run.now())
+}
+
+/// Like [`measure`], and if that takes a re-run, it looks out for `traps` on the way.
+pub fn measure_with(run: &mut Run, mut traps: &Traps) -> Result<Seen> {
+    let now = run.now();
+    let earlier = run.timeline().checkpoint_before(now);
+    if now.is_measured_from(earlier) {
+        return Ok(Seen::Unknown);
     }
+    let mut search = run.search_for_present()?;
+    run.rewind(earlier)?;
+    approach_event(run, now.index)?;
+    let from = run.now();
+    run.keep_checkpoint_for(from);
+    let (mut seen, mut stops) = (Seen::NothingSince(from), 0);
+    loop {
+        let leg = Leg { goal: Some(&mut search), on_hit: OnHit::Note, ..Leg::default() };
+        let counted = run.count(traps, leg)?;
+        if let Some((moment, reason)) = counted.latest_hit() {
+            run.keep_checkpoint_for(moment);
+            seen = Seen::LastHit(moment, reason);
+        }
+        stops += u32::from(counted.hit.is_some());
+        if stops >= PATIENCE {
+            (traps, seen) = (Traps::NONE, Seen::Unknown);
+        }
+        if counted.has_arrived() {
+            ensure!(counted.outcome.reason == Reason::Probe, UNREPEATABLE);
+            break;
+        }
+    }
+    if run.now() == from {
+        // The present is that checkpoint's own moment, which may in turn lack a count.
+        return measure_with(run, traps);
+    }
+    Ok(seen)
+}
+
+fn approach_event(run: &mut Run, index: u64) -> Result<()> {
+    if run.now().index == index {
+        return Ok(());
+    }
+    while let Some(nearer) = waypoint(run.now().index, index, FEW_EVENTS) {
+        run_to_event(run, nearer)?;
+        run.checkpoint()?;
+    }
+    run_to_event(run, index)?;
+    run.checkpoint()
+}
+
+/// Runs until the event at `index` is the next.
+pub fn run_to_event(run: &mut Run, index: u64) -> Result<()> {
+    while run.now().index < index {
+        run.advance(Traps::NONE, index)?;
+    }
+    Ok(())
+}
+
+pub fn run_to_count(run: &mut Run, count: u64) -> Result<()> {
+    while run.now().count < count {
+        let leg = Leg { budget: Some(count - run.now().count), ..Leg::default() };
+        ensure!(!run.count(Traps::NONE, leg)?.has_arrived(), UNREPEATABLE);
+    }
+    Ok(())
 }
 
 pub const UNREPEATABLE: &str = "a re-run of the program did not pass through the same moments: it \

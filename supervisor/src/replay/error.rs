@@ -2,7 +2,6 @@
 
 use std::fmt::Display;
 
-use super::Replayer;
 use crate::trace::Damaged;
 
 /// The program did something other than what was recorded.
@@ -19,15 +18,19 @@ pub struct Divergence {
     pub found: String,
 }
 
-/// An event that cannot follow those before it.
-pub fn senseless(problem: impl Display) -> anyhow::Error {
-    Damaged::BadContents(problem.to_string()).into()
+/// A divergence as the part that noticed it describes it. The replayer adds the event and the thread.
+#[derive(Debug, thiserror::Error)]
+#[error("expected {expected}, found {found}")]
+pub struct Mismatch {
+    pub expected: String,
+    pub found: String,
 }
 
-impl Replayer {
-    /// A divergence of the current thread.
-    pub(super) fn diverged(&self, event: u64, expected: String, found: String) -> anyhow::Error {
-        let tid = self.thread().map_or(0, |thread| thread.tid);
-        Divergence { event, tid, expected, found }.into()
-    }
+pub fn mismatch(expected: impl Display, found: impl Display) -> anyhow::Error {
+    Mismatch { expected: expected.to_string(), found: found.to_string() }.into()
+}
+
+/// The trace is at fault: it has an event that cannot follow those before it.
+pub fn damaged(problem: impl Display) -> anyhow::Error {
+    Damaged::BadContents(problem.to_string()).into()
 }

@@ -14,7 +14,7 @@ use syscalls::Sysno;
 use trace_format::Addr;
 
 use super::channel::Channel;
-use super::threads::Thread;
+use super::thread::ReplayedThread;
 use crate::sys::{blank, process};
 use crate::tracee::{Child, Memory, Resume, Signal, Stop, Stopped, Task, Waited, image, maps};
 
@@ -24,11 +24,11 @@ const _: () = assert!(SOCKET == 0, "the blank task keeps its socket as stdin");
 pub const KERNEL_SPACE: Addr = Addr(1 << 63);
 
 /// Between uses it is stopped, and its registers mean nothing. Dropping it ends the task.
-pub struct Host {
+pub struct HostTask {
     child: Child,
     /// A host that checkpoints share runs only to copy itself, which leaves it as it was.
     stopped: RefCell<Stopped>,
-    pub memory: Memory,
+    memory: Memory,
 }
 
 /// A container's filter outranks replay's own, so a call that it refuses would make no stop. Syscall
@@ -40,7 +40,7 @@ fn catch_refused_calls(task: &mut Stopped) {
     }
 }
 
-impl Host {
+impl HostTask {
     /// A task that has only `rrpage` in its memory, and only the channel among its descriptors.
     pub fn blank(channel: &Channel) -> Result<Self> {
         let filter = seccomp_filter::replay(RR_PAGE.start.0);
@@ -105,6 +105,10 @@ impl Host {
         self.child.0
     }
 
+    pub fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
     pub fn stopped(&self) -> Ref<'_, Stopped> {
         self.stopped.borrow()
     }
@@ -114,7 +118,7 @@ impl Host {
         (self.stopped.get_mut(), &self.memory)
     }
 
-    /// A copy. It is the supervisor's own child, so that the two can end in any order.
+    /// Makes a copy, which is the supervisor's own child, so that the two can end in any order.
     pub fn fork(&self) -> Result<Self> {
         let pid = self
             .stopped
@@ -126,7 +130,7 @@ impl Host {
         let child = Child(Task(pid as i32));
         let (mut stopped, _) = child.0.wait()?.stopped()?;
         catch_refused_calls(&mut stopped);
-        // For the watchdog.
+        // The limit makes the kernel send `SIGXCPU` after each second of CPU time, for the watchdog.
         stopped.set_signal_mask(!(Signal::FAULTS | Signal::SIGXCPU.bit()))?;
         let limit = Rlimit { current: Some(1), ..own::getrlimit(Resource::Cpu) };
         let _ = own::prlimit(own::Pid::from_raw(child.0.0), Resource::Cpu, limit);
@@ -134,14 +138,14 @@ impl Host {
     }
 
     /// Readies the task to run as `thread`, outside any batch.
-    pub fn load(&self, thread: &Thread) -> io::Result<()> {
+    pub fn load(&self, thread: &ReplayedThread) -> io::Result<()> {
         self.task().write(PRIVATE.start, &image::REPLAY_HALT.0.to_ne_bytes())?;
         self.stopped().set_registers(&thread.registers.normalized())?;
         self.stopped().set_extended_state(&thread.extended)
     }
 
     /// The inverse of [`Self::load`].
-    pub fn save(&self, thread: &mut Thread) -> io::Result<()> {
+    pub fn save(&self, thread: &mut ReplayedThread) -> io::Result<()> {
         thread.registers = self.stopped().registers()?.normalized();
         thread.extended = self.stopped().extended_state()?.into();
         Ok(())

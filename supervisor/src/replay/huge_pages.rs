@@ -37,7 +37,8 @@ impl HugePages {
             for place in places.filter(|place| pagemap.is_exclusive(*place)) {
                 let times = self.0.entry(place.start).or_default();
                 *times += 1;
-                // The first write after a `fork` splits it again, so some never pay off.
+                // The first write after a `fork` splits a huge page again, so collapsing may never
+                // pay off. A place that keeps coming back is therefore tried ever less often.
                 if times.is_power_of_two() {
                     task.inject(Sysno::madvise, &[place.start.0, HUGE_PAGE, MADV_COLLAPSE.into()])?;
                 }

@@ -1,16 +1,19 @@
 //! The replayer: runs the program's code again, and feeds it the trace's events.
 //!
-//! A thread runs only when the next event is one of its stops, so the trace is the schedule.
+//! A thread runs only when the next event is one of its stops, so the trace is the schedule. The
+//! trace also holds every effect of every syscall, so nothing here knows one syscall from another.
+//! `replayer.rs` names the owners, and `docs/architecture.md` shows what passes between them.
 
+mod address_space;
+mod affinity;
 mod approach;
 mod batch;
-mod binding;
 mod channel;
+mod checkpoint;
+mod compatibility;
 mod counted;
 mod effects;
 mod error;
-mod fitness;
-mod footprint;
 mod host;
 mod huge_pages;
 mod lanes;
@@ -18,21 +21,25 @@ mod objects;
 mod observer;
 mod output;
 mod patches;
+mod point_finder;
+mod position;
+mod processes;
 mod replayer;
-mod space;
 mod stops;
 #[cfg(test)]
 mod tests;
-mod threads;
-mod watchdog;
+mod thread;
 
+pub use self::address_space::AddressSpace;
+pub use self::checkpoint::Checkpoint;
+pub use self::compatibility::{UnfitCpu, check_cpu, check_layout};
 pub use self::effects::ranges;
 pub use self::error::Divergence;
-pub use self::fitness::{UnfitCpu, check_cpu, check_layout};
 pub use self::lanes::run;
+pub use self::objects::Objects;
 pub use self::observer::{Observer, Played, Unobserved};
 pub use self::output::OutputOptions;
 pub use self::patches::Patches;
-pub use self::replayer::{Replayer, Snapshot};
-pub use self::space::Space;
-pub use self::threads::{MAX_THREADS, Thread};
+pub use self::processes::MAX_THREADS;
+pub use self::replayer::Replayer;
+pub use self::thread::ReplayedThread;

@@ -1,4 +1,9 @@
-//! Objects, as the `memfd`s that tasks map.
+//! The objects of a replay, each a `memfd` that tasks map.
+//!
+//! A `fork` does not copy shared memory, so a checkpoint has to copy the objects itself. Most never
+//! change, and those are not copied: restoring one fills it from the trace again, if need be. An
+//! object counts as changed once an event has written to it or resized it, or once any address space
+//! could write to it through a shared mapping.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -13,7 +18,7 @@ use linux_raw_sys::general::PROT_WRITE;
 use rustix::fs::{FallocateFlags, MemfdFlags, SeekFrom, fallocate, memfd_create, seek};
 use trace_format::{Backing, Event, ObjectId, Span};
 
-use super::error::senseless;
+use super::error::damaged;
 use crate::trace::Trace;
 
 const NAME_PREFIX: &str = "backspin-object-";
@@ -30,7 +35,7 @@ struct Object {
     path: Rc<[u8]>,
     size: u64,
     stored: bool,
-    /// Whether it may differ from its first contents. A writable shared mapping makes that so for good.
+    /// Whether it may differ from its first contents.
     changed: Cell<bool>,
     /// Where any address space has ever had a shared mapping of it that was not writable.
     views: RefCell<Vec<Span>>,
@@ -40,7 +45,7 @@ struct Object {
 pub struct Contents(BTreeMap<ObjectId, File>);
 
 impl Contents {
-    /// In bytes, without holes.
+    /// The bytes that the copies take up, which leaves out their holes.
     pub fn size(&self) -> u64 {
         self.0.values().filter_map(|copy| copy.metadata().ok()).map(|it| it.blocks() * 512).sum()
     }
@@ -55,7 +60,7 @@ impl Objects {
         stored: bool,
         path: &[u8],
     ) -> Result<()> {
-        ensure!(!self.0.contains_key(&id), senseless(format_args!("object {} comes twice", id.0)));
+        ensure!(!self.0.contains_key(&id), damaged(format_args!("object {} comes twice", id.0)));
         let file = memory_file(&format!("{NAME_PREFIX}{}", id.0))?;
         let object = Object {
             file,
@@ -78,9 +83,23 @@ impl Objects {
         self.0.contains_key(&id)
     }
 
+    pub fn write(&self, id: ObjectId, offset: u64, bytes: &[u8]) -> Result<()> {
+        let written = self.file(id, true)?.write_all_at(bytes, offset);
+        written.map_err(|error| damaged(format_args!("object {}: {error}", id.0)))
+    }
+
+    pub fn resize(&self, id: ObjectId, size: u64) -> Result<()> {
+        resize(self.file(id, true)?, size)
+    }
+
+    /// The file for a task to map. [`Self::expect`] must hear of the mapping.
+    pub fn file_to_map(&self, id: ObjectId) -> Result<&File> {
+        self.file(id, false)
+    }
+
     /// The object's file. With `to_change`, checkpoints hold its contents from now on.
-    pub fn file(&self, id: ObjectId, to_change: bool) -> Result<&File> {
-        let missing = || senseless(format_args!("object {} does not exist", id.0));
+    fn file(&self, id: ObjectId, to_change: bool) -> Result<&File> {
+        let missing = || damaged(format_args!("object {} does not exist", id.0));
         let object = self.0.get(&id).ok_or_else(missing)?;
         object.changed.set(object.changed.get() || to_change);
         Ok(&object.file)
@@ -164,9 +183,8 @@ impl Object {
     }
 }
 
-pub fn resize(file: &File, size: u64) -> Result<()> {
-    file.set_len(size)
-        .map_err(|error| senseless(format_args!("an object of {size} bytes: {error}")))
+fn resize(file: &File, size: u64) -> Result<()> {
+    file.set_len(size).map_err(|error| damaged(format_args!("an object of {size} bytes: {error}")))
 }
 
 fn memory_file(name: &str) -> Result<File> {

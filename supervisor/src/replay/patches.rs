@@ -57,7 +57,7 @@ impl Patches {
         self.stubs.insert(detour.stub, patch);
     }
 
-    /// `rest` is the instruction but for its first byte.
+    /// Notes a trap over an instruction's first byte. `rest` holds its other bytes.
     pub fn add_trap(&mut self, address: Addr, rest: &[u8]) {
         let [original, replacement] =
             [0x0f, Instruction::CPUID_TRAP].map(|first| [&[first], rest].concat());
@@ -69,7 +69,7 @@ impl Patches {
         self.stubs.range(span.start..span.end()).next().is_some()
     }
 
-    /// Other code may come to lie there.
+    /// For memory that has been unmapped, where other code may come to lie.
     pub fn forget_stubs_in(&mut self, span: Span) {
         self.stubs.retain(|stub, _| !span.contains(*stub));
         self.sites.retain(|_, patch| patch.stub.is_none_or(|stub| !span.contains(stub.start)));
@@ -112,7 +112,7 @@ impl Patches {
         self.near(address, bytes.len()).for_each(|patch| hide(patch, address, bytes));
     }
 
-    /// The same, but a `cpuid` still traps.
+    /// Like [`Self::hide_all`], but it leaves the traps, so that a `cpuid` still stops the thread.
     pub fn hide_detours(&self, address: Addr, bytes: &mut [u8]) {
         let detours = self.near(address, bytes.len()).filter(|patch| patch.stub.is_some());
         detours.for_each(|patch| hide(patch, address, bytes));

@@ -1,192 +1,376 @@
-//! The state of a replay, and its main loop.
-
-use std::collections::BTreeMap;
+//! Takes the trace's next event, and hands it to the part that it concerns.
+//!
+//! Four owners hold all that events have built up, and a checkpoint is a clone of them: the
+//! [`Position`] in the trace, the [`Processes`], the [`Objects`] and the [`PointFinder`]. The others
+//! only decide how events are played: the [`Batcher`], the [`Output`] and the [`Affinity`].
+//!
+//! An owner that finds the program off its recorded course returns a [`Mismatch`]. Only the replayer
+//! knows the event and the thread, so it turns that into a [`Divergence`].
 
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use trace_format::{Event, ProcessId, Registers, ThreadId};
+use trace_format::{Addr, Event, Span, Stream, ThreadId};
 
-use super::approach::LazyCounter;
+use super::address_space::AddressSpace;
+use super::affinity::Affinity;
+use super::batch::{self, Batcher, Ended};
 use super::channel::Channel;
-use super::host::Host;
-use super::lanes::Lane;
-use super::objects::{Contents, Objects};
+use super::checkpoint::{self, Checkpoint};
+use super::error::{Divergence, Mismatch};
+use super::host::{HostTask, KERNEL_SPACE};
+use super::objects::Objects;
 use super::observer::{Observer, Played};
-use super::output::OutputOptions;
-use super::space::{Space, SpaceId};
-use super::threads::Thread;
-use super::{batch, effects};
+use super::output::{self, Author, Output, OutputOptions};
+use super::point_finder::PointFinder;
+use super::position::Position;
+use super::processes::Processes;
+use super::stops::{self, Arrival};
+use super::thread::ReplayedThread;
+use super::{counted, effects};
 use crate::cpu::{Relayout, this_cpu};
-use crate::executor::Request;
-use crate::points::{PageHashes, Search};
+use crate::executor::{Outcome, Reason, Request};
+use crate::points::{self, Search};
 use crate::sys::affinity::Pinned;
-use crate::trace::{Cursor, Entry, Trace};
+use crate::trace::{Entry, Trace};
 
 pub struct Replayer {
-    pub(super) trace: Trace,
-    pub(super) channel: Channel,
-    /// What every `Exec` starts from.
-    pub(super) blank: Space,
-    pub(super) core: usize,
-    /// Whether the user has been told that this machine lacks a core that the trace is bound to.
-    pub(super) warned_of_core: bool,
-    /// How many bytes of events the next batch may hold.
-    pub(super) batch_size: usize,
-    /// Whether the program's output is repeated.
-    pub echo: bool,
-    pub output_options: OutputOptions,
-    /// With no debugger, its place among the replayers that share the trace.
-    pub(super) lane: Option<Lane>,
-    pub(super) relayout: Relayout,
-    pub(super) counter: LazyCounter,
-    pub state: State,
-}
-
-/// All that a replay has built up, apart from the contents of objects.
-#[derive(Clone)]
-pub struct State {
-    pub(super) cursor: Cursor,
-    /// How many events have passed, which is the index of the next.
-    pub index: u64,
-    /// How many of those were stops.
-    pub stops: u64,
-    /// The thread that the next event belongs to.
-    pub current: ThreadId,
-    pub threads: BTreeMap<ThreadId, Thread>,
-    pub spaces: BTreeMap<SpaceId, Space>,
-    pub objects: Objects,
-    /// For the next `Point` or `Checksum`.
-    pub(super) page_hashes: PageHashes,
-    /// For the next `Point`, if a count names it.
-    pub(super) branches: Option<u64>,
-    /// For the next event, once its thread has started towards that point.
-    pub(super) search: Option<Search>,
-}
-
-impl State {
-    /// Oldest first.
-    pub fn threads_of(&self, process: ProcessId) -> impl Iterator<Item = (ThreadId, &Thread)> {
-        let threads = self.threads.iter().filter(move |(_, thread)| thread.process.id == process);
-        threads.map(|(id, thread)| (*id, thread))
-    }
-
-    /// A thread's registers as the program knows them, which is never in a stub.
-    pub fn registers(&self, thread: ThreadId) -> Option<Registers> {
-        let Thread { registers, space, .. } = self.threads.get(&thread)?;
-        Some(Registers { rip: self.spaces[space].patches.origin(registers.ip()).0, ..*registers })
-    }
-
-    /// The events to come, up to any damage.
-    pub fn upcoming(&self) -> impl Iterator<Item = Entry> {
-        let mut cursor = self.cursor.clone();
-        std::iter::from_fn(move || cursor.read().ok()?)
-    }
-}
-
-/// A state that a replay can return to, any number of times.
-pub struct Snapshot {
-    pub(super) state: State,
-    pub(super) contents: Contents,
+    trace: Trace,
+    /// Converts `xsave` areas from the recording CPU's layout to this one's.
+    relayout: Relayout,
+    position: Position,
+    processes: Processes,
+    objects: Objects,
+    points: PointFinder,
+    batcher: Batcher,
+    output: Output,
+    affinity: Affinity,
 }
 
 impl Replayer {
-    pub fn new(trace: &Trace) -> Result<Self> {
-        Self::on_core(trace, rustix::thread::sched_getcpu())
+    /// A replayer on the present core, which leaves all counting to the executor, as a debugger needs.
+    pub fn new(trace: &Trace, output: OutputOptions) -> Result<Self> {
+        Self::on_core(trace, output, rustix::thread::sched_getcpu(), false)
     }
 
-    pub(super) fn on_core(trace: &Trace, core: usize) -> Result<Self> {
-        let _pinned = Pinned::to(core);
+    pub(super) fn on_core(
+        trace: &Trace,
+        output: OutputOptions,
+        core: usize,
+        may_use_counter: bool,
+    ) -> Result<Self> {
+        let affinity = Affinity::new(core);
+        let _pinned = affinity.pin();
         let channel = Channel::new()?;
-        let blank = Space::new(Host::blank(&channel)?);
+        let blank = AddressSpace::new(HostTask::blank(&channel)?);
         // Every object and every address space takes a descriptor.
         let maximum = getrlimit(Resource::Nofile).maximum;
         let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-        let state = State {
-            cursor: trace.cursor(),
-            index: 0,
-            stops: 0,
-            current: ThreadId(1),
-            threads: BTreeMap::new(),
-            spaces: BTreeMap::new(),
-            objects: Objects::default(),
-            page_hashes: PageHashes::default(),
-            branches: None,
-            search: None,
-        };
-        let relayout = Relayout::new(&trace.header().cpu, &this_cpu());
-        let (trace, batch_size) = (trace.clone(), batch::SMALLEST);
         Ok(Self {
-            trace,
-            channel,
-            blank,
-            core,
-            warned_of_core: false,
-            batch_size,
-            echo: false,
-            output_options: OutputOptions::default(),
-            lane: None,
-            relayout,
-            counter: LazyCounter::new(|| None),
-            state,
+            trace: trace.clone(),
+            relayout: Relayout::new(&trace.header().cpu, &this_cpu()),
+            position: Position::start_of(trace),
+            processes: Processes::new(blank),
+            objects: Objects::default(),
+            points: PointFinder::new(may_use_counter),
+            batcher: Batcher::new(channel),
+            output: Output::new(output),
+            affinity,
         })
     }
 
-    /// Moves this thread to the core that the tasks run on. Supervisor and task take turns, and
-    /// waking one on another core costs several times as much.
+    pub fn position(&self) -> &Position {
+        &self.position
+    }
+
+    pub fn processes(&self) -> &Processes {
+        &self.processes
+    }
+
+    pub fn objects(&self) -> &Objects {
+        &self.objects
+    }
+
+    pub fn output(&mut self) -> &mut Output {
+        &mut self.output
+    }
+
+    /// Keeps this thread on the core that the tasks run on.
     pub fn pin(&self) -> Pinned {
-        Pinned::to(self.core)
+        self.affinity.pin()
     }
 
     /// The next event, or `None` after the last.
     pub fn peek(&mut self) -> Result<Option<Entry>> {
-        self.state.cursor.peek()
+        self.position.peek()
     }
 
     /// Plays the next event, and perhaps more that the observer allows. After an error, the event
     /// that failed is still the next.
     pub fn play(&mut self, observer: &mut dyn Observer) -> Result<Played> {
+        self.dispatch(observer).map_err(|error| self.locate(error))
+    }
+
+    fn dispatch(&mut self, observer: &mut dyn Observer) -> Result<Played> {
         let Some(entry) = self.peek()? else { return Ok(Played::Events) };
         let event = entry.event();
         effects::check_ranges(&event)?;
         if batch::starts_with(&event) {
-            return self.play_batch(observer);
-        }
-        if let (Event::Point(point), None) = (&event, &self.state.search) {
-            let branches_passed = self.approach_point()?;
-            self.begin_search(point.clone(), branches_passed)?;
-        }
-        if self.needs_executor(&event)? {
+            self.play_batch(observer)
+        } else if self.needs_executor(&event) {
             let outcome = self.run_counted(Request::default(), None)?;
-            return self.arrive(outcome.reason).map(|()| Played::Events);
+            self.arrive(outcome.reason).map(|()| Played::Events)
+        } else {
+            self.play_alone(&entry, observer)
         }
-        if !event.is_stop() {
+    }
+
+    fn play_batch(&mut self, observer: &mut dyn Observer) -> Result<Played> {
+        let Self { batcher, position, processes, objects, output, .. } = self;
+        let next =
+            |position: &mut Position| position.peek().map(|it| it.expect("the batch held it"));
+        match batcher.play(position, processes, objects, output, observer)? {
+            Ended::BetweenEvents => Ok(Played::Events),
+            Ended::Claimed => Ok(Played::Claimed),
+            Ended::Arrived(arrival) => {
+                let entry = next(position)?;
+                self.complete(&entry, arrival).map(|()| Played::Events)
+            }
+            Ended::Unplayed => {
+                let entry = next(position)?;
+                self.play_alone(&entry, observer)
+            }
+        }
+    }
+
+    fn play_alone(&mut self, entry: &Entry, observer: &mut dyn Observer) -> Result<Played> {
+        let event = entry.event();
+        if event.is_stop() {
+            let (thread, space) = self.processes.current_mut()?;
+            let Some(arrival) = stops::run_natively(thread, space, observer)? else {
+                return Ok(Played::Claimed);
+            };
+            self.complete(entry, arrival)?;
+        } else {
             self.apply(&event)?;
-        } else if self.run_to(&event, observer)? == Played::Claimed {
-            return Ok(Played::Claimed);
+            self.pass(entry);
         }
-        self.pass(&entry);
         Ok(Played::Events)
     }
 
-    /// Moves on from an event that has been played.
+    /// Checks the current thread against a stop, and passes that.
+    fn complete(&mut self, stop: &Entry, arrival: Arrival) -> Result<()> {
+        let (thread, space) = self.processes.current_mut()?;
+        stops::complete(thread, space, &stop.event(), arrival)?;
+        self.pass(stop);
+        Ok(())
+    }
+
+    /// Moves on from the next event, which has been played or is for another replayer to play.
     pub(super) fn pass(&mut self, entry: &Entry) {
-        let state = &mut self.state;
-        if entry.event().is_stop() {
-            state.stops += 1;
-            if let Some(thread) = state.threads.get_mut(&state.current) {
-                (thread.last_stop, thread.last_event) = (Some(state.index), state.stops);
+        let (index, before) = (self.position.index(), self.position.event_number());
+        self.position.pass(entry);
+        if self.position.event_number() != before {
+            self.processes.note_stop(self.processes.current_id(), index, before + 1);
+        }
+    }
+
+    /// Forgets the current thread, whose next program is for another replayer to play.
+    pub(super) fn give_up_thread(&mut self) -> Result<()> {
+        self.processes.exit()
+    }
+
+    fn apply(&mut self, effect: &Event) -> Result<()> {
+        let Self { processes, objects, points, .. } = self;
+        match *effect {
+            Event::Switch(thread) => processes.switch_to(thread),
+            Event::Spawn(ref spawn) => processes.spawn(spawn)?,
+            Event::Exec(ref exec) => {
+                processes.exec(exec, objects.path(exec.executable).unwrap_or_default())?
+            }
+            Event::Exit { .. } => processes.exit()?,
+            Event::ThreadName(name) => processes.rename(name.0)?,
+            Event::Return(result) => processes.current_mut()?.0.registers.rax = result as u64,
+            Event::SetRegisters { registers, extended } => {
+                let area = (!extended.0.is_empty()).then(|| self.relayout.apply(extended.0));
+                processes.set_registers(registers, area)?;
+            }
+            Event::BindToCore { core, identity } => {
+                if let Some(core) = self.affinity.bind(core as usize, identity) {
+                    processes.pin_to(core)?;
+                }
+            }
+
+            Event::Write { address, bytes } => {
+                processes.current_mut()?.1.write(address, bytes.0)?
+            }
+            Event::Poke { address, bytes } => processes.current_mut()?.1.poke(address, bytes.0)?,
+            Event::Detour(ref detour) => processes.current_mut()?.1.add_detour(detour)?,
+
+            Event::Object { id, size, stored, path } => {
+                objects.add(&self.trace, id, size, stored, path.0)?
+            }
+            Event::ObjectWrite { id, offset, bytes } => {
+                objects.write(id, offset, bytes.0)?;
+                self.invalidate_views();
+            }
+            Event::ObjectResize { id, size } => {
+                objects.resize(id, size)?;
+                self.invalidate_views();
+            }
+            Event::ObjectRetire(id) => objects.retire(id),
+
+            Event::PageHashes(pairs) => points.add_hashes(pairs)?,
+            Event::Branches(count) => points.set_branches(count),
+            Event::Checksum => points.verify_checksum(processes.current()?.1)?,
+
+            Event::Output { stream, address, length, digest } => {
+                let task = processes.current()?.1.host_to_read().task();
+                self.repeat(
+                    stream,
+                    &output::read_checked(task, Span { start: address, length }, digest)?,
+                );
+            }
+            Event::OutputCopy { stream, bytes } => self.repeat(stream, bytes.0),
+            Event::End { early: Some(why) } => {
+                let why = why.replace(char::is_control, "?");
+                let note =
+                    format!("backspin: the recording ends here, before the program did: {why}\n");
+                self.repeat(Stream::Stderr, note.as_bytes());
+            }
+            Event::Signal { .. }
+            | Event::Clock(_)
+            | Event::End { .. }
+            | Event::Chaos { .. }
+            | Event::Delay(_) => {}
+
+            Event::Map { .. }
+            | Event::Unmap(_)
+            | Event::Protect { .. }
+            | Event::Advise { .. }
+            | Event::Remap { .. } => unreachable!("it starts a batch"),
+            Event::Enter(_) | Event::Instruction { .. } | Event::Fault { .. } | Event::Point(_) => {
+                unreachable!("it is a stop")
             }
         }
-        state.index += 1;
-        state.cursor.advance(entry);
+        Ok(())
     }
 
-    pub fn snapshot(&self) -> Result<Snapshot> {
-        Ok(Snapshot { state: self.state.clone(), contents: self.state.objects.save()? })
+    /// An object has changed, and any address space may show it anywhere.
+    fn invalidate_views(&mut self) {
+        let everywhere = Span::between(Addr::NULL, KERNEL_SPACE);
+        self.processes.spaces_mut().for_each(|space| space.invalidate(everywhere));
     }
 
-    pub fn restore(&mut self, snapshot: &Snapshot) -> Result<()> {
-        self.state = snapshot.state.clone();
-        self.state.objects.restore(&self.trace, &snapshot.contents)
+    fn repeat(&self, stream: Stream, bytes: &[u8]) {
+        let author = self.processes.thread(self.processes.current_id()).map(Author::of);
+        self.output.repeat(author.unwrap_or_default(), stream, bytes);
+    }
+
+    /// Whether the current thread would run past this event if it ran natively.
+    pub fn needs_executor(&self, event: &Event) -> bool {
+        let has_no_trap = |(_, space)| counted::untrapped_cpuid(space, event).is_some();
+        match event {
+            Event::Point(_) => true,
+            Event::Instruction { .. } => self.processes.current().is_ok_and(has_no_trap),
+            _ => false,
+        }
+    }
+
+    /// Runs towards the next event, a stop, and leaves passing that to [`Self::arrive`]. The run
+    /// ends with [`Reason::Probe`] at `goal`, or at the stop if that is a point.
+    pub fn run_counted(&mut self, request: Request, goal: Option<&mut Search>) -> Result<Outcome> {
+        let run = || {
+            let entry = self.position.peek()?;
+            let event = entry.as_ref().map(Entry::event);
+            let (thread, space) = self.processes.current_mut()?;
+            if let Some(Event::Point(point)) = &event {
+                self.points.begin(point.clone(), &self.relayout, thread, space)?;
+            }
+            counted::run(thread, space, event.as_ref(), request, goal.or(self.points.search()))
+        };
+        run().map_err(|error| self.locate(error))
+    }
+
+    /// Checks and passes the stop that a counted run has come to.
+    pub fn arrive(&mut self, reason: Reason) -> Result<()> {
+        let Some(entry) = self.peek()? else { return Ok(()) };
+        if reason == Reason::Probe {
+            self.points.finish();
+            self.pass(&entry);
+            return Ok(());
+        }
+        let arrival = counted::arrive(self.processes.current_mut()?.0, reason, &entry.event())?;
+        self.complete(&entry, arrival).map_err(|error| self.locate(error))
+    }
+
+    /// A goal for [`Self::run_counted`], at which a re-run of the current thread is as it is now.
+    pub fn search_for_present(&mut self) -> Result<Search> {
+        let (thread, space) = self.processes.current_mut()?;
+        thread.registers.rip = space.patches().origin(thread.registers.ip()).0;
+        let host = space.host_to_read();
+        host.load(thread)?;
+        Ok(points::search_for_present(&host.stopped(), host.memory())?)
+    }
+
+    /// Gives the current address space a task that no checkpoint shares, and returns it.
+    pub fn unshare_current_space(&mut self) -> Result<&AddressSpace> {
+        let (_, space) = self.processes.current_mut()?;
+        space.host_to_change()?;
+        Ok(space)
+    }
+
+    /// Makes a thread the current one, and lends it to be changed. That takes the replay off its
+    /// trace, so no event may be played until a checkpoint has been restored.
+    pub fn divert(&mut self, thread: ThreadId) -> Result<(&mut ReplayedThread, &mut AddressSpace)> {
+        self.processes.switch_to(thread);
+        self.processes.current_mut()
+    }
+
+    /// Runs the thread that was [diverted](Self::divert) last, under the executor.
+    pub fn run_diverted(&mut self, request: Request) -> Result<Outcome> {
+        let entry = self.peek().ok().flatten();
+        let (thread, space) = self.processes.current_mut()?;
+        counted::run(thread, space, entry.as_ref().map(Entry::event).as_ref(), request, None)
+    }
+
+    pub fn checkpoint(&self) -> Result<Checkpoint> {
+        Ok(Checkpoint {
+            position: self.position.clone(),
+            processes: self.processes.clone(),
+            objects: self.objects.clone(),
+            points: self.points.clone(),
+            contents: self.objects.save()?,
+        })
+    }
+
+    pub fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        self.position = checkpoint.position.clone();
+        self.processes = checkpoint.processes.clone();
+        self.objects = checkpoint.objects.clone();
+        self.points = checkpoint.points.clone();
+        self.objects.restore(&self.trace, &checkpoint.contents)
+    }
+
+    /// Makes later checkpoints of large heaps cheaper.
+    pub fn use_huge_pages(&mut self) {
+        self.processes.spaces_mut().for_each(AddressSpace::use_huge_pages);
+    }
+
+    /// The bytes that `checkpoints` hold beyond what the present state needs.
+    pub fn footprint<'a>(&self, checkpoints: impl Iterator<Item = &'a Checkpoint>) -> u64 {
+        checkpoint::footprint(&self.processes, checkpoints)
+    }
+
+    /// Turns a [`Mismatch`] into a [`Divergence`] at the next event. An effect counts as part of the
+    /// stop before it.
+    pub(super) fn locate(&mut self, error: anyhow::Error) -> anyhow::Error {
+        let Mismatch { expected, found } = match error.downcast() {
+            Ok(mismatch) => mismatch,
+            Err(other) => return other,
+        };
+        let is_stop = matches!(self.peek(), Ok(Some(entry)) if entry.event().is_stop());
+        let event = self.position.event_number() + u64::from(is_stop);
+        let tid = self.processes.current().map_or(0, |(thread, _)| thread.tid);
+        Divergence { event, tid, expected, found }.into()
     }
 }

@@ -7,9 +7,11 @@ use syscalls::Sysno;
 use trace_format::{Addr, Call, Event, Instruction, Registers};
 use zerocopy::IntoBytes;
 
-use super::Replayer;
+use super::address_space::AddressSpace;
+use super::error::mismatch;
 use super::host::KERNEL_SPACE;
-use super::observer::{self, Halt, Observer, Played};
+use super::observer::{self, Halt, Observer};
+use super::thread::ReplayedThread;
 use crate::tracee::{Resume, Signal, Stop, Stopped, image};
 
 const REGISTER_NAMES: &str = "r15 r14 r13 r12 rbp rbx r11 r10 r9 r8 rax rcx rdx rsi rdi orig_rax \
@@ -23,94 +25,99 @@ pub enum Arrival {
     Fault(Signal),
 }
 
-impl Replayer {
-    /// Runs natively to any stop but a point.
-    pub(super) fn run_to(&mut self, stop: &Event, observer: &mut dyn Observer) -> Result<Played> {
-        let (thread, space) = self.current()?;
-        thread.registers.rip = space.runnable(thread.registers.ip()).0;
-        let host = space.host()?;
-        host.load(thread)?;
-        let (halt, found) = loop {
-            match observer::run(host.parts().0, observer)? {
-                (Halt::InRrpage, _) => {}
-                halted => break halted,
-            }
-        };
-        thread.extended = host.stopped().extended_state()?.into();
-        thread.registers = found.normalized();
-        let arrival = match halt {
-            Halt::Syscall => {
-                thread.registers.rax = found.orig_rax;
-                leave_vsyscall(host.parts().0, &found)?;
-                Arrival::Syscall
-            }
-            Halt::Fault(_) if found.ip() == image::REPLAY_HALT => {
-                thread.registers.rip = found.rcx;
-                Arrival::Syscall
-            }
-            Halt::Fault(info) => Arrival::Fault(info.signal()),
-            Halt::Claimed | Halt::InRrpage => return Ok(Played::Claimed),
-        };
-        self.complete(stop, arrival).map(|()| Played::Events)
-    }
+/// Runs a thread natively until it makes a syscall or faults. `None` means that the observer claimed
+/// a stop on the way.
+pub fn run_natively(
+    thread: &mut ReplayedThread,
+    space: &mut AddressSpace,
+    observer: &mut dyn Observer,
+) -> Result<Option<Arrival>> {
+    thread.registers.rip = space.runnable(thread.registers.ip()).0;
+    let host = space.host_to_change()?;
+    host.load(thread)?;
+    let (halt, found) = loop {
+        match observer::run(host.parts().0, observer)? {
+            (Halt::InRrpage, _) => {}
+            halted => break halted,
+        }
+    };
+    thread.extended = host.stopped().extended_state()?.into();
+    thread.registers = found.normalized();
+    Ok(Some(match halt {
+        Halt::Syscall => {
+            thread.registers.rax = found.orig_rax;
+            leave_vsyscall(host.parts().0, &found)?;
+            Arrival::Syscall
+        }
+        Halt::Fault(_) if found.ip() == image::REPLAY_HALT => {
+            thread.registers.rip = found.rcx;
+            Arrival::Syscall
+        }
+        Halt::Fault(info) => Arrival::Fault(info.signal()),
+        Halt::Claimed | Halt::InRrpage => return Ok(None),
+    }))
+}
 
-    /// Checks the current thread against `stop`, and leaves it as that event does.
-    pub(super) fn complete(&mut self, stop: &Event, arrival: Arrival) -> Result<()> {
-        let (thread, space) = self.current()?;
-        let (host, patches, registers) = (space.view(), &space.patches, &mut thread.registers);
-        let at_origin = |registers: &Registers| Registers {
-            rip: patches.origin(registers.ip()).0,
-            ..registers.normalized()
-        };
-        let mut detail = String::new();
-        match (stop, arrival) {
-            (Event::Enter(call), Arrival::Syscall)
-                if Call::new(registers.rax as u32, call.args.len(), registers) == *call =>
+/// Checks a thread against `stop`, and leaves it as that event does.
+pub fn complete(
+    thread: &mut ReplayedThread,
+    space: &AddressSpace,
+    stop: &Event,
+    arrival: Arrival,
+) -> Result<()> {
+    let (host, patches, registers) = (space.host_to_read(), space.patches(), &mut thread.registers);
+    let at_origin = |registers: &Registers| Registers {
+        rip: patches.origin(registers.ip()).0,
+        ..registers.normalized()
+    };
+    let mut detail = String::new();
+    match (stop, arrival) {
+        (Event::Enter(call), Arrival::Syscall)
+            if Call::new(registers.rax as u32, call.args.len(), registers) == *call =>
+        {
+            if registers.ip() < KERNEL_SPACE {
+                enter_syscall(registers);
+            } else {
+                // The vsyscall page is a function, whose return the kernel emulates.
+                registers.rip = host.task().read_value(Addr(registers.rsp))?;
+                registers.rsp = registers.rsp.wrapping_add(8);
+            }
+            return Ok(());
+        }
+        (&Event::Instruction { kind, address, values }, Arrival::Fault(Signal::SIGSEGV)) => {
+            let mut code = [0; 3];
+            host.memory().peek(registers.ip(), &mut code);
+            patches.hide_detours(registers.ip(), &mut code);
+            if patches.origin(address) == at_origin(registers).ip()
+                && Instruction::decode(&code) == Some(kind)
             {
-                if registers.ip() < KERNEL_SPACE {
-                    enter_syscall(registers);
-                } else {
-                    // The vsyscall page is a function, whose return the kernel emulates.
-                    registers.rip = host.task().read_value(Addr(registers.rsp))?;
-                    registers.rsp = registers.rsp.wrapping_add(8);
-                }
+                [registers.rax, registers.rbx, registers.rcx, registers.rdx] = values;
+                registers.rip += kind.length();
                 return Ok(());
             }
-            (&Event::Instruction { kind, address, values }, Arrival::Fault(Signal::SIGSEGV)) => {
-                let mut code = [0; 3];
-                host.memory.peek(registers.ip(), &mut code);
-                patches.hide_detours(registers.ip(), &mut code);
-                if patches.origin(address) == at_origin(registers).ip()
-                    && Instruction::decode(&code) == Some(kind)
-                {
-                    [registers.rax, registers.rbx, registers.rcx, registers.rdx] = values;
-                    registers.rip += kind.length();
-                    return Ok(());
-                }
-            }
-            (Event::Fault { signal, registers: recorded }, Arrival::Fault(Signal(found)))
-                if *signal == found =>
-            {
-                if at_origin(recorded) == at_origin(registers) {
-                    *registers = at_origin(recorded);
-                    return Ok(());
-                }
-                detail = differences(recorded, registers);
-            }
-            _ => {}
         }
-        let found = match arrival {
-            Arrival::Syscall => {
-                let arity = if let Event::Enter(call) = stop { call.args.len() } else { 6 };
-                let found = describe_call(&Call::new(registers.rax as u32, arity, registers));
-                // Trying again arrives here again, rather than running on past the call.
-                (registers.rcx, registers.rip) = (registers.rip, ENTRY.0);
-                found
+        (Event::Fault { signal, registers: recorded }, Arrival::Fault(Signal(found)))
+            if *signal == found =>
+        {
+            if at_origin(recorded) == at_origin(registers) {
+                *registers = at_origin(recorded);
+                return Ok(());
             }
-            Arrival::Fault(signal) => format!("{signal} at {}{detail}", registers.ip()),
-        };
-        Err(self.diverged(self.state.stops + 1, describe(stop), found))
+            detail = differences(recorded, registers);
+        }
+        _ => {}
     }
+    let found = match arrival {
+        Arrival::Syscall => {
+            let arity = if let Event::Enter(call) = stop { call.args.len() } else { 6 };
+            let found = describe_call(&Call::new(registers.rax as u32, arity, registers));
+            // Trying again arrives here again, rather than running on past the call.
+            (registers.rcx, registers.rip) = (registers.rip, ENTRY.0);
+            found
+        }
+        Arrival::Fault(signal) => format!("{signal} at {}{detail}", registers.ip()),
+    };
+    Err(mismatch(describe(stop), found))
 }
 
 /// The kernel kills a task whose `rip` changes during a call to the vsyscall page, so this skips

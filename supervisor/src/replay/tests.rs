@@ -170,7 +170,7 @@ fn a_thread_that_never_reaches_its_stop_is_a_divergence() {
 }
 
 #[test]
-fn senseless_events_are_damage() {
+fn impossible_events_are_damage() {
     let code = program(true);
     let bad_registers = Registers { cs: 1, ..Registers::default() };
     for event in [
@@ -190,7 +190,7 @@ fn senseless_events_are_damage() {
 }
 
 #[test]
-fn a_snapshot_restores_shared_memory() {
+fn a_checkpoint_restores_shared_memory() {
     let code = program(true);
     let backing = Backing::Shared { object: SHARED, offset: 1 << 39 };
     let events = [
@@ -208,17 +208,17 @@ fn a_snapshot_restores_shared_memory() {
         enter(&code, 0, 2),
     ];
     let (trace, _directory) = trace(&code, &events);
-    let mut replayer = Replayer::new(&trace).unwrap();
-    let mut snapshots = Vec::new();
+    let mut replayer = Replayer::new(&trace, OutputOptions::default()).unwrap();
+    let mut checkpoints = Vec::new();
     while replayer.peek().unwrap().is_some() {
-        snapshots.push(replayer.snapshot().unwrap());
+        checkpoints.push(replayer.checkpoint().unwrap());
         replayer.play(&mut Unobserved).unwrap();
     }
-    for snapshot in snapshots.iter().rev() {
-        replayer.restore(snapshot).unwrap();
+    for checkpoint in checkpoints.iter().rev() {
+        replayer.restore(checkpoint).unwrap();
         while replayer.peek().unwrap().is_some() {
             replayer.play(&mut Unobserved).unwrap();
         }
-        assert_eq!(replayer.state.stops, 4);
+        assert_eq!(replayer.position().event_number(), 4);
     }
 }

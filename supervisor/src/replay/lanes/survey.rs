@@ -1,6 +1,8 @@
 //! Finds the programs that can be replayed apart from all others.
 //!
-//! Whatever one program learns of another is in its own events, but for stores to shared memory.
+//! All that one program learns of another is in its own events, except what the other stores to
+//! shared memory. So a program is independent unless it maps an object that another maps too, and
+//! that somebody maps shared.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -8,11 +8,14 @@ use std::time::Duration;
 use anyhow::Result;
 use trace_format::{Event, Registers};
 
-use super::observer::Observer;
-use super::{Replayer, stops};
+use crate::replay::error::mismatch;
+use crate::replay::observer::Observer;
+use crate::replay::replayer::Replayer;
+use crate::replay::stops;
 use crate::tracee::{Signal, Stop, Stopped};
 
-/// A stretch may take this much, and this many times what the whole recording had taken by its end.
+/// A thread may run this long to reach its next stop, plus `MAX_SLOWDOWN` times as long as the whole
+/// recording had taken by then.
 const SPARE_TIME: Duration = Duration::from_secs(2);
 const MAX_SLOWDOWN: u32 = 50;
 
@@ -33,7 +36,7 @@ impl Observer for Watchdog {
 impl Watchdog {
     /// To be called after each stop that it claimed.
     pub fn check(&mut self, replayer: &mut Replayer) -> Result<()> {
-        let index = replayer.state.index;
+        let index = replayer.position().index();
         if self.index != index {
             *self = Self { index, ..Self::default() };
             return Ok(());
@@ -43,14 +46,14 @@ impl Watchdog {
             return Ok(());
         }
         let expected = replayer.peek()?.map(|stop| stops::describe(&stop.event()));
-        let place = replayer.thread()?.registers.ip();
+        let place = replayer.processes().current()?.0.registers.ip();
         let found = format!("the thread still running after {:?}, at {place}", self.used);
-        Err(replayer.diverged(replayer.state.stops + 1, expected.unwrap_or_default(), found))
+        Err(replayer.locate(mismatch(expected.unwrap_or_default(), found)))
     }
 }
 
 fn allowance(replayer: &Replayer) -> Duration {
-    let next_clock = replayer.state.upcoming().find_map(|entry| match entry.event() {
+    let next_clock = replayer.position().upcoming().find_map(|entry| match entry.event() {
         Event::Clock(nanoseconds) => Some(Duration::from_nanos(nanoseconds)),
         _ => None,
     });

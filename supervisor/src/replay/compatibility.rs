@@ -21,7 +21,8 @@ pub fn check_cpu(header: &Header) -> Result<()> {
     Ok(())
 }
 
-/// A trace holds none of `rrpage`. It only jumps to its entry, and leaves room for it.
+/// A trace holds none of `rrpage`'s code. Its stubs jump to `rrpage`'s entry and its mappings leave
+/// room for it, so only those two have to agree with this release.
 pub fn check_layout(header: &Header) -> Result<()> {
     let Header { entry, reserved, .. } = *header;
     let has_room = reserved.start <= RESERVED.start && RESERVED.end() <= reserved.end();

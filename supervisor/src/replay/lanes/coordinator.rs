@@ -7,15 +7,17 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 
-use super::MAX_LANES;
 use crate::progress::Progress;
 
-/// As a position, it holds nobody up.
+/// Each lane has its own copy of every object, so there are only a few.
+pub const MAX_LANES: usize = 4;
+
+/// The position of a lane that nobody has to wait for.
 const NOWHERE: u64 = u64::MAX;
 
-pub struct Board {
+pub struct Coordinator {
     lanes: AtomicUsize,
-    /// By lane: it has played all its events before this index.
+    /// For each lane, the index before which it has played all its events.
     positions: [AtomicU64; MAX_LANES],
     /// The lowest position that a lane is waiting for the others to reach.
     awaited: AtomicU64,
@@ -35,7 +37,7 @@ struct Ledger {
     failure: Option<anyhow::Error>,
 }
 
-impl Board {
+impl Coordinator {
     pub fn new() -> Self {
         Self {
             lanes: 0.into(),
@@ -51,10 +53,10 @@ impl Board {
     }
 
     pub fn add_lane(self: &Arc<Self>) -> Lane {
-        Lane { board: self.clone(), number: self.lanes.fetch_add(1, SeqCst) }
+        Lane { coordinator: self.clone(), number: self.lanes.fetch_add(1, SeqCst) }
     }
 
-    /// Returns how many of these programs no lane has reached yet.
+    /// Lets any lane claim these programs, and returns how many of them no lane has reached yet.
     pub fn offer(&self, independent: BTreeSet<u64>) -> usize {
         let mut ledger = self.ledger();
         self.last_independent.store(independent.last().copied().unwrap_or(0), SeqCst);
@@ -85,7 +87,7 @@ impl Board {
 
 #[derive(Clone)]
 pub struct Lane {
-    board: Arc<Board>,
+    coordinator: Arc<Coordinator>,
     number: usize,
 }
 
@@ -96,66 +98,71 @@ impl Lane {
     }
 
     pub fn progress(&self) -> MutexGuard<'_, Progress> {
-        self.board.progress.lock().unwrap_or_else(PoisonError::into_inner)
+        self.coordinator.progress.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Before each event. Returns whether there is any point in going on.
+    /// Is called before each event, and returns whether this lane has any reason to go on.
     pub fn move_to(&self, index: u64, has_programs: bool) -> bool {
-        let (board, is_needed) = (&self.board, has_programs || self.is_first());
+        let (coordinator, is_needed) = (&self.coordinator, has_programs || self.is_first());
         self.publish(if is_needed { index } else { NOWHERE });
-        let may_claim = || board.claimed.load(SeqCst) <= board.last_independent.load(SeqCst);
-        index <= board.failed_at.load(SeqCst) && (is_needed || may_claim())
+        let may_claim =
+            || coordinator.claimed.load(SeqCst) <= coordinator.last_independent.load(SeqCst);
+        index <= coordinator.failed_at.load(SeqCst) && (is_needed || may_claim())
     }
 
     /// Whether this lane is to play the program that starts at `index`.
     pub fn claim(&self, index: u64) -> bool {
-        let ledger = self.board.ledger();
+        let ledger = self.coordinator.ledger();
         let is_independent = ledger.independent.contains(&index);
         if !is_independent && !self.is_first() {
             return false;
         }
         self.position().fetch_min(index, SeqCst);
-        self.board.claimed.fetch_max(index + 1, SeqCst) <= index || !is_independent
+        self.coordinator.claimed.fetch_max(index + 1, SeqCst) <= index || !is_independent
     }
 
     /// Waits until all earlier events have been played. Returns false if one of them failed.
     pub fn await_turn(&self) -> bool {
-        let (board, index) = (&self.board, self.position().load(SeqCst));
+        let (coordinator, index) = (&self.coordinator, self.position().load(SeqCst));
         let is_behind = |position: &AtomicU64| position.load(SeqCst) < index;
-        let mut ledger = board.ledger();
+        let mut ledger = coordinator.ledger();
         loop {
-            board.awaited.fetch_min(index, SeqCst);
-            if board.failed_at.load(SeqCst) < index || !board.positions.iter().any(is_behind) {
-                return board.failed_at.load(SeqCst) >= index;
+            coordinator.awaited.fetch_min(index, SeqCst);
+            if coordinator.failed_at.load(SeqCst) < index
+                || !coordinator.positions.iter().any(is_behind)
+            {
+                return coordinator.failed_at.load(SeqCst) >= index;
             }
-            ledger = board.moved.wait(ledger).unwrap_or_else(PoisonError::into_inner);
+            ledger = coordinator.moved.wait(ledger).unwrap_or_else(PoisonError::into_inner);
         }
     }
 
     pub fn finish(self, outcome: Result<()>) {
-        let (board, index) = (&self.board, self.position().load(SeqCst));
-        let mut ledger = board.ledger();
-        // A lane with no program has met only what the first will meet too.
+        let (coordinator, index) = (&self.coordinator, self.position().load(SeqCst));
+        let mut ledger = coordinator.ledger();
+        // A lane with no program is at `NOWHERE`, so its failure is dropped. The first lane reads the
+        // same events, and will fail too.
         if let Err(error) = outcome
-            && index < board.failed_at.fetch_min(index, SeqCst)
+            && index < coordinator.failed_at.fetch_min(index, SeqCst)
         {
             ledger.failure = Some(error);
         }
         if self.is_first() {
-            board.claimed.store(NOWHERE, SeqCst);
+            coordinator.claimed.store(NOWHERE, SeqCst);
         }
         drop(ledger);
         self.publish(NOWHERE);
     }
 
     fn position(&self) -> &AtomicU64 {
-        &self.board.positions[self.number]
+        &self.coordinator.positions[self.number]
     }
 
     fn publish(&self, index: u64) {
-        if self.position().swap(index, SeqCst) != index && index >= self.board.awaited.load(SeqCst)
+        if self.position().swap(index, SeqCst) != index
+            && index >= self.coordinator.awaited.load(SeqCst)
         {
-            self.board.wake_all();
+            self.coordinator.wake_all();
         }
     }
 }

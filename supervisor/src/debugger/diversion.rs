@@ -1,20 +1,21 @@
-//! A throwaway copy of the present moment, in which a debugger calls the program's functions.
+//! A *diversion* is a throwaway copy of the present moment, in which a client may change registers
+//! and memory, and call the program's functions.
 //!
 //! The copy takes the replay's place until it is discarded. No event is played in it, and only the
-//! thread that is asked for runs.
+//! thread that is asked for runs. Its syscalls can print and allocate, and all others fail.
 
 use std::io::{self, Write};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use linux_raw_sys::errno::{EFAULT, ENOSYS};
 use linux_raw_sys::general::{MAP_ANONYMOUS, MAP_PRIVATE};
-use rrpage::layout::{ENTRY, RESERVED};
+use rrpage::layout::ENTRY;
 use syscalls::Sysno;
-use trace_format::{Addr, Registers, Span, ThreadId};
+use trace_format::{Addr, ProcessId, Registers, Span, ThreadId};
 
-use super::{Debugger, Motion, Stop, StopReason};
+use super::stop::{Stop, StopReason};
 use crate::executor::{Breakpoints, Reason, Request};
-use crate::replay::{Snapshot, Space, Thread};
+use crate::replay::{AddressSpace, Checkpoint, Replayer};
 use crate::tracee::{ExtendedState, Signal, SignalInfo};
 
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
@@ -22,73 +23,75 @@ const SYSCALL: [u8; 2] = [0x0f, 0x05];
 /// The most that one `write` shows. The caller sends the rest again.
 const LONGEST_WRITE: u64 = 1 << 16;
 
-/// What a copy has replaced.
-pub struct Original {
-    snapshot: Snapshot,
+pub struct Diversion {
+    /// The replay that the copy has replaced.
+    original: Checkpoint,
     stack_pointers: Vec<(ThreadId, u64)>,
 }
 
-impl Debugger {
-    pub fn is_in_copy(&self) -> bool {
-        self.original.is_some()
+impl Diversion {
+    pub fn begin(replayer: &Replayer, process: ProcessId) -> Result<Self> {
+        let threads = replayer.processes().threads_of(process);
+        let stack_pointers = threads.map(|(id, thread)| (id, thread.registers.rsp)).collect();
+        Ok(Self { original: replayer.checkpoint()?, stack_pointers })
+    }
+
+    pub fn discard(self, replayer: &mut Replayer) -> Result<()> {
+        replayer.restore(&self.original)
     }
 
     /// The thread that is inside a call, whose frames lie below the replay's own.
-    pub fn calling_thread(&self) -> Option<ThreadId> {
-        let mut threads = self.original.as_ref()?.stack_pointers.iter();
-        let registers = |thread| self.replayer.state.registers(thread);
-        threads.find(|(id, rsp)| registers(*id).is_some_and(|it| it.rsp < *rsp)).map(|it| it.0)
+    pub fn calling_thread(&self, replayer: &Replayer) -> Option<ThreadId> {
+        let is_deeper = |id, rsp| replayer.processes().registers(id).is_some_and(|it| it.rsp < rsp);
+        self.stack_pointers.iter().find(|(id, rsp)| is_deeper(*id, *rsp)).map(|(id, _)| *id)
     }
 
-    pub fn discard_copy(&mut self) -> Result<()> {
-        self.original.take().map_or(Ok(()), |original| self.replayer.restore(&original.snapshot))
-    }
-
-    /// Changes a thread of the copy, which is made if there is none.
     pub fn set_registers(
-        &mut self,
+        &self,
+        replayer: &mut Replayer,
         thread: ThreadId,
         general: Registers,
         extended: ExtendedState,
     ) -> Result<()> {
-        let (thread, _) = self.copy_of(thread)?;
+        let (thread, _) = replayer.divert(thread)?;
         (thread.registers, thread.extended) = (general, extended.into());
         Ok(())
     }
 
-    /// Changes the memory of the copy, which is made if there is none.
-    pub fn write_memory(&mut self, start: Addr, bytes: &[u8]) -> Result<()> {
-        let span = Span { start, length: bytes.len() as u64 };
-        ensure!(!span.overlaps(RESERVED), "that memory is not the program's");
-        let (_, space) = self.copy_of(self.current_thread())?;
-        space.invalidate(span);
-        Ok(space.host()?.memory.poke(start, bytes)?)
+    /// Writes to the memory of `thread`, whatever its protection.
+    pub fn write_memory(
+        &self,
+        replayer: &mut Replayer,
+        thread: ThreadId,
+        start: Addr,
+        bytes: &[u8],
+    ) -> Result<()> {
+        let (_, space) = replayer.divert(thread)?;
+        space.invalidate(Span { start, length: bytes.len() as u64 });
+        Ok(space.host_to_change()?.memory().poke(start, bytes)?)
     }
 
-    /// Runs the calling thread, or steps any. Watchpoints do not apply.
-    pub fn resume_copy(
-        &mut self,
-        motion: Motion,
+    /// Runs a thread for `budget` instructions, or to a breakpoint at one of `addresses`.
+    pub fn run(
+        &self,
+        replayer: &mut Replayer,
+        thread: ThreadId,
+        budget: Option<u64>,
+        addresses: &[Addr],
         interrupted: &mut dyn FnMut() -> bool,
     ) -> Result<Stop> {
-        let _pinned = self.replayer.pin();
-        let (thread, budget) = match motion {
-            Motion::Step(thread) => (thread, Some(1)),
-            Motion::Continue => (self.calling_thread().context("no call is under way")?, None),
-        };
-        let addresses = &self.traps.breakpoints.clone();
         let breakpoints =
             Breakpoints { addresses, skip_start: budget.is_some(), ..Breakpoints::default() };
         let interrupted = std::cell::RefCell::new(interrupted);
         let interrupt = || interrupted.borrow_mut()();
-        self.copy_of(thread)?;
+        replayer.divert(thread)?;
         let reason = loop {
             let request =
                 Request { budget, breakpoints, interrupt: Some(&interrupt), ..Request::default() };
-            let reason = self.replayer.execute(request, None)?.reason;
-            let (state, space) = self.replayer.current()?;
+            let reason = replayer.run_diverted(request)?.reason;
+            let (state, space) = replayer.divert(thread)?;
             match reason {
-                // gdb has the call return to a breakpoint on the stack, where nothing can run.
+                // A client may have the call return to a breakpoint on the stack, where nothing can run.
                 Reason::Breakpoint | Reason::Fault(_)
                     if addresses.contains(&state.registers.ip()) =>
                 {
@@ -106,16 +109,6 @@ impl Debugger {
         };
         Ok(Stop { thread, reason })
     }
-
-    fn copy_of(&mut self, thread: ThreadId) -> Result<(&mut Thread, &mut Space)> {
-        if self.original.is_none() {
-            let stack_pointers =
-                self.all_threads().map(|(id, it)| (id, it.registers.rsp)).collect();
-            self.original = Some(Original { snapshot: self.replayer.snapshot()?, stack_pointers });
-        }
-        self.replayer.state.current = thread;
-        self.replayer.current()
-    }
 }
 
 fn raised(signal: Signal) -> StopReason {
@@ -124,11 +117,12 @@ fn raised(signal: Signal) -> StopReason {
     StopReason::Signal(SignalInfo(info))
 }
 
-/// Takes a thread past the call that it is about to make, unless that is of a legacy kind.
-fn pass_syscall(registers: &mut Registers, space: &mut Space) -> Result<bool> {
+/// Takes a thread past the call that it is about to make, unless that is an `int 0x80`, a `sysenter`
+/// or a call to the vsyscall page. Returns whether it did.
+fn pass_syscall(registers: &mut Registers, space: &mut AddressSpace) -> Result<bool> {
     let mut code = [0; SYSCALL.len()];
-    space.view().memory.peek(registers.ip(), &mut code);
-    space.patches.hide_all(registers.ip(), &mut code);
+    space.host_to_read().memory().peek(registers.ip(), &mut code);
+    space.patches().hide_all(registers.ip(), &mut code);
     registers.rip = match registers.ip() {
         ENTRY => registers.rcx,
         ip if code == SYSCALL => ip.0 + SYSCALL.len() as u64,
@@ -139,8 +133,8 @@ fn pass_syscall(registers: &mut Registers, space: &mut Space) -> Result<bool> {
 }
 
 /// A call can print and allocate. Nothing else reaches the world outside.
-fn answer(registers: &Registers, space: &mut Space) -> Result<i64> {
-    let (task, _) = space.host()?.parts();
+fn answer(registers: &Registers, space: &mut AddressSpace) -> Result<i64> {
+    let (task, _) = space.host_to_change()?.parts();
     let fresh_memory = u64::from(MAP_PRIVATE | MAP_ANONYMOUS);
     Ok(match (Sysno::new(registers.rax as u32 as usize), registers.syscall_args()) {
         (Some(Sysno::write), [descriptor @ (1 | 2), start, length, ..]) => {
@@ -160,7 +154,7 @@ fn answer(registers: &Registers, space: &mut Space) -> Result<i64> {
                 Err(error) => -i64::from(error.raw_os_error().ok_or(error)?),
             }
         }
-        // It fails by returning a break below the one asked for.
+        // `brk` fails by returning a break below the one asked for.
         (Some(Sysno::brk), _) => 0,
         _ => -i64::from(ENOSYS),
     })
