@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 
-use super::{ALARM, Counter, Unusable};
+use super::interface::{ALARM, Counter, Unusable};
 use crate::cpu::cpuid;
 use crate::sys::affinity::Pinned;
 use crate::sys::perf::{Count, Event, Overflow};

@@ -6,7 +6,7 @@ use rrpage::layout::{IMAGE, RESERVED};
 use rustix::process::{self as own, set_parent_process_death_signal};
 use trace_format::{Addr, PAGE_SIZE, Registers, Span};
 
-use super::{ALARM, Counter, Unusable};
+use super::interface::{ALARM, Counter, Unusable};
 use crate::sys::perf::Event;
 use crate::sys::{blank, process};
 use crate::tracee::{Child, Resume, Signal, Stop, Stopped, Task};

@@ -7,8 +7,8 @@ use std::{env, io};
 
 use iced_x86::{Decoder, DecoderOptions, FlowControl};
 
+use super::interface::{ALARM, Counter};
 use super::self_test::TALLY;
-use super::{ALARM, Counter};
 use crate::sys::perf::{Count, Event, Overflow};
 use crate::tracee::Stopped;
 

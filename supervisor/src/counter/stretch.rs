@@ -3,7 +3,7 @@
 use std::io;
 use std::rc::Rc;
 
-use super::Counter;
+use super::interface::Counter;
 use crate::sys::perf::{Count, Event, Notes};
 use crate::tracee::{Stopped, image};
 

@@ -91,7 +91,8 @@ impl Diversion {
             let reason = replayer.run_diverted(request)?.reason;
             let (state, space) = replayer.divert(thread)?;
             match reason {
-                // A client may have the call return to a breakpoint on the stack, where nothing can run.
+                // A client may have the call return to a breakpoint on the stack, where nothing can
+                // run.
                 Reason::Breakpoint | Reason::Fault(_)
                     if addresses.contains(&state.registers.ip()) =>
                 {

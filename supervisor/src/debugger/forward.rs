@@ -12,7 +12,8 @@ use super::traps::Traps;
 use crate::tracee::SignalInfo;
 
 /// A run that starts inside a stretch is counted for this many instructions before it goes native.
-/// That covers most runs to the next line or out of a function, and going back from a counted moment is cheaper.
+/// That covers most runs to the next line or out of a function, and going back from a counted
+/// moment is cheaper.
 const COUNTED_AT_FIRST: u64 = 4096;
 
 /// How many events are read ahead to see what a thread or its process does next.

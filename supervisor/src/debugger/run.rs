@@ -214,8 +214,8 @@ impl<'a> Run<'a> {
         horizon: u64,
     ) -> Result<Option<StopReason>> {
         if !event.is_stop() {
-            // An effect may change the very code that would hold an `int3`. So while there are traps, it
-            // is played alone, and no thread runs in its batch.
+            // An effect may change the very code that would hold an `int3`. So while there are
+            // traps, it is played alone, and no thread runs in its batch.
             let horizon = if traps.is_empty() { horizon } else { 0 };
             self.play(traps, horizon, false, &InsertedBreakpoints::default())?;
             return Ok(traps.changed_by(event).map(StopReason::Watchpoint));

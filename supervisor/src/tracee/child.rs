@@ -1,6 +1,8 @@
 //! A process of the supervisor's own, which ends when it is dropped.
 
-use super::{Signal, Task, Waited};
+use super::signal::Signal;
+use super::stopped::Waited;
+use super::task::Task;
 
 pub struct Child(pub Task);
 

@@ -7,7 +7,10 @@ use linux_raw_sys::errno::ESRCH;
 use syscalls::Sysno;
 use trace_format::{Addr, Registers};
 
-use super::{Resume, Signal, Stop, Stopped, Task, Waited, image};
+use super::image;
+use super::signal::Signal;
+use super::stopped::{Resume, Stop, Stopped, Waited};
+use super::task::Task;
 use crate::sys::process;
 
 impl Stopped {

@@ -9,7 +9,7 @@ use linux_raw_sys::errno::EFAULT;
 use trace_format::Addr;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::Task;
+use super::task::Task;
 use crate::sys::ptrace;
 
 /// One address space, whatever the protection of its pages. The handle outlives the task that it

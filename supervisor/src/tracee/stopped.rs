@@ -16,7 +16,9 @@ use rustix::io::Errno;
 use trace_format::Registers;
 use zerocopy::IntoBytes;
 
-use super::{ExtendedState, Signal, SignalInfo, Task};
+use super::extended::ExtendedState;
+use super::signal::{Signal, SignalInfo};
+use super::task::Task;
 use crate::sys::process;
 use crate::sys::ptrace::{self, Command, Item};
 
@@ -266,7 +268,8 @@ impl Stopped {
         if at_exit { Err(Errno::SRCH.into()) } else { Ok(info) }
     }
 
-    /// Whether it has been killed since it stopped, and is now in a [`Stop::Exiting`], or on its way there.
+    /// Whether it has been killed since it stopped, and is now in a [`Stop::Exiting`], or on its
+    /// way there.
     pub fn is_exiting(&self) -> bool {
         self.signal_info().is_err_and(|error| is_gone(&error))
     }

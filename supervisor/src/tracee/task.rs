@@ -5,7 +5,7 @@ use std::io;
 use crate::sys::process;
 use crate::sys::ptrace::{self, Command};
 
-use super::Signal;
+use super::signal::Signal;
 
 /// A thread that this thread traces. It is only an id: a ptrace request takes a `Stopped`, which
 /// comes from a wait.
