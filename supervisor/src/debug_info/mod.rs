@@ -12,5 +12,4 @@ mod split;
 mod unpacked;
 
 pub use collector::{Collector, Wanted};
-#[allow(unused_imports)]
 pub use unpacked::Unpacked;

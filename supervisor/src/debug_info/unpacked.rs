@@ -10,7 +10,6 @@
 //! The pack may be a stranger's, so a name in it only ever makes a link, and only within its own
 //! folder. gdb trusts the scripts in its folders of debug info, and those that a file there holds in a
 //! section. So the links in `debug/` are symbolic, which gdb resolves to `files/` before it decides.
-#![allow(dead_code)]
 
 use std::collections::HashMap;
 use std::env;
@@ -77,6 +76,13 @@ impl Unpacked {
     /// copy, to find its debug info. Most objects need none.
     pub fn binary(&self, object: ObjectId) -> Option<&Path> {
         self.binaries.get(&self.trace.address_of(object).ok()?).map(PathBuf::as_path)
+    }
+
+    /// Opens a file of this folder, for a gdb that reads everything through the server.
+    pub fn open(&self, name: &[u8]) -> Option<File> {
+        let (path, folder) =
+            (path_of(name).canonicalize().ok()?, self.folder.path().canonicalize().ok()?);
+        (path.starts_with(folder) && path.is_file()).then(|| File::open(path).ok())?
     }
 
     fn write(trace: &Trace, catalog: Catalog) -> Result<Self> {

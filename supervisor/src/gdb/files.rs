@@ -21,6 +21,7 @@ use trace_format::{Addr, ObjectId};
 use super::companions::Companions;
 use super::loader::{Library, Loader};
 use super::proc_files;
+use crate::debug_info::Unpacked;
 use crate::debugger::{Debugger, Mapping};
 use crate::trace::{StoredObject, Trace};
 
@@ -32,6 +33,8 @@ type Version = (u64, u64, i64, i64);
 
 pub struct Files {
     trace: Trace,
+    /// The debug info and the sources that the trace holds, if it is a pack with any.
+    pub unpacked: Option<Unpacked>,
     /// Every name that the client was told, since it may ask for one after the file is unmapped.
     names: RefCell<HashMap<Vec<u8>, ObjectId>>,
     /// Whether each version of a local file was found to hold what was recorded.
@@ -52,9 +55,9 @@ pub struct MappedFile {
 }
 
 impl Files {
-    pub fn new(trace: Trace) -> Self {
+    pub fn new(trace: Trace) -> Result<Self> {
         let (names, compared, copies, open) = Default::default();
-        Self { trace, names, compared, copies, open }
+        Ok(Self { unpacked: Unpacked::new(&trace)?, trace, names, compared, copies, open })
     }
 
     /// The name under which the client will find this object's recorded contents. Only gdb
@@ -64,6 +67,10 @@ impl Files {
         let is_plain = |name| str::from_utf8(name).is_ok_and(|it| !it.contains(char::is_control));
         let name = if is_plain(name) { name.to_vec() } else { name.escape_ascii().collect() };
         self.names.borrow_mut().insert(name.clone(), object);
+        if let Some(local) = self.unpacked_binary(object).filter(|_| is_gdb) {
+            self.names.borrow_mut().insert(local.as_os_str().as_bytes().into(), object);
+            return local.as_os_str().as_bytes().into();
+        }
         if !is_gdb || self.is_unchanged(&name, object) {
             return name;
         }
@@ -77,6 +84,10 @@ impl Files {
             }
             None => [FROM_SERVER, &name].concat(),
         }
+    }
+
+    fn unpacked_binary(&self, object: ObjectId) -> Option<&Path> {
+        self.unpacked.as_ref()?.binary(object)
     }
 
     /// A local file with the object's contents, beside which gdb finds its companions, if it has any
@@ -136,6 +147,9 @@ impl Files {
     /// gets the original where it can.
     pub fn local_executable(&self, debugger: &Debugger, is_lldb: bool) -> Result<PathBuf> {
         let (object, path) = debugger.executable();
+        if let Some(local) = self.unpacked_binary(object).filter(|_| !is_lldb) {
+            return Ok(local.into());
+        }
         if is_lldb && self.is_unchanged(&path, object) {
             return Ok(OsStr::from_bytes(&path).into());
         }
@@ -163,6 +177,10 @@ impl Files {
     }
 
     fn find(&self, name: &[u8], debugger: &mut Debugger) -> io::Result<File> {
+        // gdb may ask the server for a file that was unpacked for it, or for debug info beside that.
+        if let Some(file) = self.unpacked.as_ref().and_then(|it| it.open(name)) {
+            return Ok(file);
+        }
         let announced = self.names.borrow().get(name).copied();
         if let Some(object) = find_mapped(name, debugger).or(announced) {
             return Ok(self.stored(object, name).map_err(io::Error::other)?.file);

@@ -66,6 +66,9 @@ impl<'a> Invocation<'a> {
         } else {
             // Restarting a large replay can outlast gdb's usual patience of two seconds.
             add("-l", &"10000");
+            for command in session.files.unpacked.iter().flat_map(|it| it.gdb_commands()) {
+                add("-iex", &command);
+            }
             if !client.serve_files && session.files.loader_is_unchanged(&mut session.debugger) {
                 add("-ex", &"set sysroot /");
             }

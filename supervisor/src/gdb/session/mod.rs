@@ -79,7 +79,7 @@ impl Session {
     pub fn new(trace: &Trace, options: &Options) -> Result<Self> {
         let debugger = Debugger::new(trace, options)?;
         let register_table = RegisterTable::new(&trace.header().cpu, &this_cpu());
-        Ok(Self::with(debugger, Files::new(trace.clone()), register_table))
+        Ok(Self::with(debugger, Files::new(trace.clone())?, register_table))
     }
 
     fn with(debugger: Debugger, files: Files, register_table: RegisterTable) -> Self {
