@@ -1,5 +1,9 @@
 //! Backspin: a record-and-replay debugger for Linux x86-64.
+//!
+//! Without the cargo feature `replay`, it is a small recorder for production hosts.
 #![cfg_attr(not(test), no_main)]
+// The modules that both builds share have items that only replay uses. The full build finds what is dead.
+#![cfg_attr(not(feature = "replay"), allow(dead_code, unused_imports))]
 
 #[cfg(test)]
 #[macro_use]
@@ -8,14 +12,19 @@ extern crate test_runner;
 mod cli;
 mod counter;
 mod cpu;
+#[cfg(feature = "replay")]
 mod debug_info;
+#[cfg(feature = "replay")]
 mod debugger;
+#[cfg(feature = "replay")]
 mod executor;
+#[cfg(feature = "replay")]
 mod gdb;
 mod points;
 mod procfs;
 mod progress;
 mod record;
+#[cfg(feature = "replay")]
 mod replay;
 mod rewrite;
 mod sys;

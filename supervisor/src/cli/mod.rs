@@ -1,21 +1,29 @@
 //! The commands, their messages and their exit statuses.
 
 mod doctor;
+#[cfg(feature = "replay")]
 mod dump;
+#[cfg_attr(not(feature = "replay"), path = "recorder_only.rs")]
+mod examining;
 mod home;
 mod hunt;
 mod info;
 mod ls;
+#[cfg(feature = "replay")]
 mod manuals;
 mod output;
 mod pack;
+#[cfg(feature = "replay")]
 mod ps;
 mod record;
+#[cfg(feature = "replay")]
 mod replay;
 mod rm;
 mod rr;
 mod text;
+#[cfg(feature = "replay")]
 mod time;
+#[cfg(feature = "replay")]
 mod timeline;
 
 use std::ffi::OsString;
@@ -28,50 +36,32 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser};
 use rustix::fs::{Mode, OFlags};
 
-use crate::replay::{Divergence, UnfitCpu};
 use crate::trace::{Damaged, NotATrace, Trace};
 
 const FAILURE: u8 = 1;
 const USAGE: u8 = 2;
-// These four are from `sysexits.h`.
+// These two are from `sysexits.h`.
 const DAMAGED_TRACE: u8 = 65;
 const NO_TRACE: u8 = 66;
-const UNFIT_CPU: u8 = 69;
-const DIVERGENCE: u8 = 70;
 
 /// Record a program once, then replay it exactly, forwards and backwards, under gdb.
 #[derive(Parser)]
-#[command(name = "backspin", version)]
+#[command(name = "backspin", version = examining::VERSION)]
 enum Command {
     /// Run a program and record it
     Record(record::Arguments),
-    /// Replay a trace: under gdb, unless told otherwise
-    Replay(replay::Arguments),
+    #[command(flatten)]
+    Examining(examining::Command),
     /// Write a trace as one file, which every command accepts
     Pack(pack::Arguments),
     /// List the traces in the trace home
     Ls(ls::Arguments),
-    /// List a trace's processes
-    Ps(TraceArgument),
     /// Delete traces
     Rm(rm::Arguments),
     /// Describe a trace, in JSON
     Traceinfo(TraceArgument),
-    /// Print a trace's events
-    Dump(dump::Arguments),
-    /// Draw what ran when, for Perfetto or as a web page
-    Timeline(timeline::Arguments),
-    /// Print the script that gives gdb Backspin's commands
-    Gdbinit,
     /// Say whether this host can record, and what it lacks
     Doctor,
-    /// Print a shell's completion script
-    Completions {
-        /// The shell
-        shell: clap_complete::Shell,
-    },
-    /// Print the manual page
-    Man,
 }
 
 #[derive(clap::Args)]
@@ -103,18 +93,12 @@ pub fn run(arguments: Vec<OsString>) -> u8 {
     };
     let outcome = match command {
         Command::Record(arguments) => return conclude(arguments.run(), record::failure_status),
-        Command::Replay(arguments) => arguments.run(),
+        Command::Examining(command) => return command.run(),
         Command::Pack(arguments) => arguments.run(),
         Command::Ls(arguments) => arguments.run(),
-        Command::Ps(trace) => trace.open().and_then(|trace| ps::run(&trace)),
         Command::Rm(arguments) => arguments.run(),
         Command::Traceinfo(trace) => trace.open().and_then(|trace| info::run(&trace)),
-        Command::Dump(arguments) => arguments.run(),
-        Command::Timeline(arguments) => arguments.run(),
-        Command::Gdbinit => print(crate::gdb::SCRIPT),
         Command::Doctor => doctor::run(),
-        Command::Completions { shell } => manuals::completions(shell, Command::command()),
-        Command::Man => manuals::man_page(Command::command()),
     };
     conclude(outcome, failure_status)
 }
@@ -134,10 +118,6 @@ fn conclude(outcome: Result<u8>, failure_status: fn(&anyhow::Error) -> u8) -> u8
 fn failure_status(error: &anyhow::Error) -> u8 {
     if error.is::<Damaged>() {
         DAMAGED_TRACE
-    } else if error.is::<Divergence>() {
-        DIVERGENCE
-    } else if error.is::<UnfitCpu>() {
-        UNFIT_CPU
     } else if error.is::<NotATrace>() || error.is::<home::NoLatestTrace>() {
         NO_TRACE
     } else {

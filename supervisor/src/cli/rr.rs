@@ -24,11 +24,8 @@ pub fn adapt(command: Command) -> Command {
             .arg(needless('u', "cpu-unbound"))
             .mut_arg("keep_listening", |keep| keep.requires(Resettable::Reset))
     };
-    command
-        .name("rr")
-        .version(VERSION)
-        .mut_subcommand("record", record)
-        .mut_subcommand("replay", replay)
+    let command = command.name("rr").version(VERSION).mut_subcommand("record", record);
+    if cfg!(feature = "replay") { command.mut_subcommand("replay", replay) } else { command }
 }
 
 fn with_h_for(option: &str, command: Command) -> Command {

@@ -9,6 +9,7 @@ mod hashes;
 mod name;
 mod pages;
 mod resident;
+#[cfg(feature = "replay")]
 mod search;
 #[cfg(test)]
 mod tests;
@@ -18,6 +19,7 @@ pub use by_count::{count_is_unique_at, name_by_count};
 pub use dirty::DirtyTracking;
 pub use name::{Namer, checksum};
 pub use resident::writable_mappings;
+#[cfg(feature = "replay")]
 pub use search::{PageHashes, Search, SearchError, search_for_present, verify_checksum};
 
 pub use crate::procfs::Pagemap;

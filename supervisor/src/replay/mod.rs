@@ -40,6 +40,5 @@ pub use self::objects::Objects;
 pub use self::observer::{Observer, Played, Unobserved};
 pub use self::output::OutputOptions;
 pub use self::patches::Patches;
-pub use self::processes::MAX_THREADS;
 pub use self::replayer::Replayer;
 pub use self::thread::ReplayedThread;

@@ -16,8 +16,9 @@ use super::packed::entry_offset;
 use super::{Damaged, Trace, contents};
 use crate::progress::Progress;
 
-/// Nobody waits on the packer as a program does on the recorder.
-const COMPRESSION_LEVEL: i32 = 6;
+/// Nobody waits on the packer as a program does on the recorder. `.cargo/config.toml` leaves out the
+/// compressors for higher levels.
+const COMPRESSION_LEVEL: i32 = 4;
 
 /// What there is to pack. A trace that is still being recorded may grow afterwards.
 pub struct Packer<'a> {

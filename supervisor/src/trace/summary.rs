@@ -9,7 +9,9 @@ use trace_format::{Event, ProcessId, ThreadId};
 
 use super::Trace;
 use crate::progress::Progress;
-use crate::replay::MAX_THREADS;
+
+/// No replay has more at once. It bounds the memory that a forged trace can make this take.
+const MAX_THREADS: usize = 1 << 16;
 
 #[derive(Default)]
 pub struct Summary {

@@ -1,0 +1,80 @@
+//! The commands and options that examine a trace. The recorder-only build has `recorder_only.rs` in their place.
+
+use anyhow::Result;
+use clap::CommandFactory;
+
+use super::{TraceArgument, complain, dump, manuals, ps, replay, timeline};
+use crate::debug_info::{Collector, Wanted};
+use crate::replay::{Divergence, UnfitCpu};
+use crate::trace::{Packer, Trace};
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+// These two are from `sysexits.h`.
+const UNFIT_CPU: u8 = 69;
+const DIVERGENCE: u8 = 70;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Replay a trace: under gdb, unless told otherwise
+    Replay(replay::Arguments),
+    /// List a trace's processes
+    Ps(TraceArgument),
+    /// Print a trace's events
+    Dump(dump::Arguments),
+    /// Draw what ran when, for Perfetto or as a web page
+    Timeline(timeline::Arguments),
+    /// Print the script that gives gdb Backspin's commands
+    Gdbinit,
+    /// Print a shell's completion script
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Print the manual page
+    Man,
+}
+
+impl Command {
+    /// Returns the exit status.
+    pub fn run(self) -> u8 {
+        let outcome: Result<u8> = match self {
+            Self::Replay(arguments) => arguments.run(),
+            Self::Ps(trace) => trace.open().and_then(|trace| ps::run(&trace)),
+            Self::Dump(arguments) => arguments.run(),
+            Self::Timeline(arguments) => arguments.run(),
+            Self::Gdbinit => super::print(crate::gdb::SCRIPT),
+            Self::Completions { shell } => manuals::completions(shell, super::Command::command()),
+            Self::Man => manuals::man_page(super::Command::command()),
+        };
+        super::conclude(outcome, failure_status)
+    }
+}
+
+/// The options of `pack` that read debug info.
+#[derive(clap::Args)]
+pub struct Additions {
+    #[command(flatten)]
+    wanted: Wanted,
+}
+
+impl Additions {
+    pub fn attach_to(&self, packer: &mut Packer, trace: &Trace) -> Result<()> {
+        if let Some(collector) = Collector::new(trace, &self.wanted)? {
+            let collection = collector.collect(packer.files())?;
+            collection.shortfalls.iter().for_each(|it| complain(format_args!("warning: {it}")));
+            packer.attach(collection.attachments);
+        }
+        Ok(())
+    }
+}
+
+fn failure_status(error: &anyhow::Error) -> u8 {
+    if error.is::<Divergence>() {
+        DIVERGENCE
+    } else if error.is::<UnfitCpu>() {
+        UNFIT_CPU
+    } else {
+        super::failure_status(error)
+    }
+}
