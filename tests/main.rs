@@ -16,6 +16,7 @@ mod fast_path;
 mod files;
 mod gdb;
 mod generated;
+mod grep;
 mod guests;
 mod hunting;
 mod isolation;

@@ -9,5 +9,7 @@ mod mappings;
 mod player;
 mod shared;
 mod switch;
+pub mod tap;
+mod tapper;
 
 pub use self::shared::*;

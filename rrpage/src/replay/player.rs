@@ -11,6 +11,8 @@ use core::{ptr, slice};
 use trace_format::{Call, Event, Registers, digest_bytes};
 
 use super::shared::{CONTROL, Control, EVENTS, OUTPUT, Slot, enter_syscall, extended_area};
+use super::tap::{self, Direction};
+use super::tapper::Tapper;
 use super::{mappings, switch};
 
 const SHARED: *mut Control = CONTROL.start.0 as *mut Control;
@@ -21,6 +23,8 @@ struct Player {
     current: usize,
     loaded: usize,
     output: *mut u8,
+    tap: Option<Direction>,
+    tapper: Tapper,
 }
 
 global_asm!(
@@ -43,7 +47,11 @@ unsafe extern "C" fn play() {
             slice::from_raw_parts(EVENTS.start.0 as *const u8, (*SHARED).length as usize),
         )
     };
-    let mut player = Player { slots, current: 0, loaded: 0, output: OUTPUT.start.0 as *mut u8 };
+    // SAFETY: the control block is mapped.
+    let (tap, tapper) =
+        (Direction::from_word(unsafe { (*SHARED).tap }), Tapper { event: 0, length: 0 });
+    let mut player =
+        Player { slots, current: 0, loaded: 0, output: OUTPUT.start.0 as *mut u8, tap, tapper };
     let mut rest = events;
     while let Some(event) = Event::take(&mut rest) {
         let end = (events.len() - rest.len()) as u64;
@@ -54,7 +62,8 @@ unsafe extern "C" fn play() {
         }
         compiler_fence(Ordering::SeqCst);
         // SAFETY: the control block is mapped, and nothing holds a reference to it.
-        unsafe { (*SHARED).done = end };
+        unsafe { ((*SHARED).done, (*SHARED).tapped) = (end, player.tapper.length) };
+        player.tapper.event += 1;
         compiler_fence(Ordering::SeqCst);
     }
 }
@@ -74,7 +83,11 @@ impl Player {
                 return accept(call, registers);
             }
             Event::Return(result) => {
-                self.slots.get_mut(self.current)?.registers.rax = result as u64;
+                let registers = &mut self.slots.get_mut(self.current)?.registers;
+                if let Some(direction) = self.tap {
+                    tap::visit(direction, registers, result, &mut self.tapper)?;
+                }
+                registers.rax = result as u64;
             }
             Event::Write { address, bytes } => {
                 // SAFETY: the target is the program's memory, to which nothing here refers.

@@ -28,7 +28,9 @@ pub const STACK: Span = after(CONTROL, 64 << 10);
 pub const EVENTS: Span = after(STACK, 256 << 10);
 /// The bytes of the `Output` events that were replayed, end to end.
 pub const OUTPUT: Span = after(EVENTS, 1 << 20);
-const EXTENDED: Span = after(OUTPUT, MAX_THREADS as u64 * EXTENDED_SIZE);
+/// What the tap has copied: records, each followed by its bytes.
+pub const TAPPED: Span = after(OUTPUT, 2 << 20);
+const EXTENDED: Span = after(TAPPED, MAX_THREADS as u64 * EXTENDED_SIZE);
 
 /// The part of [`PRIVATE`] that replay uses.
 pub const MEMORY: Span = Span::between(PRIVATE.start, EXTENDED.end());
@@ -48,6 +50,8 @@ pub struct Control {
     pub threads: u64,
     /// Nonzero if `wrfsbase` and its kin are allowed.
     pub has_base_instructions: u64,
+    /// The direction of the tap, or zero for none.
+    pub tap: u64,
 
     /// How many bytes of events have been replayed.
     pub done: u64,
@@ -56,6 +60,8 @@ pub struct Control {
     pub loaded: u64,
     /// The error of the address-space call that ended the batch, or zero.
     pub errno: u64,
+    /// How many bytes of [`TAPPED`] are filled.
+    pub tapped: u64,
 
     /// Scratch words for the switch to and from a thread.
     pub player_stack: u64,

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::CommandFactory;
 
-use super::{TraceArgument, complain, dump, manuals, ps, replay, timeline};
+use super::{TraceArgument, complain, dump, grep, manuals, ps, replay, timeline};
 use crate::debug_info::{Collector, Wanted};
 use crate::replay::{Divergence, UnfitCpu};
 use crate::trace::{Packer, Trace};
@@ -18,6 +18,8 @@ const DIVERGENCE: u8 = 70;
 pub enum Command {
     /// Replay a trace: under gdb, unless told otherwise
     Replay(replay::Arguments),
+    /// Find the events at which a line was written or read
+    Grep(grep::Arguments),
     /// List a trace's processes
     Ps(TraceArgument),
     /// Print a trace's events
@@ -40,6 +42,7 @@ impl Command {
     pub fn run(self) -> u8 {
         let outcome: Result<u8> = match self {
             Self::Replay(arguments) => arguments.run(),
+            Self::Grep(arguments) => return super::conclude(arguments.run(), grep::failure_status),
             Self::Ps(trace) => trace.open().and_then(|trace| ps::run(&trace)),
             Self::Dump(arguments) => arguments.run(),
             Self::Timeline(arguments) => arguments.run(),

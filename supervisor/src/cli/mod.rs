@@ -5,6 +5,8 @@ mod doctor;
 mod dump;
 #[cfg_attr(not(feature = "replay"), path = "recorder_only.rs")]
 mod examining;
+#[cfg(feature = "replay")]
+mod grep;
 mod home;
 mod hunt;
 mod info;

@@ -45,6 +45,21 @@ pub fn plain(bytes: &[u8]) -> String {
     }
 }
 
+/// Text of any length, in which only control characters and invalid bytes are escaped.
+pub fn escaped(bytes: &[u8]) -> String {
+    let mut text = String::new();
+    for chunk in bytes.utf8_chunks() {
+        for letter in chunk.valid().chars() {
+            match letter.is_control() {
+                true => text.extend(letter.to_string().as_bytes().escape_ascii().map(char::from)),
+                false => text.push(letter),
+            }
+        }
+        text.extend(chunk.invalid().escape_ascii().map(char::from));
+    }
+    text
+}
+
 /// A word for a person to paste into a shell.
 pub fn shell_word(word: &OsStr) -> String {
     word.quoted(Bash)

@@ -11,6 +11,7 @@ use anyhow::{Result, ensure};
 use trace_format::{Span, Stream, digest_bytes};
 
 use super::error::{damaged, mismatch};
+use super::tap::Tap;
 use super::thread::ReplayedThread;
 use crate::tracee::Task;
 
@@ -48,12 +49,14 @@ pub struct Output {
     options: OutputOptions,
     echoes: bool,
     gate: Option<Gate>,
+    /// Copies what goes to or comes from any descriptor, for `backspin grep`.
+    pub tap: Option<Tap>,
 }
 
 impl Output {
     /// Echo is off at first.
     pub fn new(options: OutputOptions) -> Self {
-        Self { options, echoes: false, gate: None }
+        Self { options, echoes: false, gate: None, tap: None }
     }
 
     pub fn set_echo(&mut self, echoes: bool) {

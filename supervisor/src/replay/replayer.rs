@@ -189,7 +189,18 @@ impl Replayer {
             }
             Event::Exit { .. } => processes.exit()?,
             Event::ThreadName(name) => processes.rename(name.0)?,
-            Event::Return(result) => processes.current_mut()?.0.registers.rax = result as u64,
+            Event::Return(result) => {
+                let (thread, space) = processes.current_mut()?;
+                if let Some(tap) = &self.output.tap {
+                    tap.before_return(
+                        space.host_to_read().task(),
+                        self.position.index(),
+                        &thread.registers,
+                        result,
+                    );
+                }
+                thread.registers.rax = result as u64;
+            }
             Event::SetRegisters { registers, extended } => {
                 let area = (!extended.0.is_empty()).then(|| self.relayout.apply(extended.0));
                 processes.set_registers(registers, area)?;

@@ -78,11 +78,14 @@ impl Batcher {
         for &id in &plan.objects {
             self.channel.send(objects.file_to_map(id)?)?;
         }
-        player::lay_out(processes, &plan, &events[..plan.bytes])?;
+        player::lay_out(processes, &plan, &events[..plan.bytes], output.tap.as_ref())?;
 
         let (task, _) = processes.current_mut()?.1.host_to_change()?.parts();
         let (halt, registers) = player::run(task, observer)?;
         let control = player::collect(processes, &plan, &registers)?;
+        if let Some(tap) = &output.tap {
+            tap.after_batch(processes.current()?.1.host_to_read().task(), index, control.tapped)?;
+        }
         let done = (control.done as usize).min(plan.bytes);
         if done == plan.bytes {
             self.size = (2 * plan.bytes).max(self.size);

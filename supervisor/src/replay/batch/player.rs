@@ -13,10 +13,11 @@ use crate::replay::host::KERNEL_SPACE;
 use crate::replay::observer::{self, Halt, Observer};
 use crate::replay::processes::Processes;
 use crate::replay::stops::leave_vsyscall;
+use crate::replay::tap::Tap;
 use crate::tracee::{ExtendedState, Stopped, image};
 
 /// Puts the plan's threads and its encoded `events` in the task, which no checkpoint may share.
-pub fn lay_out(processes: &Processes, plan: &Plan, events: &[u8]) -> Result<()> {
+pub fn lay_out(processes: &Processes, plan: &Plan, events: &[u8], tap: Option<&Tap>) -> Result<()> {
     let (first, space) = processes.current()?;
     let task = space.host_to_read().stopped();
     let control = Control {
@@ -24,6 +25,7 @@ pub fn lay_out(processes: &Processes, plan: &Plan, events: &[u8]) -> Result<()> 
         length: events.len() as u64,
         threads: plan.threads.len() as u64,
         has_base_instructions: crate::sys::cpu::has_base_instructions().into(),
+        tap: tap.map_or(0, |tap| tap.direction as u64),
         ..Control::default()
     };
     let mut bytes = control.as_bytes().to_vec();

@@ -69,6 +69,13 @@ impl Coordinator {
         self.claimed.load(SeqCst) == NOWHERE
     }
 
+    /// The index before which every event has been played, and has not failed.
+    pub fn settled(&self) -> u64 {
+        // The first lane is read first, since it passes no program before another lane has claimed it.
+        let slowest = self.positions.iter().map(|position| position.load(SeqCst)).min();
+        slowest.unwrap_or(NOWHERE).min(self.failed_at.load(SeqCst).saturating_add(1))
+    }
+
     /// The failure that comes first in the trace, once every lane has ended.
     pub fn outcome(&self) -> Result<()> {
         self.ledger().failure.take().map_or(Ok(()), Err)

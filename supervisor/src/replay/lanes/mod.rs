@@ -5,6 +5,7 @@
 //! event, plays the programs that it was the first to reach, and passes over the others.
 
 mod coordinator;
+mod merger;
 mod survey;
 mod watchdog;
 
@@ -12,27 +13,51 @@ use std::collections::BTreeSet;
 use std::io::{self, IsTerminal};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::mpsc::SyncSender;
 use std::thread::{self, Scope};
 
 use anyhow::Result;
+use rrpage::replay::tap::Direction;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu};
 use trace_format::{Event, Stream, ThreadId};
 
 use self::coordinator::{Coordinator, Lane, MAX_LANES};
+use self::merger::Merger;
 use self::watchdog::Watchdog;
 use super::observer::Played;
 use super::output::{Gate, OutputOptions};
 use super::replayer::Replayer;
+use super::tap::{Tap, Tapped};
 use crate::sys::affinity::pin;
 use crate::trace::{Entry, Trace};
 
 pub fn run(trace: &Trace, output: OutputOptions, may_use_counter: bool) -> Result<()> {
+    run_lanes(trace, output, may_use_counter, None)
+}
+
+/// Replays with no output, and sends `sink` all that the program writes or reads, in order.
+pub fn tap(trace: &Trace, direction: Direction, sink: SyncSender<Tapped>) -> Result<()> {
+    run_lanes(trace, OutputOptions::default(), true, Some(&Merger::new(direction, sink)))
+}
+
+fn run_lanes(
+    trace: &Trace,
+    output: OutputOptions,
+    may_use_counter: bool,
+    merger: Option<&Merger>,
+) -> Result<()> {
     let (allowed, own_core) = (sched_getaffinity(None).unwrap_or_default(), sched_getcpu());
     let later_first = (own_core + 1..CpuSet::MAX_CPU).chain(0..own_core);
     let spare = later_first.filter(|core| allowed.is_set(*core)).take(MAX_LANES - 1);
     let (coordinator, started) = (Arc::new(Coordinator::new()), trace.header().started);
-    let setup =
-        Setup { coordinator: &coordinator, path: trace.path(), started, output, may_use_counter };
+    let setup = Setup {
+        coordinator: &coordinator,
+        path: trace.path(),
+        started,
+        output,
+        may_use_counter,
+        merger,
+    };
 
     let mut replayer = Replayer::on_core(trace, output, own_core, may_use_counter)?;
     let _pinned = replayer.pin();
@@ -41,6 +66,7 @@ pub fn run(trace: &Trace, output: OutputOptions, may_use_counter: bool) -> Resul
         let mut call_for_help = || spare.take().into_iter().for_each(|it| setup.start(scope, it));
         setup.drive(&mut replayer, &mut call_for_help);
     });
+    merger.map_or(Ok(()), |merger| merger.release(coordinator.settled()))?;
     coordinator.outcome()
 }
 
@@ -53,6 +79,7 @@ struct Setup<'a> {
     started: u64,
     output: OutputOptions,
     may_use_counter: bool,
+    merger: Option<&'a Merger>,
 }
 
 impl<'a> Setup<'a> {
@@ -80,9 +107,10 @@ impl<'a> Setup<'a> {
 
     fn drive(self, replayer: &mut Replayer, at_later_exec: &mut dyn FnMut()) {
         let lane = self.coordinator.add_lane();
-        replayer.output().set_echo(true);
+        replayer.output().set_echo(self.merger.is_none());
+        replayer.output().tap = self.merger.map(|merger| Tap::new(merger.direction));
         replayer.output().set_gate(in_turn(lane.clone()));
-        let outcome = play_share(replayer, &lane, at_later_exec);
+        let outcome = play_share(self, replayer, &lane, at_later_exec);
         lane.finish(outcome);
     }
 
@@ -103,7 +131,12 @@ fn in_turn(lane: Lane) -> Gate {
     })
 }
 
-fn play_share(replayer: &mut Replayer, lane: &Lane, at_later_exec: &mut dyn FnMut()) -> Result<()> {
+fn play_share(
+    setup: Setup,
+    replayer: &mut Replayer,
+    lane: &Lane,
+    at_later_exec: &mut dyn FnMut(),
+) -> Result<()> {
     let (mut watchdog, mut foreign) = (Watchdog::default(), BTreeSet::<ThreadId>::new());
     while lane.move_to(replayer.position().index(), !replayer.processes().is_empty())
         && let Some(entry) = replayer.peek()?
@@ -121,8 +154,15 @@ fn play_share(replayer: &mut Replayer, lane: &Lane, at_later_exec: &mut dyn FnMu
         }
         if passes_over(thread, &entry, lane, &mut foreign) {
             replayer.pass(&entry);
-        } else if replayer.play(&mut watchdog)? == Played::Claimed {
-            watchdog.check(replayer)?;
+        } else {
+            let played = replayer.play(&mut watchdog);
+            if let Some((merger, tap)) = setup.merger.zip(replayer.output().tap.as_ref()) {
+                merger.add(lane, tap.take());
+                merger.release(setup.coordinator.settled())?;
+            }
+            if played? == Played::Claimed {
+                watchdog.check(replayer)?;
+            }
         }
         if lane.is_first() {
             replayer.position().report_to(&lane.progress());
