@@ -230,7 +230,16 @@ fn signals_stop_with_their_information() {
             &["break on_signal"],
             &["continue", "on_signal (signal=10"],
             &["backtrace", "<signal handler called>", "raise", "work"],
+            &["reverse-continue", "pong", "SIGUSR1"],
+            &["print $_siginfo.si_signo", "= 10"],
             &["reverse-continue", "ping", "on_signal (signal=14"],
+            &["handle SIGALRM stop nopass"],
+            &["reverse-continue", "ping", "SIGALRM"],
+            &["delete"],
+            &["continue", "SIGUSR1"],
+            &["continue", "SIGKILL"],
+            &["handle SIGUSR1 nostop"],
+            &["reverse-continue", "SIGUSR1", "SIGALRM"],
         ],
     );
 }

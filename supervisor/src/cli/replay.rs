@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddrV4};
+use std::rc::Rc;
 
 use anyhow::Result;
 
@@ -57,13 +58,23 @@ impl Arguments {
         self.at.apply_to(&mut self.options, &trace)?;
         self.client.arguments.append(&mut self.gdb_arguments);
         if self.autopilot {
-            replay::run(&trace, self.options.output, !self.no_counter)?;
-        } else if self.dbgport.is_some() || self.dbghost.is_some() {
+            return replay::run(&trace, self.options.output, !self.no_counter).map(|()| 0);
+        }
+        let zone = super::time::Zone::of(&trace)?;
+        let spell_time: gdb::SpellTime = Rc::new(move |time| zone.in_full(time));
+        if self.dbgport.is_some() || self.dbghost.is_some() {
             let host = self.dbghost.unwrap_or(Ipv4Addr::LOCALHOST);
             let address = SocketAddrV4::new(host, self.dbgport.unwrap_or(0));
-            gdb::serve(&trace, &self.options, &self.client, address, self.keep_listening)?;
+            gdb::serve(
+                &trace,
+                &self.options,
+                &self.client,
+                spell_time,
+                address,
+                self.keep_listening,
+            )?;
         } else {
-            return gdb::launch(&trace, &self.options, &self.client).map(shell_status);
+            return gdb::launch(&trace, &self.options, &self.client, spell_time).map(shell_status);
         }
         Ok(0)
     }

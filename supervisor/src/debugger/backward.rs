@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use rrpage::layout::ENTRY;
 use trace_format::{Event, ThreadId};
 
+use super::catches::Catches;
 use super::run::{Leg, Run};
 use super::stop::{Motion, Stop, StopReason};
 use super::timeline::Moment;
@@ -26,8 +27,12 @@ enum Found {
 
 pub fn backward(run: &mut Run, traps: &Traps, motion: Motion) -> Result<Stop> {
     let reason = match motion {
-        Motion::Step(thread) => return step_back(run, traps, thread),
-        Motion::Continue if traps.is_empty() => None,
+        Motion::Step(thread) => {
+            let mut traps = traps.clone();
+            traps.catches = Catches::NONE;
+            return step_back(run, &traps, thread);
+        }
+        Motion::Continue if traps.is_empty() && traps.catches == Catches::NONE => None,
         Motion::Continue => search(run, traps, run.timeline().start())?,
     };
     if reason.is_none() {
@@ -80,6 +85,7 @@ fn undo_instruction(run: &mut Run, traps: &Traps) -> Result<Option<StopReason>> 
 /// Goes back to the last hit from `floor` on, which is between events. If there is none, it ends
 /// up no earlier than `floor`.
 fn search(run: &mut Run, traps: &Traps, floor: Moment) -> Result<Option<StopReason>> {
+    let from = run.now();
     loop {
         match travel::measure_with(run, traps)? {
             Seen::Unknown => {}
@@ -99,7 +105,7 @@ fn search(run: &mut Run, traps: &Traps, floor: Moment) -> Result<Option<StopReas
         if run.now() < floor {
             travel::go_to(run, floor)?;
         }
-        match scan(run, traps, end)? {
+        match scan(run, traps, end, from)? {
             None => run.rewind(run.timeline().checkpoint_before(end))?,
             Some(Found::At(moment, reason)) => {
                 return travel::go_to(run, moment).map(|()| Some(reason));
@@ -141,25 +147,33 @@ fn go_before_effect(run: &mut Run, index: u64) -> Result<()> {
 }
 
 /// Runs from a checkpoint to `end`. Returns the last hit since what is then the latest checkpoint.
-fn scan(run: &mut Run, traps: &Traps, end: Moment) -> Result<Option<Found>> {
+/// A catch at `from`, where the search began, is no hit.
+fn scan(run: &mut Run, traps: &Traps, end: Moment, from: Moment) -> Result<Option<Found>> {
     run.without_timed_checkpoints(|run| {
-        let found = scan_events(run, traps, end.index)?;
+        let found = scan_events(run, traps, end.index, from)?;
         scan_instructions(run, traps, end.count, found)
     })
 }
 
-fn scan_events(run: &mut Run, traps: &Traps, end: u64) -> Result<Option<Found>> {
+fn scan_events(run: &mut Run, traps: &Traps, end: u64, from: Moment) -> Result<Option<Found>> {
     let (mut found, mut hits) = (None, 0);
     while run.now().index < end {
-        let (before, is_stop) = (run.now().index, run.next_event()?.event().is_stop());
-        let is_ours = run.is_ours();
-        let Some(reason) = run.advance(traps, end)? else { continue };
-        if is_stop && is_ours {
-            found = Some(Found::InStretch(run.now().index));
-            travel::run_to_event(run, run.now().index + 1)?;
-        } else {
-            found = Some(Found::Effect(before, reason));
-        }
+        let (before, entry, is_ours) = (run.now().index, run.next_event()?, run.is_ours());
+        let signal = traps.catches.before(&entry.event()).filter(|_| is_ours);
+        let caught = |run: &Run, reason| (run.now() != from).then(|| Found::At(run.now(), reason));
+        let hit = match (run.advance(traps, end)?, signal) {
+            (_, Some(signal)) => Some(Found::At(Moment::at(before), signal)),
+            (None, _) => continue,
+            (Some(reason), _) if reason.is_catch() => caught(run, reason),
+            (Some(_), _) if entry.event().is_stop() && is_ours => {
+                let (index, stop) = (run.now().index, run.next_event()?);
+                let reason = run.catch_after(traps, &stop.event());
+                travel::run_to_event(run, index + 1)?;
+                reason.and_then(|reason| caught(run, reason)).or(Some(Found::InStretch(index)))
+            }
+            (Some(reason), _) => Some(Found::Effect(before, reason)),
+        };
+        found = hit.or(found);
         hits += 1;
         let middle = run.now().index.midpoint(end);
         if hits >= PATIENCE && middle > run.now().index {

@@ -2,26 +2,25 @@
 //! and memory, and call the program's functions.
 //!
 //! The copy takes the replay's place until it is discarded. No event is played in it, and only the
-//! thread that is asked for runs. Its syscalls can print and allocate, and all others fail.
-
-use std::io::{self, Write};
+//! thread that is asked for runs. `answers.rs` stands in for the kernel.
 
 use anyhow::Result;
-use linux_raw_sys::errno::{EFAULT, ENOSYS};
-use linux_raw_sys::general::{MAP_ANONYMOUS, MAP_PRIVATE};
+use linux_raw_sys::general::{
+    MAP_ANONYMOUS, MAP_FIXED_NOREPLACE, MAP_PRIVATE, PROT_EXEC, PROT_READ, PROT_WRITE,
+};
 use rrpage::layout::ENTRY;
 use syscalls::Sysno;
-use trace_format::{Addr, ProcessId, Registers, Span, ThreadId};
+use trace_format::{Addr, Instruction, ProcessId, Registers, Span, ThreadId};
 
+use super::answers::answer;
+use super::history::History;
+use super::inspect::read_memory;
 use super::stop::{Stop, StopReason};
 use crate::executor::{Breakpoints, Reason, Request};
-use crate::replay::{AddressSpace, Checkpoint, Replayer};
+use crate::replay::{AddressSpace, Checkpoint, ReplayedThread, Replayer};
 use crate::tracee::{ExtendedState, Signal, SignalInfo};
 
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
-
-/// The most that one `write` shows. The caller sends the rest again.
-const LONGEST_WRITE: u64 = 1 << 16;
 
 pub struct Diversion {
     /// The replay that the copy has replaced.
@@ -71,6 +70,17 @@ impl Diversion {
         Ok(space.host_to_change()?.memory().poke(start, bytes)?)
     }
 
+    /// Maps zeros that can be written and run, where the memory of `thread` has nothing.
+    pub fn map(&self, replayer: &mut Replayer, thread: ThreadId, span: Span) -> Result<()> {
+        let (_, space) = replayer.divert(thread)?;
+        space.invalidate(span);
+        let protection = (PROT_READ | PROT_WRITE | PROT_EXEC).into();
+        let flags = (MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE).into();
+        let arguments = [span.start.0, span.length, protection, flags, u64::MAX];
+        space.host_to_change()?.parts().0.inject(Sysno::mmap, &arguments)?;
+        Ok(())
+    }
+
     /// Runs a thread for `budget` instructions, or to a breakpoint at one of `addresses`.
     pub fn run(
         &self,
@@ -78,12 +88,14 @@ impl Diversion {
         thread: ThreadId,
         budget: Option<u64>,
         addresses: &[Addr],
+        history: &mut History,
         interrupted: &mut dyn FnMut() -> bool,
     ) -> Result<Stop> {
         let breakpoints =
             Breakpoints { addresses, skip_start: budget.is_some(), ..Breakpoints::default() };
         let interrupted = std::cell::RefCell::new(interrupted);
         let interrupt = || interrupted.borrow_mut()();
+        let index = replayer.position().index();
         replayer.divert(thread)?;
         let reason = loop {
             let request =
@@ -98,9 +110,18 @@ impl Diversion {
                 {
                     break StopReason::Breakpoint;
                 }
+                Reason::Fault(Signal::SIGSEGV)
+                    if pass_rdtsc(&mut state.registers, space, || {
+                        history.at(index).timestamp_counter
+                    }) =>
+                {
+                    if budget.is_some() {
+                        break StopReason::Step;
+                    }
+                }
                 Reason::Fault(signal) => break raised(signal),
                 Reason::Interrupted => break StopReason::Interrupted,
-                Reason::Syscall if !pass_syscall(&mut state.registers, space)? => {
+                Reason::Syscall if !pass_syscall(state, space, history, index)? => {
                     break raised(Signal::SIGSYS);
                 }
                 Reason::Syscall if interrupt() => break StopReason::Interrupted,
@@ -120,43 +141,39 @@ fn raised(signal: Signal) -> StopReason {
 
 /// Takes a thread past the call that it is about to make, unless that is an `int 0x80`, a `sysenter`
 /// or a call to the vsyscall page. Returns whether it did.
-fn pass_syscall(registers: &mut Registers, space: &mut AddressSpace) -> Result<bool> {
+fn pass_syscall(
+    thread: &mut ReplayedThread,
+    space: &mut AddressSpace,
+    history: &mut History,
+    index: u64,
+) -> Result<bool> {
+    let registers = &mut thread.registers;
     let mut code = [0; SYSCALL.len()];
-    space.host_to_read().memory().peek(registers.ip(), &mut code);
-    space.patches().hide_all(registers.ip(), &mut code);
+    read_memory(space, registers.ip(), &mut code);
     registers.rip = match registers.ip() {
         ENTRY => registers.rcx,
         ip if code == SYSCALL => ip.0 + SYSCALL.len() as u64,
         _ => return Ok(false),
     };
-    registers.rax = answer(registers, space)? as u64;
+    thread.registers.rax = answer(thread, space, history, index)? as u64;
     Ok(true)
 }
 
-/// A call can print and allocate. Nothing else reaches the world outside.
-fn answer(registers: &Registers, space: &mut AddressSpace) -> Result<i64> {
-    let (task, _) = space.host_to_change()?.parts();
-    let fresh_memory = u64::from(MAP_PRIVATE | MAP_ANONYMOUS);
-    Ok(match (Sysno::new(registers.rax as u32 as usize), registers.syscall_args()) {
-        (Some(Sysno::write), [descriptor @ (1 | 2), start, length, ..]) => {
-            let mut bytes = vec![0; length.min(LONGEST_WRITE) as usize];
-            if task.read(Addr(start), &mut bytes).is_err() {
-                return Ok(-i64::from(EFAULT));
-            }
-            let _ = match descriptor {
-                1 => io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush()),
-                _ => io::stderr().write_all(&bytes),
-            };
-            bytes.len() as i64
-        }
-        (Some(Sysno::mmap), [_, length, protection, flags, ..]) if flags == fresh_memory => {
-            match task.inject(Sysno::mmap, &[0, length, protection, flags, u64::MAX]) {
-                Ok(start) => start as i64,
-                Err(error) => -i64::from(error.raw_os_error().ok_or(error)?),
-            }
-        }
-        // `brk` fails by returning a break below the one asked for.
-        (Some(Sysno::brk), _) => 0,
-        _ => -i64::from(ENOSYS),
-    })
+/// Takes a thread past an `rdtsc` that has faulted, as they all do in a replay. Returns whether it
+/// stood at one.
+fn pass_rdtsc(
+    registers: &mut Registers,
+    space: &AddressSpace,
+    value: impl FnOnce() -> u64,
+) -> bool {
+    let mut code = [0; 3];
+    read_memory(space, registers.ip(), &mut code);
+    let Some(kind @ (Instruction::Rdtsc | Instruction::Rdtscp)) = Instruction::decode(&code) else {
+        return false;
+    };
+    let value = value();
+    (registers.rax, registers.rdx) = (value & 0xffff_ffff, value >> 32);
+    registers.rcx = if kind == Instruction::Rdtscp { 0 } else { registers.rcx };
+    registers.rip += kind.length();
+    true
 }

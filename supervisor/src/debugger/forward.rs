@@ -6,10 +6,10 @@ use anyhow::Result;
 use rrpage::layout::ENTRY;
 use trace_format::{Addr, Event, ThreadId};
 
+use super::catches::signal_info;
 use super::run::{Leg, Run};
 use super::stop::{Motion, Stop, StopReason};
 use super::traps::Traps;
-use crate::tracee::SignalInfo;
 
 /// A run that starts inside a stretch is counted for this many instructions before it goes native.
 /// That covers most runs to the next line or out of a function, and going back from a counted
@@ -26,20 +26,21 @@ struct Stepping {
     is_done: bool,
 }
 
-/// With `signal_is_known`, a signal that is the next event is not reported.
+/// `last` is why the process stopped at the present moment, if that is known.
 pub fn forward(
     run: &mut Run,
     traps: &Traps,
     motion: Motion,
-    signal_is_known: bool,
+    last: Option<StopReason>,
 ) -> Result<Stop> {
-    let start = run.now();
+    let (start, signal_is_known) = (run.now(), matches!(last, Some(StopReason::Signal(_))));
+    let is_in_call = matches!(last, Some(StopReason::SyscallEntry(_) | StopReason::Fork { .. }));
     let mut step = match motion {
         Motion::Continue => None,
         Motion::Step(thread) => run.replayer().processes().registers(thread).map(|registers| {
             // As natively, the step of a thread that waits in a syscall is the call's return.
-            let is_done =
-                thread != run.replayer().processes().current_id() && registers.rcx == registers.rip;
+            let is_current = thread == run.replayer().processes().current_id();
+            let is_done = (!is_current || is_in_call) && registers.rcx == registers.rip;
             Stepping { thread, from: registers.ip(), is_done }
         }),
     };
@@ -106,7 +107,7 @@ fn continue_step(
 /// Plays an effect. After one that hits, the rest of that syscall's results follow.
 fn pass_effects(run: &mut Run, traps: &Traps, is_stepping: bool) -> Result<Option<StopReason>> {
     let hit = run.advance(traps, if is_stepping { 0 } else { u64::MAX })?;
-    if hit.is_some() {
+    if let Some(StopReason::Watchpoint(_)) = hit {
         run.finish_syscall()?;
     }
     Ok(hit)
@@ -135,11 +136,4 @@ fn status_if_ending(run: &Run) -> Option<i32> {
         }
     }
     None
-}
-
-fn signal_info(signal: u8, recorded: &[u8]) -> SignalInfo {
-    let mut info = [0; 128];
-    info.iter_mut().zip(recorded).for_each(|(to, from)| *to = *from);
-    info[0] = signal;
-    SignalInfo(info)
 }

@@ -14,6 +14,14 @@ pub struct ThreadInfo {
     pub name: Vec<u8>,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ProcessInfo {
+    /// The id that it had in the recording.
+    pub pid: i32,
+    /// The recorded path of its present program.
+    pub path: Vec<u8>,
+}
+
 /// A piece of the program's address space.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mapping {
@@ -45,4 +53,10 @@ pub fn mappings(space: &AddressSpace, objects: &Objects) -> Vec<Mapping> {
     };
     let all = maps::read(space.host_to_read().task()).into_iter().flatten();
     all.filter(|mapping| !mapping.range.overlaps(RESERVED)).map(describe).collect()
+}
+
+/// Looks up one of the `AT_*` keys in an auxiliary vector.
+pub fn auxiliary_value(auxv: &[u8], key: u32) -> Option<u64> {
+    let mut entries = auxv.as_chunks::<16>().0.iter().map(|entry| u128::from_le_bytes(*entry));
+    entries.find(|entry| *entry as u64 == u64::from(key)).map(|entry| (entry >> 64) as u64)
 }

@@ -1,4 +1,5 @@
-//! Runs one process of a trace in both directions.
+//! Runs one process of a trace in both directions. The others keep pace, and any of them can take
+//! its place.
 //!
 //! The process is always stopped at a moment of the recording, and shows only the program's own
 //! state: no breakpoint byte, no detour, and no register that points into a stub or `rrpage`.
@@ -7,13 +8,19 @@
 //! exported here. `docs/reverse-execution.md` tells how going backward works.
 
 mod alarm;
+mod answers;
+mod arguments;
+mod arming;
 mod backward;
+mod catches;
 mod diversion;
 mod forward;
+mod history;
 mod inspect;
 mod jumps;
 mod observer;
 mod options;
+mod partway;
 mod run;
 mod session;
 mod start;
@@ -23,10 +30,12 @@ mod traps;
 mod travel;
 
 pub use self::alarm::Interrupted;
-pub use self::inspect::{Mapping, ThreadInfo};
+pub use self::catches::{Catches, Syscalls};
+pub use self::history::ProcessFacts;
+pub use self::inspect::{Mapping, ThreadInfo, auxiliary_value};
 pub use self::options::Options;
 pub use self::session::{Bookmark, Debugger};
 pub use self::stop::{Direction, Motion, Stop, StopReason};
 pub use crate::executor::{Access, Binary, Condition, Operation, Sign, Unary, Watchpoint};
 pub use crate::replay::Divergence;
-pub use crate::tracee::{ExtendedState, Gpr, Signal};
+pub use crate::tracee::{ExtendedState, Gpr, Signal, SignalInfo};

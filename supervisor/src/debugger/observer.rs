@@ -6,16 +6,17 @@ use linux_raw_sys::general::{SI_KERNEL, TRAP_HWBKPT};
 use trace_format::{Event, Registers};
 
 use super::alarm::Alarm;
-use super::traps::{ArmedWatchpoints, InsertedBreakpoints, Traps};
+use super::arming::{DebugRegisters, InsertedBreakpoints};
+use super::traps::Traps;
 use crate::replay::{Observer, Patches};
 use crate::tracee::{Signal, Stop, Stopped, Task, Waited};
 
 /// Why a stop was claimed.
 #[derive(Clone, Copy)]
 pub enum Claim {
-    Breakpoint,
+    Int3,
     /// It holds a bit for each debug register that went off.
-    Watchpoint(u8),
+    DebugRegisters(u8),
     Alarm,
 }
 
@@ -33,7 +34,9 @@ pub struct TrapObserver<'a, 'b> {
 
 impl Observer for TrapObserver<'_, '_> {
     fn may_batch(&self, index: u64, event: &Event) -> bool {
-        index < self.horizon && !self.traps.are_touched_by(event)
+        index < self.horizon
+            && !self.traps.are_touched_by(event)
+            && !self.traps.catches.needs_look_at(event)
     }
 
     fn wait(&mut self, task: Task) -> io::Result<Waited> {
@@ -47,11 +50,13 @@ impl Observer for TrapObserver<'_, '_> {
             }
             Stop::Signal(Signal::SIGTRAP) => {
                 match (task.signal_info()?.code() as u32, self.is_armed) {
-                    (SI_KERNEL, _) if self.inserted.is_at(at.ip() - 1) => {
+                    (SI_KERNEL, _) if self.inserted.has_int3_at(at.ip() - 1) => {
                         at.rip -= 1;
-                        Some(Claim::Breakpoint)
+                        Some(Claim::Int3)
                     }
-                    (TRAP_HWBKPT, true) => Some(Claim::Watchpoint(ArmedWatchpoints::status(task)?)),
+                    (TRAP_HWBKPT, true) => {
+                        Some(Claim::DebugRegisters(DebugRegisters::status(task)?))
+                    }
                     _ => None,
                 }
             }

@@ -7,6 +7,7 @@ use super::start::Origin;
 use crate::replay::OutputOptions;
 use crate::trace::Trace;
 use crate::trace::census::{Census, Position, Process, Program};
+use crate::tracee::Signal;
 
 const SEE_PS: &str = "`backspin ps` lists the trace's processes";
 
@@ -19,7 +20,7 @@ pub struct Options {
     /// Start at the end of the process
     #[arg(short, long, conflicts_with = "autopilot")]
     pub(super) end: bool,
-    /// Debug this process, or the first to run this program, from its exec
+    /// Debug this process from its last exec, or one that runs this program, preferring one that failed
     #[arg(short = 'p', long, value_name = "PID|NAME", conflicts_with_all = ["autopilot", "onfork"])]
     onprocess: Option<String>,
     /// Debug this process from its fork
@@ -72,23 +73,46 @@ impl Options {
         };
         if let Ok(pid) = name.parse() {
             let process = with_pid(pid)?;
-            let program = process.programs.first().with_context(|| {
+            // With an event, the program that the process ran then; else the one that it ended up in.
+            let is_started = |it: &&Program| position.is_none_or(|at| it.index < at.index);
+            let program = process.programs.iter().rfind(is_started).or(process.programs.first());
+            let program = program.with_context(|| {
                 format!("process {pid} never calls exec; debug it from its fork with `-f {pid}`")
             })?;
             return Ok(at(process, program.index));
         }
-        let origins = census.processes.values().filter_map(|process| {
-            let program = process.programs.iter().find(|program| is_named(program, name))?;
-            Some(at(process, program.index))
-        });
-        let first = origins.min_by_key(|origin| origin.index);
-        first.with_context(|| format!("no process runs {name:?}; {SEE_PS}"))
+        // A script's name follows its interpreter's, and perhaps one option.
+        let by_argument = |argument| {
+            let runs = census.processes.values().filter_map(|process| {
+                let mut programs =
+                    process.programs.iter().filter(|it| is_named(it, argument, name));
+                // `env` may stand before the script's real interpreter.
+                let program = if argument == 0 { programs.next() } else { programs.next_back() }?;
+                Some((process, program.index))
+            });
+            runs.min_by_key(|(process, index)| (failure_rank(process), *index))
+        };
+        let chosen = (0..3).find_map(by_argument).map(|(process, index)| at(process, index));
+        chosen.with_context(|| format!("no process runs {name:?}; {SEE_PS}"))
     }
 }
 
-fn is_named(program: &Program, name: &str) -> bool {
-    let path = program.command.split(|byte| *byte == 0).next().unwrap_or_default();
+/// Whether the program's argument with this index is `name`, or a path that ends in it.
+fn is_named(program: &Program, argument: usize, name: &str) -> bool {
+    let path = program.command.split(|byte| *byte == 0).nth(argument).unwrap_or_default();
     path.strip_suffix(name.as_bytes()).is_some_and(|rest| rest.is_empty() || rest.ends_with(b"/"))
+}
+
+/// It is lowest for a process that failed, and next for one that was still running when the recording
+/// ended, as a hung one is. Those that were only told to end, as a test runner tells the rest after a
+/// failure, come after both.
+fn failure_rank(process: &Process) -> u8 {
+    let Some(end) = process.end else { return 1 };
+    match Signal(end.status as u8 & 0x7f) {
+        _ if end.status == 0 => 3,
+        Signal::SIGTERM | Signal::SIGKILL | Signal::SIGINT | Signal::SIGPIPE => 2,
+        _ => 0,
+    }
 }
 
 /// The position of the event that a census looked for. Event 0 is the start of the trace.

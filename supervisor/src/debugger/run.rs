@@ -9,6 +9,7 @@
 //! or where the caller needs a count. Traps apply only to the debugged process. Before each move it
 //! checks whether the user has interrupted, and then fails with [`Interrupted`].
 
+use std::rc::Rc;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -16,14 +17,15 @@ use iced_x86::{Decoder, DecoderOptions};
 use trace_format::{Addr, Event, ProcessId};
 
 use super::alarm::{Alarm, Interrupted};
+use super::arming::{DebugRegisters, InsertedBreakpoints};
 use super::observer::{Claim, TrapObserver};
-use super::start;
 use super::stop::{Stop, StopReason};
 use super::timeline::{Moment, Timeline};
-use super::traps::{ArmedWatchpoints, InsertedBreakpoints, Traps};
+use super::traps::Traps;
+use super::{arguments, start};
 use crate::executor::{Breakpoints, OnHit, Outcome, Reason, Request};
 use crate::points::Search;
-use crate::replay::{Played, Replayer, Unobserved};
+use crate::replay::{self, Played, Replayer, Unobserved};
 use crate::trace::Entry;
 use crate::tracee::Task;
 
@@ -34,6 +36,8 @@ pub struct Run<'a> {
     alarm: Alarm<'a>,
     /// Whether checkpoints are taken as time passes.
     takes_checkpoints: bool,
+    /// The request's traps with those on other views of watched memory, until the mappings change.
+    with_other_views: Option<Rc<Traps>>,
 }
 
 /// A *leg* is one run under the executor. The default runs to the end of the stretch.
@@ -78,7 +82,7 @@ impl<'a> Run<'a> {
         process: ProcessId,
         alarm: Alarm<'a>,
     ) -> Self {
-        Self { replayer, timeline, process, alarm, takes_checkpoints: true }
+        Self { replayer, timeline, process, alarm, takes_checkpoints: true, with_other_views: None }
     }
 
     pub fn replayer(&self) -> &Replayer {
@@ -130,6 +134,7 @@ impl<'a> Run<'a> {
 
     /// Goes back to the latest checkpoint that is not after `moment`.
     pub fn rewind(&mut self, moment: Moment) -> Result<()> {
+        self.with_other_views = None;
         self.timeline.rewind(self.replayer, moment)
     }
 
@@ -175,7 +180,7 @@ impl<'a> Run<'a> {
             && let Event::Write { .. } | Event::Return(_) | Event::SetRegisters { .. } =
                 entry.event()
         {
-            self.replayer.play(&mut Unobserved)?;
+            arguments::play(self.replayer, &mut Unobserved)?;
             self.timeline.passed_events(self.replayer.position().index());
         }
         Ok(())
@@ -187,17 +192,35 @@ impl<'a> Run<'a> {
     /// A change that another process or a write to a file makes is seen only by its result.
     pub fn advance(&mut self, traps: &Traps, horizon: u64) -> Result<Option<StopReason>> {
         self.prepare()?;
-        let entry = self.next_event()?;
+        let (entry, index) = (self.next_event()?, self.now().index);
         let event = entry.event();
         if self.is_ours()
             && !matches!(event, Event::ObjectWrite { .. } | Event::ObjectResize { .. })
         {
-            return self.advance_from(&event, traps, horizon);
+            let (caught, viewed) = (self.catch_after(traps, &event), self.add_other_views(traps));
+            let horizon = if traps.catches.needs_look_at(&event) { 0 } else { horizon };
+            let hit = self.advance_from(&event, viewed.as_deref().unwrap_or(traps), horizon)?;
+            return Ok(hit.or(caught.filter(|_| self.now().index > index)));
         }
         let before = self.own_task().map_or(Vec::new(), |task| traps.values(task));
         self.advance_from(&event, Traps::NONE, horizon)?;
         let changed = self.own_task().and_then(|task| traps.changed_since(&before, task));
         Ok(changed.map(StopReason::Watchpoint))
+    }
+
+    /// The stop that the traps make just after `event`, which is the next one.
+    pub fn catch_after(&self, traps: &Traps, event: &Event) -> Option<StopReason> {
+        let (thread, _) = self.replayer.processes().current().ok().filter(|_| self.is_ours())?;
+        traps.catches.after(event, thread)
+    }
+
+    fn add_other_views(&mut self, traps: &Traps) -> Option<Rc<Traps>> {
+        let task = traps.watches_shared_memory().then(|| self.own_task()).flatten()?;
+        Some(
+            self.with_other_views
+                .get_or_insert_with(|| traps.with_other_views(task).into())
+                .clone(),
+        )
     }
 
     /// The task of the debugged process, which is only to be read.
@@ -225,11 +248,14 @@ impl<'a> Run<'a> {
         let inserted = if needs_executor {
             None
         } else {
-            InsertedBreakpoints::new(traps.breakpoints(), space)
+            let registers = DebugRegisters::spare(traps, &space.host_to_read().stopped());
+            InsertedBreakpoints::new(traps, space, registers)
         };
         let Some(inserted) = inserted else { return self.advance_counted(traps, Leg::default()) };
 
-        let armed = ArmedWatchpoints::new(traps, &space.host_to_read().stopped())?;
+        let armed =
+            DebugRegisters::arm(traps, &inserted.in_registers, &space.host_to_read().stopped())?;
+        self.timeline.may_have_seen_int3 |= inserted.changes_memory();
         let claimed = self.play(traps, horizon, true, &inserted);
         // A batch keeps to one address space, so the current one is still the same.
         let (_, space) = self.replayer.processes().current()?;
@@ -238,10 +264,12 @@ impl<'a> Run<'a> {
         let Some(claim) = claimed? else { return Ok(None) };
         self.timeline.ran_uncounted();
         let hit = match claim {
-            Claim::Watchpoint(status) => armed.watchpoint_for(status).map(StopReason::Watchpoint),
-            Claim::Breakpoint | Claim::Alarm => None,
+            Claim::DebugRegisters(status) => {
+                armed.watchpoint_for(status).map(StopReason::Watchpoint)
+            }
+            Claim::Int3 | Claim::Alarm => None,
         };
-        if let Claim::Breakpoint = claim {
+        if let (Claim::Int3 | Claim::DebugRegisters(_), None) = (claim, hit) {
             // Where a condition is tested once it is often tested again, so the executor keeps the
             // thread until its next event, or the next checkpoint.
             return match traps.is_conditional(self.ip()?) {
@@ -260,22 +288,29 @@ impl<'a> Run<'a> {
     /// Runs a leg, and passes the stop event if it gets there.
     pub fn advance_counted(&mut self, traps: &Traps, leg: Leg) -> Result<Option<StopReason>> {
         let counted = self.count(traps, leg)?;
-        if counted.has_arrived() {
-            self.replayer.arrive(counted.outcome.reason)?;
-            self.timeline.passed_events(self.replayer.position().index());
+        if !counted.has_arrived() {
+            return Ok(counted.hit);
         }
-        Ok(counted.hit)
+        let entry = self.next_event()?;
+        let caught = self.catch_after(traps, &entry.event());
+        self.replayer.arrive(counted.outcome.reason)?;
+        self.timeline.passed_events(self.replayer.position().index());
+        arguments::read(self.replayer, &entry.event())?;
+        Ok(counted.hit.or(caught))
     }
 
     /// Runs a leg, or some of it. The next event is a stop, and stays the next.
     pub fn count(&mut self, traps: &Traps, leg: Leg) -> Result<Counted> {
         self.prepare()?;
-        self.count_now(if self.is_ours() { traps } else { Traps::NONE }, leg)
+        let traps = if self.is_ours() { traps } else { Traps::NONE };
+        let viewed = self.add_other_views(traps);
+        self.count_now(viewed.as_deref().unwrap_or(traps), leg)
     }
 
     fn count_now(&mut self, traps: &Traps, leg: Leg) -> Result<Counted> {
-        let armed = ArmedWatchpoints::new(
+        let armed = DebugRegisters::arm(
             traps,
+            &[],
             &self.replayer.unshare_current_space()?.host_to_read().stopped(),
         )?;
         let Leg { budget, on_hit, skip_start, goal } = leg;
@@ -322,12 +357,19 @@ impl<'a> Run<'a> {
         is_armed: bool,
         inserted: &InsertedBreakpoints,
     ) -> Result<Option<Claim>> {
+        // While shared memory is watched, a change to the mappings is always played alone.
+        if self.with_other_views.is_some()
+            && (!traps.watches_shared_memory()
+                || replay::changes_mappings(&self.next_event()?.event()))
+        {
+            self.with_other_views = None;
+        }
         let patches = self.replayer.processes().current().map(|(_, space)| space.patches().clone());
         let (patches, alarm) = (&patches.unwrap_or_default(), &self.alarm);
         let mut observer =
             TrapObserver { traps, horizon, is_armed, inserted, patches, alarm, claim: None };
         let began = Instant::now();
-        let played = self.replayer.play(&mut observer);
+        let played = arguments::play(self.replayer, &mut observer);
         self.timeline.spent(began.elapsed());
         self.timeline.passed_events(self.replayer.position().index());
         let is_claimed = played? == Played::Claimed;

@@ -6,17 +6,20 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use rrpage::layout::RESERVED;
 use trace_format::{Addr, ObjectId, Registers, Span, ThreadId};
 
 use super::alarm::{Alarm, Interrupted};
 use super::backward::backward;
+use super::catches::Catches;
 use super::diversion::Diversion;
 use super::forward::forward;
-use super::inspect::{self, Mapping, ThreadInfo};
-use super::jumps::StartingPoints;
+use super::history::{History, ProcessFacts};
+use super::inspect::{self, Mapping, ProcessInfo, ThreadInfo};
+use super::jumps::{StartingPoints, Subject};
 use super::options::{self, Options};
+use super::partway::{self, Partway};
 use super::run::Run;
 use super::stop::{Direction, Motion, Stop, StopReason};
 use super::timeline::{Moment, Timeline};
@@ -26,11 +29,14 @@ use crate::executor::{Condition, Watchpoint};
 use crate::replay::{AddressSpace, Divergence, ReplayedThread, Replayer};
 use crate::trace::census::Census;
 use crate::trace::{Damaged, Trace};
-use crate::tracee::ExtendedState;
+use crate::tracee::{ExtendedState, SignalInfo};
 
 /// After a step that took less than this, measuring the checkpoints' memory would cost more than the
 /// step did.
 const SHORT_STEP: Duration = Duration::from_millis(20);
+
+const READS_ITS_CODE: &str = "the search went astray, probably since the program reads code that held a \
+    breakpoint. From now on breakpoints change no memory. The replay stands where the search had got to";
 
 pub struct Debugger {
     trace: Trace,
@@ -39,8 +45,13 @@ pub struct Debugger {
     starts: StartingPoints,
     traps: Traps,
     diversion: Option<Diversion>,
-    /// Whether the last stop was for the signal that is the next event.
-    is_at_signal: bool,
+    /// The copy that the client is shown, if it has stopped inside an instruction.
+    partway: Option<Partway>,
+    history: History,
+    /// The stop at the present moment, unless a jump led here.
+    last_stop: Option<Stop>,
+    /// The latest signal that a run has stopped for, with its thread.
+    last_signal: Option<(ThreadId, SignalInfo)>,
     /// Whether going forward repeats the output, which it does not on the way to the first stop.
     echoes: bool,
 }
@@ -48,7 +59,10 @@ pub struct Debugger {
 /// A moment that the user can return to, from anywhere and any number of times.
 pub struct Bookmark {
     timeline: Timeline,
-    is_at_signal: bool,
+    subject: Subject,
+    /// How many repetitions of the next instruction were shown as done.
+    repetitions: Option<u64>,
+    last_stop: Option<Stop>,
 }
 
 impl Debugger {
@@ -65,7 +79,10 @@ impl Debugger {
             starts,
             traps: Traps::default(),
             diversion: None,
-            is_at_signal: false,
+            partway: None,
+            history: History::new(trace),
+            last_stop: None,
+            last_signal: None,
             echoes: false,
         };
         if let Some(census) = census {
@@ -86,14 +103,71 @@ impl Debugger {
         motion: Motion,
         interrupted: &mut dyn FnMut() -> bool,
     ) -> Result<Stop> {
-        let _pinned = self.replayer.pin();
-        let (began, is_at_signal) = (Instant::now(), std::mem::take(&mut self.is_at_signal));
-        self.replayer.output().set_echo(self.echoes && direction == Direction::Forward);
+        let (_pinned, began) = (self.replayer.pin(), Instant::now());
+        let mut outcome = self.travel(direction, motion, interrupted);
+        // A program that reads its own code sees an `int3` there. That part is played again with none.
+        if let Err(error) = &outcome
+            && error.is::<Divergence>()
+            && self.timeline.may_have_seen_int3
+        {
+            self.traps.forbids_int3 = true;
+            self.replay_without_int3(interrupted)?;
+            outcome = match direction {
+                Direction::Forward => self.travel(direction, motion, interrupted),
+                Direction::Backward => Err(anyhow!(READS_ITS_CODE)),
+            };
+        }
+        let mut stop = outcome?;
+        if self.partway.is_none() && (motion == Motion::Continue || began.elapsed() > SHORT_STEP) {
+            self.timeline.tidy(&mut self.replayer);
+        }
+        match stop.reason {
+            StopReason::Exec => {
+                self.traps.clear();
+                self.starts.subject.note_new_timeline();
+            }
+            StopReason::Signal(info) => self.last_signal = Some((stop.thread, info)),
+            _ => {}
+        }
+        self.last_stop = Some(stop);
+        stop.thread = self.fatal_signal().map_or(stop.thread, |(thread, _)| thread);
+        if !self.all_threads().any(|(id, _)| id == stop.thread) {
+            stop.thread = self.oldest_thread().0;
+        }
+        Ok(*self.last_stop.insert(stop))
+    }
+
+    fn travel(
+        &mut self,
+        direction: Direction,
+        motion: Motion,
+        interrupted: &mut dyn FnMut() -> bool,
+    ) -> Result<Stop> {
+        let (last, done) = (self.last_stop.take().map(|stop| stop.reason), self.leave_partway()?);
         let (process, alarm) = (self.starts.process(), Alarm::new(interrupted)?);
-        let mut run = Run::new(&mut self.replayer, &mut self.timeline, process, alarm);
-        let result = match direction {
-            Direction::Forward => forward(&mut run, &self.traps, motion, is_at_signal),
-            Direction::Backward => backward(&mut run, &self.traps, motion),
+        self.replayer.output().set_echo(false);
+        if direction == Direction::Backward && !self.starts.subject.has_timeline() {
+            let (program, thread) = (self.facts().start, self.current_thread());
+            match self.starts.move_timeline(&mut self.replayer, &mut self.timeline, program, &alarm)
+            {
+                Ok(true) => {}
+                Ok(false) => return Ok(Stop { thread, reason: StopReason::Start }),
+                Err(error) if error.is::<Interrupted>() => {
+                    return Ok(Stop { thread, reason: StopReason::Interrupted });
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        self.starts.subject.note_motion();
+        self.replayer.output().set_echo(self.echoes && direction == Direction::Forward);
+        let (mut run, traps) =
+            (Run::new(&mut self.replayer, &mut self.timeline, process, alarm), &self.traps);
+        let within = done.map(|done| partway::resume(&mut run, traps, (direction, motion), done));
+        let within = within.transpose()?.flatten();
+        let result = match (within, direction) {
+            (Some((reason, _)), _) => Ok(run.stop(reason)),
+            (None, Direction::Forward) => forward(&mut run, traps, motion, last),
+            (None, Direction::Backward) => backward(&mut run, traps, motion),
         };
 
         run.begin_tidying_up();
@@ -108,36 +182,124 @@ impl Debugger {
             Err(error) => return Err(error),
         };
         travel::leave_rrpage(&mut run)?;
+        let repetitions;
+        (stop.reason, repetitions) = match (within, stop.reason) {
+            (Some(shown), _) => shown,
+            (None, StopReason::Watchpoint(hit)) => {
+                partway::refine(&mut run, traps, direction, hit)?
+            }
+            (None, reason) => (reason, None),
+        };
         drop(run);
-        if motion == Motion::Continue || began.elapsed() > SHORT_STEP {
-            self.timeline.tidy(&mut self.replayer);
-        }
-        if !self.all_threads().any(|(id, _)| id == stop.thread) {
-            stop.thread = self.oldest_thread().0;
-        }
-        match stop.reason {
-            StopReason::Exec => self.traps = Traps::default(),
-            StopReason::Signal(_) => self.is_at_signal = true,
-            _ => {}
-        }
-        Ok(stop)
+        self.enter_partway(repetitions).map(|()| stop)
     }
 
-    pub fn bookmark(&self) -> Result<Bookmark> {
+    /// Goes from the start of the timeline to the present event, with no trap.
+    fn replay_without_int3(&mut self, interrupted: &mut dyn FnMut() -> bool) -> Result<()> {
+        let (index, alarm) = (self.replayer.position().index(), Alarm::new(interrupted)?);
+        self.timeline.may_have_seen_int3 = false;
+        let mut run =
+            Run::new(&mut self.replayer, &mut self.timeline, self.starts.process(), alarm);
+        run.begin_tidying_up();
+        run.rewind(run.timeline().start())?;
+        travel::run_to_event(&mut run, index)
+    }
+
+    fn enter_partway(&mut self, repetitions: Option<u64>) -> Result<()> {
+        let entered = repetitions.map(|done| Partway::enter(&mut self.replayer, done));
+        self.partway = entered.transpose()?.flatten();
+        Ok(())
+    }
+
+    fn leave_partway(&mut self) -> Result<Option<u64>> {
+        self.partway.take().map(|partway| partway.leave(&mut self.replayer)).transpose()
+    }
+
+    /// The stop at the present moment, unless a jump led here.
+    pub fn last_stop(&self) -> Option<Stop> {
+        self.last_stop
+    }
+
+    /// At the end of a process that a signal killed, that signal and the thread that got it.
+    pub fn fatal_signal(&self) -> Option<(ThreadId, SignalInfo)> {
+        let StopReason::End { status: Some(status) } = self.last_stop?.reason else { return None };
+        self.last_signal.filter(|(thread, info)| {
+            i32::from(info.signal().0) == status & 0x7f
+                && self.all_threads().any(|it| it.0 == *thread)
+        })
+    }
+
+    pub fn bookmark(&mut self) -> Result<Bookmark> {
+        let repetitions = self.leave_partway()?;
         let timeline = self.timeline.excerpt(&self.replayer)?;
-        Ok(Bookmark { timeline, is_at_signal: self.is_at_signal })
+        self.enter_partway(repetitions)?;
+        Ok(Bookmark {
+            timeline,
+            subject: self.starts.subject,
+            repetitions,
+            last_stop: self.last_stop,
+        })
     }
 
+    /// The process that was debugged then becomes the debugged one again.
     pub fn go_to_bookmark(&mut self, bookmark: &Bookmark) -> Result<()> {
-        self.timeline = bookmark.timeline.clone();
-        self.is_at_signal = bookmark.is_at_signal;
-        self.timeline.rewind(&mut self.replayer, bookmark.timeline.now())
+        (self.timeline, self.starts.subject) = (bookmark.timeline.clone(), bookmark.subject);
+        self.last_stop = bookmark.last_stop;
+        self.timeline.rewind(&mut self.replayer, bookmark.timeline.now())?;
+        self.enter_partway(bookmark.repetitions)
     }
 
-    /// Goes back to the first instruction that is debugged.
+    /// Goes back to the first instruction that was debugged, in the process that it belongs to.
     pub fn restart(&mut self) -> Result<()> {
-        self.is_at_signal = false;
+        (self.last_stop, self.partway) = (None, None);
         self.starts.restart(&mut self.replayer, &mut self.timeline)
+    }
+
+    /// The processes that are alive at this moment, oldest first.
+    pub fn processes(&self) -> Vec<ProcessInfo> {
+        let processes = self.replayer.processes().leaders().map(|thread| &thread.process);
+        processes.map(|it| ProcessInfo { pid: it.pid, path: it.path.to_vec() }).collect()
+    }
+
+    /// The id of the process that runs at this moment, which need not be the debugged one.
+    pub fn running_pid(&self) -> Option<i32> {
+        self.replayer.processes().current().ok().map(|(thread, _)| thread.process.pid)
+    }
+
+    /// How a process ends, as `wait` gives it. It reads the whole trace.
+    pub fn exit_status_of(&self, pid: i32) -> Option<i32> {
+        let mut processes = Census::take(&self.trace, None).processes.into_values();
+        Some(processes.find(|process| process.pid == pid)?.end?.status)
+    }
+
+    /// Debugs another process, from the same moment. Breakpoints and watchpoints are removed.
+    pub fn switch_to(&mut self, pid: i32) -> Result<()> {
+        let mut leaders = self.replayer.processes().leaders();
+        let process = leaders.find(|thread| thread.process.pid == pid).map(|it| it.process.id);
+        drop(leaders);
+        let process =
+            process.with_context(|| format!("process {pid} is not alive at this moment"))?;
+        if process != self.starts.process() {
+            self.discard_copy()?;
+            self.leave_partway()?;
+            self.traps.clear();
+            self.starts.subject.process = process;
+        }
+        Ok(())
+    }
+
+    /// What the kernel knew of the process at this moment. It reads the trace up to here.
+    pub fn facts(&mut self) -> ProcessFacts {
+        self.history.at(self.replayer.position().index()).process(self.starts.process())
+    }
+
+    /// The wall-clock time of this moment, in nanoseconds since 1970. It reads the trace up to here.
+    pub fn time(&mut self) -> u64 {
+        self.history.at(self.replayer.position().index()).time()
+    }
+
+    pub fn trace(&self) -> &Trace {
+        &self.trace
     }
 
     /// Goes to just after an event, or to the process's start if that is later. Nothing moves if
@@ -158,7 +320,8 @@ impl Debugger {
         census: &Census,
         interrupted: &mut dyn FnMut() -> bool,
     ) -> Result<()> {
-        self.is_at_signal = false;
+        self.leave_partway()?;
+        self.last_stop = None;
         self.starts.go_to_position(&mut self.replayer, &mut self.timeline, census, interrupted)
     }
 
@@ -202,18 +365,18 @@ impl Debugger {
         self.all_threads().map(describe).collect()
     }
 
-    pub fn registers(&mut self, thread: ThreadId) -> Result<Registers> {
+    pub fn registers(&self, thread: ThreadId) -> Result<Registers> {
         self.replayer.processes().registers(thread).context("no such thread")
     }
 
     /// The thread's `xsave` area, in this machine's layout.
-    pub fn extended_state(&mut self, thread: ThreadId) -> Result<ExtendedState> {
+    pub fn extended_state(&self, thread: ThreadId) -> Result<ExtendedState> {
         let thread = self.replayer.processes().thread(thread).context("no such thread")?;
         Ok((*thread.extended).clone())
     }
 
     /// Fills as much of `buffer` as is mapped, whatever its protection, and says how much that was.
-    pub fn read_memory(&mut self, address: Addr, buffer: &mut [u8]) -> usize {
+    pub fn read_memory(&self, address: Addr, buffer: &mut [u8]) -> usize {
         inspect::read_memory(self.space(), address, buffer)
     }
 
@@ -237,7 +400,8 @@ impl Debugger {
     ///
     /// With `conditions`, which replace any earlier ones, it is hit only where one of them holds.
     pub fn insert_breakpoint(&mut self, address: Addr, conditions: Vec<Condition>) {
-        self.traps.insert_breakpoint(address, conditions);
+        let space = self.space().clone();
+        self.traps.insert_breakpoint(address, conditions, &space);
     }
 
     pub fn remove_breakpoint(&mut self, address: Addr) {
@@ -246,11 +410,16 @@ impl Debugger {
 
     /// Returns false, and does nothing, for memory that no program could have.
     pub fn insert_watchpoint(&mut self, watchpoint: Watchpoint) -> bool {
-        self.traps.insert_watchpoint(watchpoint)
+        self.traps.insert_watchpoint(watchpoint, self.space().host_to_read().task())
     }
 
     pub fn remove_watchpoint(&mut self, watchpoint: Watchpoint) {
         self.traps.remove_watchpoint(watchpoint);
+    }
+
+    /// They stay when the process starts another program, or another process is debugged.
+    pub fn set_catches(&mut self, catches: Catches) {
+        self.traps.catches = catches;
     }
 
     /// Whether a throwaway copy of the process stands in for the replay.
@@ -286,20 +455,26 @@ impl Debugger {
         diversion.write_memory(replayer, thread, start, bytes)
     }
 
-    /// In the copy, runs the calling thread, or steps any thread. Watchpoints do not apply.
+    /// Gives the copy, which is made if there is none, memory that the program does not have.
+    pub fn map_in_copy(&mut self, span: Span) -> Result<()> {
+        let thread = self.current_thread();
+        let (diversion, replayer) = self.divert()?;
+        diversion.map(replayer, thread, span)
+    }
+
+    /// Runs one thread of the copy, or steps it. Watchpoints do not apply.
     pub fn resume_copy(
         &mut self,
-        motion: Motion,
+        thread: ThreadId,
+        is_step: bool,
         interrupted: &mut dyn FnMut() -> bool,
     ) -> Result<Stop> {
         let _pinned = self.replayer.pin();
-        let (thread, budget) = match motion {
-            Motion::Step(thread) => (thread, Some(1)),
-            Motion::Continue => (self.calling_thread().context("no call is under way")?, None),
-        };
-        let breakpoints = self.traps.breakpoints().to_vec();
-        let (diversion, replayer) = self.divert()?;
-        diversion.run(replayer, thread, budget, &breakpoints, interrupted)
+        self.divert()?;
+        let Self { diversion, replayer, traps, history, .. } = self;
+        let (diversion, budget) =
+            (diversion.as_ref().expect("it was just made"), is_step.then_some(1));
+        diversion.run(replayer, thread, budget, traps.breakpoints(), history, interrupted)
     }
 
     fn divert(&mut self) -> Result<(&Diversion, &mut Replayer)> {

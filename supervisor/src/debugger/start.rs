@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use trace_format::{Event, ProcessId, Registers};
 
 use super::alarm::{Alarm, Interrupted};
+use super::arguments;
 use crate::replay::{Observer, Replayer};
 use crate::trace::Damaged;
 use crate::tracee::{Stop, Stopped, Task, Waited};
@@ -51,7 +52,7 @@ impl Observer for NoFurtherStop {
 pub fn play_to(replayer: &mut Replayer, origin: Origin, alarm: &Alarm) -> Result<()> {
     while replayer.position().index() < origin.index && replayer.peek()?.is_some() {
         ensure!(!alarm.is_interrupted(), Interrupted);
-        replayer.play(&mut Before(origin.index, alarm))?;
+        arguments::play(replayer, &mut Before(origin.index, alarm))?;
     }
     play_past(replayer, origin.process)
 }
@@ -74,6 +75,6 @@ pub fn play_past(replayer: &mut Replayer, process: ProcessId) -> Result<()> {
             event if event.is_stop() => return Ok(()),
             _ => {}
         }
-        replayer.play(&mut NoFurtherStop)?;
+        arguments::play(replayer, &mut NoFurtherStop)?;
     }
 }

@@ -35,9 +35,17 @@ pub enum StopReason {
     /// Going forward, the thread is just after the access; going backward, just before it. It
     /// outranks `Step` and `Breakpoint`.
     Watchpoint(Watchpoint),
-    /// The thread is about to receive this signal. Going backward from here, or from the end of a
-    /// process that the signal killed, does not report it again.
+    /// The thread is about to receive this signal, or has just raised one that it ignores. Going
+    /// backward from here, or from the end of a process that the signal killed, does not report it.
     Signal(SignalInfo),
+    /// The thread has entered the syscall with this number, which has had no effect yet.
+    SyscallEntry(u32),
+    SyscallReturn(u32),
+    /// The thread, which is inside a syscall, has just made the process with this id.
+    Fork {
+        pid: i32,
+        shares_memory: bool,
+    },
     /// The process is at the first instruction of a new program, with no breakpoints or watchpoints.
     Exec,
     Interrupted,
@@ -48,4 +56,14 @@ pub enum StopReason {
     End {
         status: Option<i32>,
     },
+}
+
+impl StopReason {
+    /// Whether it is for one of the [`Catches`](super::Catches), or for any other signal.
+    pub fn is_catch(self) -> bool {
+        matches!(
+            self,
+            Self::Signal(_) | Self::SyscallEntry(_) | Self::SyscallReturn(_) | Self::Fork { .. }
+        )
+    }
 }

@@ -91,6 +91,8 @@ pub struct Timeline {
     interval: Duration,
     /// The bytes that checkpoints may hold, if the user has said.
     budget: Option<u64>,
+    /// Whether the program has run with an `int3` in its code since the first checkpoint.
+    pub may_have_seen_int3: bool,
 }
 
 impl Timeline {
@@ -107,6 +109,7 @@ impl Timeline {
             anchors: 0,
             interval: MIN_INTERVAL,
             budget,
+            may_have_seen_int3: false,
         })
     }
 
@@ -114,6 +117,18 @@ impl Timeline {
     pub fn start_again(&mut self, replayer: &Replayer) -> Result<()> {
         *self = Self::new(replayer, self.budget)?;
         Ok(())
+    }
+
+    /// Makes `state`, which is between events and not after the present, as far back as one can go.
+    pub fn begin_at(&mut self, index: u64, state: Checkpoint) {
+        let moment = Moment::at(index);
+        self.checkpoints.retain(|checkpoint| checkpoint.moment > moment);
+        self.checkpoints.insert(0, Saved { moment, clock: Duration::ZERO, state: state.into() });
+    }
+
+    /// The latest checkpoint from which the event at `index` is still to come.
+    pub fn state_before(&self, index: u64) -> Option<&Checkpoint> {
+        self.checkpoints.iter().rfind(|it| it.moment.index <= index).map(|it| &*it.state)
     }
 
     /// A copy that has the fewest checkpoints, of which the latest is at the present moment.

@@ -1,35 +1,66 @@
-//! Breakpoints and watchpoints, which together are *traps*.
+//! Breakpoints, watchpoints and [`Catches`], which together are *traps*.
 //!
-//! [`Traps`] is the list that the client has asked for. Traps are put into a task just before it
-//! runs and taken out when it stops, so neither a checkpoint nor the client ever sees one. A
-//! breakpoint is then an `int3`, and a watchpoint is in debug registers. Where either cannot be,
-//! the thread runs under the executor, which checks for both in translated code.
+//! This is the list that the client has asked for. `arming.rs` puts it into a running task.
 
-use std::io;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use blake3::{Hash, Hasher};
+use linux_raw_sys::general::PROT_WRITE;
 use rrpage::layout::RESERVED;
 use trace_format::{Addr, Event, Span};
 
+use super::catches::Catches;
+use super::inspect::read_memory;
 use crate::executor::{Access, Condition, Watchpoint};
+use crate::procfs::maps;
 use crate::replay::{self, AddressSpace};
-use crate::tracee::{Stopped, Task};
+use crate::tracee::Task;
 
-const INT3: u8 = 0xcc;
-
-const ADDRESS_REGISTERS: usize = 4;
-const DEBUG_STATUS: usize = 6;
-const DEBUG_CONTROL: usize = 7;
+pub const ADDRESS_REGISTERS: usize = 4;
 
 /// The kernel refuses to watch anything higher.
-const USER_SPACE_END: Addr = Addr((1 << 47) - 4096);
+pub const USER_SPACE_END: Addr = Addr((1 << 47) - 4096);
 
-#[derive(Default)]
+/// The aligned bytes around a breakpoint, by which its code is known again.
+type Surroundings = [u8; 64];
+
+#[derive(Clone, Default)]
 pub struct Traps {
     /// In order of address.
     breakpoints: Vec<Addr>,
     conditions: Vec<Condition>,
+    /// The code that each breakpoint was put into. Other code may lie there at other moments.
+    code: BTreeMap<Addr, Surroundings>,
     watchpoints: Vec<Watchpoint>,
+    /// The parts of watchpoints whose memory may also be mapped elsewhere.
+    shared: Vec<SharedPart>,
+    /// Those of `watchpoints` that are on another view of the client's, each with the client's.
+    views: Vec<(Watchpoint, Watchpoint)>,
+    pub catches: Catches,
+    /// It is set once the program has been found to read its own code.
+    pub forbids_int3: bool,
+}
+
+#[derive(Clone)]
+struct SharedPart {
+    owner: Watchpoint,
+    /// The name of the object's file in a task's list of mappings.
+    file: PathBuf,
+    /// The watched offsets in that file.
+    offsets: Span,
+}
+
+fn surroundings(address: Addr, space: &AddressSpace) -> Surroundings {
+    let mut code = [0; size_of::<Surroundings>()];
+    read_memory(space, address - address.0 % code.len() as u64, &mut code);
+    code
+}
+
+/// The part of `inner` that lies in `outer`, moved so that the start of `outer` comes to be `to`.
+fn translate(inner: Span, outer: Span, to: Addr) -> Option<Span> {
+    let part = Span::between(inner.start.max(outer.start), inner.end().min(outer.end()));
+    (part.length > 0).then(|| Span { start: to + (part.start - outer.start), ..part })
 }
 
 /// The aligned pieces of 1, 2, 4 or 8 bytes that debug registers take.
@@ -44,11 +75,26 @@ fn pieces(range: Span) -> impl Iterator<Item = Span> {
 }
 
 impl Traps {
-    pub const NONE: &Self =
-        &Self { breakpoints: Vec::new(), conditions: Vec::new(), watchpoints: Vec::new() };
+    pub const NONE: &Self = &Self {
+        breakpoints: Vec::new(),
+        conditions: Vec::new(),
+        code: BTreeMap::new(),
+        watchpoints: Vec::new(),
+        shared: Vec::new(),
+        views: Vec::new(),
+        catches: Catches::NONE,
+        forbids_int3: false,
+    };
 
+    /// Whether there is no breakpoint and no watchpoint.
     pub fn is_empty(&self) -> bool {
         self.breakpoints.is_empty() && self.watchpoints.is_empty()
+    }
+
+    /// Removes the breakpoints and the watchpoints.
+    pub fn clear(&mut self) {
+        let catches = std::mem::take(&mut self.catches);
+        *self = Self { catches, forbids_int3: self.forbids_int3, ..Self::default() };
     }
 
     pub fn is_conditional(&self, breakpoint: Addr) -> bool {
@@ -63,13 +109,23 @@ impl Traps {
         &self.conditions
     }
 
+    pub fn watchpoints(&self) -> &[Watchpoint] {
+        &self.watchpoints
+    }
+
     pub fn has_watchpoints(&self) -> bool {
         !self.watchpoints.is_empty()
     }
 
-    pub fn insert_breakpoint(&mut self, address: Addr, conditions: Vec<Condition>) {
+    pub fn insert_breakpoint(
+        &mut self,
+        address: Addr,
+        conditions: Vec<Condition>,
+        space: &AddressSpace,
+    ) {
         self.conditions.retain(|other| other.address() != address);
         self.conditions.extend(conditions);
+        self.code.insert(address, surroundings(address, space));
         if let Err(place) = self.breakpoints.binary_search(&address)
             && !RESERVED.contains(address)
         {
@@ -80,20 +136,71 @@ impl Traps {
     pub fn remove_breakpoint(&mut self, address: Addr) {
         self.breakpoints.retain(|other| *other != address);
         self.conditions.retain(|other| other.address() != address);
+        self.code.remove(&address);
+    }
+
+    /// In other code than it was meant for, an `int3` might land inside an instruction, or in data.
+    pub fn allows_int3(&self, breakpoint: Addr, space: &AddressSpace) -> bool {
+        !self.forbids_int3 && self.code.get(&breakpoint) == Some(&surroundings(breakpoint, space))
     }
 
     pub fn remove_watchpoint(&mut self, watchpoint: Watchpoint) {
         if let Some(place) = self.watchpoints.iter().position(|other| *other == watchpoint) {
             self.watchpoints.remove(place);
         }
+        self.shared.retain(|part| self.watchpoints.contains(&part.owner));
     }
 
     /// Refuses memory that no program could have, and returns whether it took the watchpoint.
-    pub fn insert_watchpoint(&mut self, watchpoint: Watchpoint) -> bool {
+    pub fn insert_watchpoint(&mut self, watchpoint: Watchpoint, task: Task) -> bool {
         let range = watchpoint.range;
-        let fits = range.length > 0 && range.end() <= USER_SPACE_END && !range.overlaps(RESERVED);
-        self.watchpoints.extend(fits.then_some(watchpoint));
-        fits
+        if range.length == 0 || range.end() > USER_SPACE_END || range.overlaps(RESERVED) {
+            return false;
+        }
+        self.watchpoints.push(watchpoint);
+        // A private view follows its file until it is written to.
+        let follows_file =
+            |it: &maps::Mapping| it.inode != 0 && (it.shared || it.protection & PROT_WRITE == 0);
+        for mapping in maps::read(task).into_iter().flatten().filter(follows_file) {
+            if let Some(offsets) = translate(range, mapping.range, Addr(mapping.offset)) {
+                self.shared.push(SharedPart { owner: watchpoint, file: mapping.name, offsets });
+            }
+        }
+        true
+    }
+
+    /// Whether watched memory may be reached through other addresses, which any change to the
+    /// mappings can add or remove.
+    pub fn watches_shared_memory(&self) -> bool {
+        !self.shared.is_empty()
+    }
+
+    /// These traps, and a watchpoint on each other view that a task has of watched memory.
+    pub fn with_other_views(&self, task: Task) -> Self {
+        let mut all = self.clone();
+        for mapping in maps::read(task).into_iter().flatten().filter(|mapping| mapping.shared) {
+            let offsets = Span { start: Addr(mapping.offset), ..mapping.range };
+            for part in self.shared.iter().filter(|part| part.file == mapping.name) {
+                if let Some(range) = translate(part.offsets, offsets, mapping.range.start)
+                    && !range.overlaps(part.owner.range)
+                {
+                    all.watchpoints.push(Watchpoint { range, ..part.owner });
+                    all.views.push((Watchpoint { range, ..part.owner }, part.owner));
+                }
+            }
+        }
+        all
+    }
+
+    /// The client's watchpoint that `hit` is, or is another view of.
+    pub fn owner_of(&self, hit: Watchpoint) -> Watchpoint {
+        self.views.iter().find(|(view, _)| *view == hit).map_or(hit, |(_, owner)| *owner)
+    }
+
+    /// A client may go by the address of the watchpoint that a stop names. The smallest one's address
+    /// also lies in those that enclose it, so the client notices them all.
+    pub fn one_to_report(&self, hits: impl Iterator<Item = Watchpoint>) -> Option<Watchpoint> {
+        hits.map(|hit| self.owner_of(hit)).min_by_key(|watchpoint| watchpoint.range.length)
     }
 
     /// Whether the watchpoints are beyond the debug registers, which are few, and cannot tell a read
@@ -104,17 +211,21 @@ impl Traps {
     }
 
     /// What each debug register would watch, and for which watchpoint.
-    fn registers(&self) -> impl Iterator<Item = (Span, Watchpoint)> {
+    pub fn registers(&self) -> impl Iterator<Item = (Span, Watchpoint)> {
         self.watchpoints.iter().flat_map(|owner| pieces(owner.range).map(|piece| (piece, *owner)))
     }
 
     /// Whether an effect involves memory that has a trap in it.
     pub fn are_touched_by(&self, event: &Event) -> bool {
-        !self.is_empty()
-            && replay::ranges(event).into_iter().flatten().any(|range| {
-                self.breakpoints.iter().any(|address| range.contains(*address))
-                    || self.watchpoints.iter().any(|watchpoint| watchpoint.range.overlaps(range))
-            })
+        self.watches_shared_memory() && replay::changes_mappings(event)
+            || !self.is_empty()
+                && replay::ranges(event).into_iter().flatten().any(|range| {
+                    self.breakpoints.iter().any(|address| range.contains(*address))
+                        || self
+                            .watchpoints
+                            .iter()
+                            .any(|watchpoint| watchpoint.range.overlaps(range))
+                })
     }
 
     /// What each watchpoint's memory holds.
@@ -126,7 +237,7 @@ impl Traps {
     pub fn changed_since(&self, values: &[Hash], task: Task) -> Option<Watchpoint> {
         let all = self.watchpoints.iter().zip(values);
         let changed = all.filter(|(it, old)| it.access != Access::Read && value(task, it) != **old);
-        smallest(changed.map(|(watchpoint, _)| *watchpoint))
+        self.one_to_report(changed.map(|(watchpoint, _)| *watchpoint))
     }
 
     /// The watchpoint that an effect sets off, by changing its memory.
@@ -139,110 +250,12 @@ impl Traps {
             }
             _ => replay::ranges(event),
         };
-        smallest(self.watchpoints.iter().copied().filter(|watchpoint| {
+        self.one_to_report(self.watchpoints.iter().copied().filter(|watchpoint| {
             watchpoint.access != Access::Read
+                && (self.owner_of(*watchpoint) == *watchpoint || !replay::changes_mappings(event))
                 && changed.iter().flatten().any(|range| range.overlaps(watchpoint.range))
         }))
     }
-}
-
-/// Breakpoints, as `int3` instructions in an address space that no checkpoint shares.
-#[derive(Default)]
-pub struct InsertedBreakpoints(Vec<(Addr, u8)>);
-
-impl InsertedBreakpoints {
-    /// Fails where the program could overwrite an `int3`, or the memory cannot take one.
-    pub fn new(breakpoints: &[Addr], space: &AddressSpace) -> Option<Self> {
-        let (mut inserted, host) = (Self::default(), space.host_to_read());
-        for place in breakpoints.iter().flat_map(|address| space.places_of(*address)) {
-            let mut byte = [INT3];
-            if host.memory().peek(place, &mut byte) == 0 || inserted.is_at(place) {
-                continue;
-            }
-            let is_writable = host.task().write(place, &byte).is_ok();
-            if is_writable || byte == [INT3] || host.memory().poke(place, &[INT3]).is_err() {
-                let _ = inserted.remove(space);
-                return None;
-            }
-            inserted.0.push((place, byte[0]));
-        }
-        Some(inserted)
-    }
-
-    pub fn is_at(&self, place: Addr) -> bool {
-        self.0.iter().any(|(inserted, _)| *inserted == place)
-    }
-
-    pub fn remove(self, space: &AddressSpace) -> io::Result<()> {
-        self.0
-            .into_iter()
-            .try_for_each(|(place, byte)| space.host_to_read().memory().poke(place, &[byte]))
-    }
-}
-
-/// Watchpoints while a task runs: in its debug registers until [`Self::disarm`], if they can be.
-pub struct ArmedWatchpoints<'a> {
-    traps: &'a Traps,
-    task: Task,
-    is_in_registers: bool,
-    /// What each watchpoint's memory held at first, if there are several to choose between.
-    values: Vec<Hash>,
-}
-
-impl<'a> ArmedWatchpoints<'a> {
-    pub fn new(traps: &'a Traps, stopped: &Stopped) -> io::Result<Self> {
-        let task = stopped.task();
-        let values = if traps.watchpoints.len() > 1 { traps.values(task) } else { Vec::new() };
-        let mut control = 0;
-        if !traps.need_executor() {
-            for (register, (piece, watchpoint)) in traps.registers().enumerate() {
-                let access = if watchpoint.access == Access::Write { 0b01 } else { 0b11 };
-                let length = [0b00, 0b01, 0b11, 0b10][piece.length.ilog2() as usize];
-                stopped.set_debug_register(register, piece.start.0)?;
-                control |= 1 << (2 * register) | (access | length << 2) << (16 + 4 * register);
-            }
-        }
-        if control != 0 {
-            stopped.set_debug_register(DEBUG_CONTROL, control)?;
-        }
-        Ok(Self { traps, task, is_in_registers: control != 0, values })
-    }
-
-    /// The watchpoints that the executor has to check.
-    pub fn rest(&self) -> &'a [Watchpoint] {
-        if self.is_in_registers { &[] } else { &self.traps.watchpoints }
-    }
-
-    /// Which debug registers have just gone off, a bit for each.
-    pub fn status(stopped: &Stopped) -> io::Result<u8> {
-        Ok(stopped.debug_register(DEBUG_STATUS)? as u8 & 0xf)
-    }
-
-    /// The watchpoint behind a [`Self::status`].
-    pub fn watchpoint_for(&self, status: u8) -> Option<Watchpoint> {
-        let all = self.traps.registers().enumerate();
-        let hits = all.filter(|(register, _)| status >> register & 1 != 0);
-        smallest(hits.map(|(_, (_, watchpoint))| watchpoint)).map(|hit| self.best_to_report(hit))
-    }
-
-    /// The watchpoint to report when an instruction has set off `hit`, and perhaps others. A stop
-    /// names only one, and a client may run on if that one's value is the same, so one whose value has
-    /// changed is preferred.
-    pub fn best_to_report(&self, hit: Watchpoint) -> Watchpoint {
-        self.traps.changed_since(&self.values, self.task).unwrap_or(hit)
-    }
-
-    pub fn disarm(&self, stopped: &Stopped) {
-        if self.is_in_registers {
-            let _ = stopped.set_debug_register(DEBUG_CONTROL, 0);
-        }
-    }
-}
-
-/// A client may go by the address of the watchpoint that a stop names. The smallest one's address
-/// also lies in those that enclose it, so the client notices them all.
-fn smallest(hits: impl Iterator<Item = Watchpoint>) -> Option<Watchpoint> {
-    hits.min_by_key(|watchpoint| watchpoint.range.length)
 }
 
 /// A hash of its memory, up to the first page that cannot be read.

@@ -71,6 +71,57 @@ document when-tid
 Print the recorded id of the thread that runs at this moment.
 end
 
+define when-time
+  monitor quietly when-time
+  backspin-print-reply
+end
+document when-time
+Print the wall-clock time of this moment, in the recording host's zone.
+end
+
+define elapsed-time
+  monitor quietly elapsed-time
+  backspin-print-reply
+end
+document elapsed-time
+Print the seconds from the start of the recording to this moment.
+end
+
+define info processes
+  monitor quietly info processes
+  backspin-print-reply
+end
+document info processes
+List the recorded processes that are alive at this moment.
+end
+
+define process
+  run p$arg0
+end
+document process
+Debug the recorded process PID, from this same moment.
+end
+
+# gdb does not tell a server whether it stops at forks and execs, which matters going backwards.
+define catch hookpost-fork
+  backspin-tell catch-forks
+end
+define catch hookpost-vfork
+  backspin-tell catch-forks
+end
+define catch hookpost-exec
+  backspin-tell catch-execs
+end
+define tcatch hookpost-fork
+  backspin-tell catch-forks
+end
+define tcatch hookpost-vfork
+  backspin-tell catch-forks
+end
+define tcatch hookpost-exec
+  backspin-tell catch-execs
+end
+
 # These replace gdb's own commands, which it would ask about.
 with language c -- set $_backspin_confirm = $_gdb_setting("confirm")
 set confirm off

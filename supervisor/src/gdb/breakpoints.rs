@@ -1,7 +1,8 @@
 //! The breakpoints and watchpoints that a client has inserted.
 //!
 //! A replay has one kind of breakpoint, and each watchpoint once. A client may put a software and a
-//! hardware breakpoint at one address, and insert the same watchpoint several times.
+//! hardware breakpoint at one address, and insert the same watchpoint several times. Changes
+//! are passed on to the debugger, which is given only while their process is the debugged one.
 
 use std::collections::{HashMap, HashSet};
 
@@ -40,34 +41,51 @@ impl Breakpoints {
     /// It replaces any breakpoint of this kind at the address.
     pub fn insert(
         &mut self,
-        debugger: &mut Debugger,
+        debugger: Option<&mut Debugger>,
         address: Addr,
         kind: Kind,
         conditions: Vec<Condition>,
     ) {
         self.inserted.insert((address, kind), conditions);
         self.ever_inserted.insert(address);
-        self.pass_on(debugger, address);
+        debugger.into_iter().for_each(|debugger| self.pass_on(debugger, address));
     }
 
-    pub fn remove(&mut self, debugger: &mut Debugger, address: Addr, kind: Kind) {
+    pub fn remove(&mut self, debugger: Option<&mut Debugger>, address: Addr, kind: Kind) {
         self.inserted.remove(&(address, kind));
-        self.pass_on(debugger, address);
+        debugger.into_iter().for_each(|debugger| self.pass_on(debugger, address));
     }
 
     /// Says whether that memory can be watched.
-    pub fn watch(&mut self, debugger: &mut Debugger, watchpoint: Watchpoint) -> bool {
-        let is_accepted =
-            self.watchpoints.contains(&watchpoint) || debugger.insert_watchpoint(watchpoint);
+    pub fn watch(&mut self, debugger: Option<&mut Debugger>, watchpoint: Watchpoint) -> bool {
+        let is_accepted = self.watchpoints.contains(&watchpoint)
+            || debugger.is_none_or(|debugger| debugger.insert_watchpoint(watchpoint));
         self.watchpoints.extend(is_accepted.then_some(watchpoint));
         is_accepted
     }
 
-    pub fn unwatch(&mut self, debugger: &mut Debugger, watchpoint: Watchpoint) {
+    pub fn unwatch(&mut self, debugger: Option<&mut Debugger>, watchpoint: Watchpoint) {
         if let Some(index) = self.watchpoints.iter().position(|it| *it == watchpoint) {
             self.watchpoints.swap_remove(index);
-            if !self.watchpoints.contains(&watchpoint) {
+            if let Some(debugger) = debugger.filter(|_| !self.watchpoints.contains(&watchpoint)) {
                 debugger.remove_watchpoint(watchpoint);
+            }
+        }
+    }
+
+    /// Those that a child starts with, as gdb sees it: the ones that it believes to be in memory.
+    pub fn inherited(&self) -> Self {
+        let mut inserted = self.inserted.clone();
+        inserted.retain(|(_, kind), _| *kind == Kind::Software);
+        Self { inserted, ever_inserted: self.ever_inserted.clone(), watchpoints: Vec::new() }
+    }
+
+    /// To be called when their process becomes the debugged one.
+    pub fn pass_all_on(&self, debugger: &mut Debugger) {
+        self.inserted.keys().for_each(|(address, _)| self.pass_on(debugger, *address));
+        for (index, watchpoint) in self.watchpoints.iter().enumerate() {
+            if !self.watchpoints[..index].contains(watchpoint) {
+                debugger.insert_watchpoint(*watchpoint);
             }
         }
     }

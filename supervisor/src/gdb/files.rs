@@ -139,7 +139,7 @@ impl Files {
 
     /// Whether gdb may read local files. It opens the loader by the name in the executable, so that
     /// one file cannot be redirected.
-    pub fn loader_is_unchanged(&self, debugger: &mut Debugger) -> bool {
+    pub fn loader_is_unchanged(&self, debugger: &Debugger) -> bool {
         interpreter(debugger).is_none_or(|(name, object)| self.is_unchanged(&name, object))
     }
 
@@ -203,7 +203,7 @@ impl Files {
 /// The loader's libraries, each with the file that holds it. That leaves out the vDSO.
 pub fn mapped_libraries<'a>(
     libraries: &'a [Library],
-    debugger: &mut Debugger,
+    debugger: &Debugger,
 ) -> Vec<(&'a Library, MappedFile)> {
     let (mut mapped, vdso) = (debugger.mappings(), Loader(debugger).vdso());
     mapped.retain(|mapping| Some(mapping.range.start) != vdso);
@@ -221,13 +221,13 @@ fn mapping_at(address: Addr, mapped: &[Mapping]) -> Option<&Mapping> {
     next.filter(|mapping| mapping.range.contains(address))
 }
 
-fn interpreter(debugger: &mut Debugger) -> Option<(Vec<u8>, ObjectId)> {
+fn interpreter(debugger: &Debugger) -> Option<(Vec<u8>, ObjectId)> {
     let (name, base) = Loader(debugger).interpreter()?;
     Some((name, mapping_at(base, &debugger.mappings())?.object?))
 }
 
 /// Finds a file by the loader's name for it, which may be a link or relative, or by its real path.
-fn find_mapped(name: &[u8], debugger: &mut Debugger) -> Option<ObjectId> {
+fn find_mapped(name: &[u8], debugger: &Debugger) -> Option<ObjectId> {
     let libraries = Loader(debugger).link_maps(None);
     let (executable, path) = debugger.executable();
     mapped_libraries(&libraries, debugger)

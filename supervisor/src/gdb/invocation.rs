@@ -69,7 +69,7 @@ impl<'a> Invocation<'a> {
             for command in session.files.unpacked.iter().flat_map(|it| it.gdb_commands()) {
                 add("-iex", &command);
             }
-            if !client.serve_files && session.files.loader_is_unchanged(&mut session.debugger) {
+            if !client.serve_files && session.files.loader_is_unchanged(&session.debugger) {
                 add("-ex", &"set sysroot /");
             }
             add("-ex", &"set exec-file-mismatch off");

@@ -9,7 +9,7 @@ use object::elf::{DT_DEBUG, DT_NULL, PT_DYNAMIC, PT_INTERP, PT_PHDR, PT_TLS};
 use trace_format::Addr;
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::debugger::Debugger;
+use crate::debugger::{Debugger, auxiliary_value};
 
 const MAX_ENTRIES: u64 = 1 << 16;
 const MAX_LINKS: usize = 1 << 13;
@@ -39,12 +39,12 @@ struct Segment {
     alignment: u64,
 }
 
-pub struct Loader<'a>(pub &'a mut Debugger);
+pub struct Loader<'a>(pub &'a Debugger);
 
 impl Loader<'_> {
     /// The executable, then its libraries. It is empty until the loader has run. Where the loader
     /// was run as the program, only its symbol `_r_debug` leads to the list.
-    pub fn link_maps(&mut self, r_debug: Option<Addr>) -> Vec<Library> {
+    pub fn link_maps(&self, r_debug: Option<Addr>) -> Vec<Library> {
         let mut libraries = Vec::new();
         let mut seen = HashSet::new();
         let mut is_new = |it: Addr| !it.is_null() && seen.insert(it) && seen.len() <= MAX_LINKS;
@@ -68,7 +68,7 @@ impl Loader<'_> {
     }
 
     /// The loader leaves the address of its `r_debug` in the executable's `DT_DEBUG`.
-    fn first_namespace(&mut self) -> Option<Addr> {
+    fn first_namespace(&self) -> Option<Addr> {
         let dynamic = self.address_of(PT_DYNAMIC)?;
         let [_, debug] = (0..MAX_ENTRIES)
             .map_while(|index| self.read::<[u64; 2]>(dynamic + 16 * index))
@@ -78,13 +78,13 @@ impl Loader<'_> {
     }
 
     /// The name that the executable gives its loader, and where that is mapped.
-    pub fn interpreter(&mut self) -> Option<(Vec<u8>, Addr)> {
+    pub fn interpreter(&self) -> Option<(Vec<u8>, Addr)> {
         let name = self.address_of(PT_INTERP)?;
         Some((self.string(name), Addr(self.auxiliary(AT_BASE)?)))
     }
 
     /// An entry for the loader, which is not in its own list until it has run for a while.
-    pub fn own_entry(&mut self) -> Option<Library> {
+    pub fn own_entry(&self) -> Option<Library> {
         const E_PHOFF: u64 = 0x20;
         const E_PHNUM: u64 = 0x38;
         let (name, base) = (self.address_of(PT_INTERP)?, Addr(self.auxiliary(AT_BASE)?));
@@ -99,7 +99,7 @@ impl Loader<'_> {
 
     /// Where a thread keeps the executable's thread-local variables. The ABI puts them last before
     /// the thread pointer.
-    pub fn executable_tls(&mut self, thread_pointer: Addr) -> Option<Addr> {
+    pub fn executable_tls(&self, thread_pointer: Addr) -> Option<Addr> {
         let tls = self.segment(PT_TLS)?;
         let padding = tls.address.wrapping_add(tls.size).wrapping_neg() % tls.alignment.max(1);
         Some(thread_pointer - tls.size - padding)
@@ -108,7 +108,7 @@ impl Loader<'_> {
     /// Where a thread keeps a library's, under glibc. `module_field` is glibc's description, for
     /// debuggers, of where a link map holds the library's index in each thread's vector.
     pub fn library_tls(
-        &mut self,
+        &self,
         thread_pointer: Addr,
         link_map: Addr,
         module_field: Addr,
@@ -123,32 +123,30 @@ impl Loader<'_> {
     }
 
     fn auxiliary(&self, key: u32) -> Option<u64> {
-        let auxv = self.0.auxv();
-        let mut entries = auxv.as_chunks::<16>().0.iter().map(|it| u128::from_le_bytes(*it));
-        entries.find(|entry| *entry as u64 == u64::from(key)).map(|entry| (entry >> 64) as u64)
+        auxiliary_value(&self.0.auxv(), key)
     }
 
-    fn segment(&mut self, kind: u32) -> Option<Segment> {
+    fn segment(&self, kind: u32) -> Option<Segment> {
         self.segment_in(Addr(self.auxiliary(AT_PHDR)?), self.auxiliary(AT_PHNUM)?, kind)
     }
 
-    fn segment_in(&mut self, table: Addr, count: u64, kind: u32) -> Option<Segment> {
+    fn segment_in(&self, table: Addr, count: u64, kind: u32) -> Option<Segment> {
         (0..count.min(MAX_ENTRIES))
             .map_while(|index| self.read::<Segment>(table + index * size_of::<Segment>() as u64))
             .find(|segment| segment.kind == kind)
     }
 
-    fn address_of(&mut self, kind: u32) -> Option<Addr> {
+    fn address_of(&self, kind: u32) -> Option<Addr> {
         let bias = Addr(self.auxiliary(AT_PHDR)?) - self.segment(PT_PHDR)?.address;
         Some(bias + self.segment(kind)?.address)
     }
 
-    fn read<T: FromBytes + IntoBytes>(&mut self, address: Addr) -> Option<T> {
+    fn read<T: FromBytes + IntoBytes>(&self, address: Addr) -> Option<T> {
         let mut value = T::new_zeroed();
         (self.0.read_memory(address, value.as_mut_bytes()) == size_of::<T>()).then_some(value)
     }
 
-    pub fn string(&mut self, address: Addr) -> Vec<u8> {
+    pub fn string(&self, address: Addr) -> Vec<u8> {
         let mut bytes = [0; MAX_PATH];
         let length = self.0.read_memory(address, &mut bytes);
         bytes[..length].iter().copied().take_while(|byte| *byte != 0).collect()

@@ -5,11 +5,13 @@
 //! [`session`]. The other modules are the session's parts, and know nothing of it.
 
 mod adapter;
+mod allocations;
 mod breakpoints;
 mod checkpoints;
 mod companions;
 mod conditions;
 mod files;
+mod inferior;
 mod invocation;
 mod listener;
 mod loader;
@@ -36,6 +38,7 @@ use self::invocation::Invocation;
 pub use self::invocation::{ClientOptions, SCRIPT};
 use self::listener::Listener;
 use self::session::Session;
+pub use self::session::SpellTime;
 use crate::debugger::Options;
 use crate::trace::Trace;
 
@@ -47,14 +50,16 @@ pub fn serve(
     trace: &Trace,
     options: &Options,
     client: &ClientOptions,
+    spell_time: SpellTime,
     address: SocketAddrV4,
     keep_listening: bool,
 ) -> Result<()> {
-    let mut session = Session::new(trace, options)?;
+    let mut session = Session::new(trace, options, spell_time)?;
     let listener = Listener::bind(address)?;
     loop {
         let invocation = Invocation::new(client, &mut session, listener.address()?)?;
         let _ = io::stderr().write_all(invocation.announcement().as_bytes());
+        tell_of_end(&session);
         let stream = listener.accept()?;
         if !keep_listening {
             drop(listener);
@@ -66,13 +71,26 @@ pub fn serve(
 }
 
 /// Starts gdb, connected to a replay, and returns when gdb does.
-pub fn launch(trace: &Trace, options: &Options, client: &ClientOptions) -> Result<ExitStatus> {
-    let mut session = Session::new(trace, options)?;
+pub fn launch(
+    trace: &Trace,
+    options: &Options,
+    client: &ClientOptions,
+    spell_time: SpellTime,
+) -> Result<ExitStatus> {
+    let mut session = Session::new(trace, options, spell_time)?;
     let listener = Listener::bind(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0))?;
+    tell_of_end(&session);
     let mut gdb = Invocation::new(client, &mut session, listener.address()?)?.start()?;
     let served = serve_child(&mut session, listener, &mut gdb);
     let status = gdb.wait()?;
     served.map(|()| status)
+}
+
+/// A client shows nothing of the stop at which it connects.
+fn tell_of_end(session: &Session) {
+    if let Some(line) = session.describe_end() {
+        let _ = writeln!(io::stderr(), "{line}");
+    }
 }
 
 fn serve_child(session: &mut Session, listener: Listener, gdb: &mut Child) -> Result<()> {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use trace_format::ThreadId;
 
-use crate::debugger::{Direction, Mapping, Motion, Stop, StopReason};
+use crate::debugger::{Direction, Mapping, Motion, Stop, StopReason, Syscalls};
 
 /// A request to run.
 #[derive(Clone)]
@@ -51,6 +51,8 @@ pub enum Report {
     NewThread(ThreadId),
     /// The trace has ended, in words that gdb cannot be told to ignore.
     NoFuture(ThreadId),
+    /// The child of the thread's `vfork` no longer shares its memory, as far as gdb need care.
+    VforkDone(ThreadId),
 }
 
 impl Report {
@@ -61,6 +63,7 @@ impl Report {
             | Self::IgnoredSignal(thread)
             | Self::Libraries(thread)
             | Self::NewThread(thread)
+            | Self::VforkDone(thread)
             | Self::NoFuture(thread) => thread,
         }
     }
@@ -80,6 +83,18 @@ pub enum Jump {
     },
     /// A `restart` of this checkpoint, for which gdb has not killed the process.
     Restart(String),
+}
+
+/// Which events the client wants to stop at.
+#[derive(Default)]
+pub struct Catching {
+    pub syscalls: Syscalls,
+    /// A mask of the signals that it would only resume from, once it has said which those are.
+    pub passed_signals: Option<u64>,
+    /// gdb has to hear of each fork and `exec` going forward, and does not say whether it stops for
+    /// them. The script tells when the user has asked it to, and they are then reported going backward.
+    pub forks: bool,
+    pub execs: bool,
 }
 
 pub struct Plan {

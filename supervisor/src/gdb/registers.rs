@@ -192,6 +192,12 @@ impl RegisterTable {
         Some(xml + "</feature>")
     }
 
+    /// Cuts up the values of the first registers, which come one after another.
+    pub fn split<'a>(&self, mut bytes: &'a [u8]) -> Vec<(RegisterNumber, &'a [u8])> {
+        let values = self.0.iter().map_while(|register| bytes.split_off(..register.size));
+        (0..).map(RegisterNumber).zip(values).collect()
+    }
+
     /// The inverse of [`Self::values`], for one register. The x87 tags stay as they are.
     pub fn set(
         &self,

@@ -24,3 +24,8 @@ pub fn to_gdb(signal: Signal) -> Gdb {
         Signal(_) => Gdb::UNKNOWN,
     }
 }
+
+/// A mask of the Linux signals that are among these of gdb's.
+pub fn mask_of(numbers: &[Gdb]) -> u64 {
+    (1..=64).map(Signal).filter(|signal| numbers.contains(&to_gdb(*signal))).map(Signal::bit).sum()
+}

@@ -22,7 +22,7 @@ const NAMES: [&str; 4] = [
     "__jit_debug_register_code",
 ];
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Symbols([Option<Addr>; NAMES.len()]);
 
 impl Symbols {

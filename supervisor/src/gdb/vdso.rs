@@ -20,7 +20,7 @@ const JUMP_LENGTH: u64 = 5;
 const STUB_LENGTH: u64 = 32;
 
 /// Corrects `bytes`, which were read at `start`.
-pub fn correct(debugger: &mut Debugger, start: Addr, bytes: &mut [u8]) -> Option<()> {
+pub fn correct(debugger: &Debugger, start: Addr, bytes: &mut [u8]) -> Option<()> {
     let vdso = Span { start: Loader(debugger).vdso()?, length: MAX_LENGTH };
     if !vdso.contains(start) {
         return None;

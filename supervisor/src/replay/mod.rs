@@ -32,6 +32,7 @@ mod tests;
 mod thread;
 
 pub use self::address_space::AddressSpace;
+pub use self::batch::changes_mappings;
 pub use self::checkpoint::Checkpoint;
 pub use self::compatibility::{UnfitCpu, check_cpu, check_layout};
 pub use self::effects::ranges;
@@ -43,4 +44,4 @@ pub use self::output::OutputOptions;
 pub use self::patches::Patches;
 pub use self::replayer::Replayer;
 pub use self::tap::Tapped;
-pub use self::thread::ReplayedThread;
+pub use self::thread::{ReplayedThread, ThreadNaming};

@@ -8,7 +8,7 @@
 //! The trace is not trusted. An event for a thread that does not exist is damage, and registers
 //! from the trace are shown to the kernel before a thread gets them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use anyhow::{Result, ensure};
@@ -17,9 +17,9 @@ use trace_format::{Exec, ProcessId, Registers, Spawn, ThreadId};
 
 use super::address_space::AddressSpace;
 use super::error::damaged;
-use super::thread::{ReplayedProcess, ReplayedThread, SpaceId};
+use super::thread::{ReplayedProcess, ReplayedThread, SpaceId, ThreadNaming};
 use crate::sys::affinity::pin;
-use crate::tracee::ExtendedState;
+use crate::tracee::{ExtendedState, Signal};
 
 /// The kernel keeps no more of a thread's name.
 const NAME_LENGTH: usize = 15;
@@ -39,12 +39,13 @@ pub struct Processes {
     spaces_made: u64,
     /// What every `Exec` starts from.
     blank: AddressSpace,
+    naming: Option<ThreadNaming>,
 }
 
 impl Processes {
     pub fn new(blank: AddressSpace) -> Self {
         let (threads, spaces) = (BTreeMap::new(), BTreeMap::new());
-        Self { current: ThreadId(1), threads, spaces, spaces_made: 0, blank }
+        Self { current: ThreadId(1), threads, spaces, spaces_made: 0, blank, naming: None }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -131,6 +132,32 @@ impl Processes {
         Ok(())
     }
 
+    pub fn rename_tid(&mut self, tid: i32, name: &[u8]) {
+        let named = self.threads.values_mut().filter(|thread| thread.tid == tid);
+        named.for_each(|thread| thread.name = short_name(name));
+    }
+
+    pub fn naming(&self) -> Option<ThreadNaming> {
+        self.naming.filter(|naming| self.threads.contains_key(&naming.writer))
+    }
+
+    pub fn set_naming(&mut self, naming: Option<ThreadNaming>) {
+        self.naming = naming;
+    }
+
+    pub fn set_ignored(&mut self, process: ProcessId, signal: Signal, is_ignored: bool) {
+        for thread in self.threads.values_mut().filter(|thread| thread.process.id == process) {
+            thread.ignored_signals &= !signal.bit();
+            thread.ignored_signals |= if is_ignored { signal.bit() } else { 0 };
+        }
+    }
+
+    /// The oldest thread of each process.
+    pub fn leaders(&self) -> impl Iterator<Item = &ReplayedThread> {
+        let mut seen = BTreeSet::new();
+        self.threads.values().filter(move |thread| seen.insert(thread.process.id))
+    }
+
     /// Moves the current address space to a core. Its forks and checkpoints inherit that, and the
     /// programs that start later follow it for speed.
     pub fn pin_to(&mut self, core: usize) -> Result<()> {
@@ -179,6 +206,7 @@ impl Processes {
             extended: ExtendedState::from_trimmed(&[]).into(),
             last_stop: None,
             last_event: 0,
+            ignored_signals: self.thread(self.current).map_or(0, |old| old.ignored_signals),
         };
         let before = self.threads.insert(self.current, thread);
         self.release(before);

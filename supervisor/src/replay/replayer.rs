@@ -9,7 +9,7 @@
 
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use trace_format::{Addr, Event, Span, Stream, ThreadId};
+use trace_format::{Addr, Event, ProcessId, Span, Stream, ThreadId};
 
 use super::address_space::AddressSpace;
 use super::affinity::Affinity;
@@ -25,13 +25,14 @@ use super::point_finder::PointFinder;
 use super::position::Position;
 use super::processes::Processes;
 use super::stops::{self, Arrival};
-use super::thread::ReplayedThread;
+use super::thread::{ReplayedThread, ThreadNaming};
 use super::{counted, effects};
 use crate::cpu::{Relayout, this_cpu};
 use crate::executor::{Outcome, Reason, Request};
 use crate::points::{self, Search};
 use crate::sys::affinity::Pinned;
 use crate::trace::{Entry, Trace};
+use crate::tracee::Signal;
 
 pub struct Replayer {
     trace: Trace,
@@ -342,6 +343,19 @@ impl Replayer {
         let entry = self.peek().ok().flatten();
         let (thread, space) = self.processes.current_mut()?;
         counted::run(thread, space, entry.as_ref().map(Entry::event).as_ref(), request, None)
+    }
+
+    /// This and the next two note what a debugger has learned, on which no event depends.
+    pub fn rename_tid(&mut self, tid: i32, name: &[u8]) {
+        self.processes.rename_tid(tid, name);
+    }
+
+    pub fn set_naming(&mut self, naming: Option<ThreadNaming>) {
+        self.processes.set_naming(naming);
+    }
+
+    pub fn set_ignored(&mut self, process: ProcessId, signal: Signal, is_ignored: bool) {
+        self.processes.set_ignored(process, signal, is_ignored);
     }
 
     pub fn checkpoint(&self) -> Result<Checkpoint> {

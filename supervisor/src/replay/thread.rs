@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use trace_format::{ObjectId, ProcessId, Registers};
+use trace_format::{ObjectId, ProcessId, Registers, ThreadId};
 
 use crate::tracee::ExtendedState;
 
@@ -22,6 +22,15 @@ pub struct ReplayedThread {
     pub last_stop: Option<u64>,
     /// The event number of that stop.
     pub last_event: u64,
+    /// A mask of the signals that its process is known to ignore. Only a debugger keeps it.
+    pub ignored_signals: u64,
+}
+
+/// One thread has opened the `comm` file of the thread with this id, and is about to write a name.
+#[derive(Clone, Copy)]
+pub struct ThreadNaming {
+    pub writer: ThreadId,
+    pub tid: i32,
 }
 
 /// A process while it runs one program.

@@ -110,6 +110,9 @@ impl Log {
             };
             (0..from).rfind(|&at| match is_stepped(at) {
                 true => self.runs(at) && !faulted(at),
+                false if entries[at].0 == Role::GetsSignal => {
+                    command.step.is_none() && !command.passes_signals
+                }
                 false => self.is_breakpoint(at, command) || self.is_watched(at, command),
             })
         } else {

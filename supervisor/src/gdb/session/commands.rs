@@ -1,6 +1,8 @@
 //! Backspin's own commands, which arrive through `monitor` or `qRRCmd`. Tools written for rr parse
 //! the replies.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use trace_format::Addr;
 
@@ -9,8 +11,9 @@ use super::Session;
 /// Where the script reads the reply to `monitor quietly`. No program has memory there.
 const REPLY: Addr = Addr(0xffff_bac0_0000_0000);
 
-const USAGE: &str = "The commands are `when`, `when-tid`, `checkpoint [NOTE]`, \
-    `info checkpoints`, `delete checkpoint N` and `checkpoint-memory`.";
+const USAGE: &str = "The commands are `when`, `when-tid`, `when-time`, `elapsed-time`, \
+    `info processes`, `checkpoint [NOTE]`, `info checkpoints`, `delete checkpoint N` and \
+    `checkpoint-memory`.";
 
 impl Session {
     /// Runs a command, and returns the lines to show.
@@ -23,6 +26,8 @@ impl Session {
             ["quietly", ref words @ ..] => self.reply = self.users_command(words) + "\n",
             ["reply"] => return self.reply.clone(),
             ["forget-run"] => {}
+            ["catch-forks"] => self.catching.forks = true,
+            ["catch-execs"] => self.catching.execs = true,
             ["end-calls"] => {
                 if let Err(error) = self.end_calls() {
                     return format!("Cannot return to the replay: {error:#}.\n");
@@ -47,6 +52,15 @@ impl Session {
             ["when-tid"] => {
                 format!("Current tid: {}", self.protocol_id(self.debugger.current_thread()))
             }
+            ["elapsed-time"] => {
+                let elapsed =
+                    self.debugger.time().saturating_sub(self.debugger.trace().header().started);
+                format!("Elapsed Time (s): {:.6}", Duration::from_nanos(elapsed).as_secs_f64())
+            }
+            ["when-time"] => {
+                format!("Wall-clock time: {}", (self.spell_time)(self.debugger.time()))
+            }
+            ["info", "processes"] => self.list_processes(),
             ["checkpoint", ref note @ ..] => self
                 .add_checkpoint(&note.join(" "))
                 .unwrap_or_else(|error| format!("Cannot make a checkpoint: {error:#}.")),
@@ -58,6 +72,14 @@ impl Session {
             }
             _ => USAGE.into(),
         }
+    }
+
+    fn list_processes(&self) -> String {
+        let rows = self.debugger.processes().into_iter().map(|process| {
+            let mark = if process.pid == self.debugger.pid() { '*' } else { ' ' };
+            format!("\n{mark} {}\t{}", process.pid, process.path.escape_ascii())
+        });
+        format!("  PID\tProgram{}", rows.collect::<String>())
     }
 
     fn add_checkpoint(&mut self, note: &str) -> Result<String> {

@@ -21,8 +21,9 @@ impl Session {
     pub(super) fn note_jit_change_undone(&mut self, thread: ThreadId) {
         let position = self.debugger.registers(thread).ok().map(|registers| registers.ip());
         let is_at_change =
-            position.is_some() && position == self.symbols.address(Symbol::JitNotify);
-        let descriptor = self.symbols.address(Symbol::JitDescriptor).filter(|_| is_at_change);
+            position.is_some() && position == self.inferior.symbols.address(Symbol::JitNotify);
+        let descriptor =
+            self.inferior.symbols.address(Symbol::JitDescriptor).filter(|_| is_at_change);
         self.undone_jit_action = descriptor.map(|descriptor| descriptor + ACTION);
     }
 
@@ -36,11 +37,13 @@ impl Session {
     }
 
     pub(super) fn has_jit(&self) -> bool {
-        self.symbols.address(Symbol::JitDescriptor).is_some()
+        self.inferior.symbols.address(Symbol::JitDescriptor).is_some()
     }
 
-    pub(super) fn has_jit_code(&mut self) -> bool {
-        let Some(descriptor) = self.symbols.address(Symbol::JitDescriptor) else { return false };
+    pub(super) fn has_jit_code(&self) -> bool {
+        let Some(descriptor) = self.inferior.symbols.address(Symbol::JitDescriptor) else {
+            return false;
+        };
         let mut first = [0; 8];
         self.debugger.read_memory(descriptor + FIRST_ENTRY, &mut first);
         first != [0; 8]

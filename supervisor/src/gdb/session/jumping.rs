@@ -23,11 +23,12 @@ impl Session {
     pub fn start_at(&mut self, place: &str) -> Result<()> {
         self.abandon_calls()?;
         let (program, is_gdb) = (self.debugger.executable(), self.client.is_gdb);
-        let began = Instant::now();
+        let (pid, began) = (self.debugger.pid(), Instant::now());
+        self.inferior.breakpoints.clear(&mut self.debugger);
         let outcome = self.jump(place, &mut || is_gdb && began.elapsed() > START_TIME);
         let is_same_program = self.debugger.executable() == program;
-        if !is_same_program {
-            self.known_threads = KnownThreads::default();
+        if !is_same_program || self.debugger.pid() != pid {
+            self.inferior.threads = KnownThreads::default();
         }
         let (mut thread, mut plan) = (self.debugger.current_thread(), Plan::default());
         plan.is_starting = true;
@@ -41,7 +42,7 @@ impl Session {
             Err(error) if is_gdb => self.report_failed_jump(error),
             Err(error) => return Err(error),
         }
-        self.breakpoints.clear(&mut self.debugger);
+        self.held.retain(|held| held.pid != self.debugger.pid());
         (self.plan, self.is_alive) = (plan, true);
         self.stop = Stop { thread, reason: StopReason::Step };
         self.select(thread);
@@ -96,7 +97,7 @@ impl Session {
                     self.report_failed_jump(error);
                     self.selected
                 });
-                self.has_stale_watchpoints = self.breakpoints.has_watchpoints();
+                self.has_stale_watchpoints = self.inferior.breakpoints.has_watchpoints();
                 let libraries = self.libraries_have_changed().then_some(Report::Libraries(thread));
                 let reports = libraries.into_iter().chain([Report::Halt(thread)]);
                 self.plan.queued = reports.map(|report| (None, report)).collect();
@@ -127,13 +128,19 @@ impl Session {
         self.queue_arrival(report, has_other_code);
     }
 
-    /// Goes where an argument of `run` says: nothing is the start, `N` is an event and `cN` is a
-    /// checkpoint. Returns the thread to show.
+    /// Goes where an argument of `run` says: nothing is the start, `N` is an event, `cN` is a
+    /// checkpoint and `pN` is this moment in another process. Returns the thread to show.
     fn jump(&mut self, place: &str, interrupted: &mut dyn FnMut() -> bool) -> Result<ThreadId> {
         if let Some(number) = place.strip_prefix('c') {
             return self.checkpoints.go_to(&mut self.debugger, number);
         }
-        if place.is_empty() {
+        if let Some(pid) = place.strip_prefix('p') {
+            let switched =
+                pid.parse().map_err(Into::into).and_then(|pid| self.debugger.switch_to(pid));
+            switched.ok().with_context(|| {
+                format!("no process {pid} is alive at this moment; `info processes` lists those that are")
+            })?;
+        } else if place.is_empty() {
             self.debugger.restart()?;
         } else {
             let event = place.parse().ok().with_context(|| {
@@ -157,7 +164,7 @@ impl Session {
     fn queue_arrival(&mut self, report: Report, has_other_code: bool) {
         let oldest = self.debugger.threads()[0].id;
         let exec = Report::Stop(Stop { thread: oldest, reason: StopReason::Exec });
-        let known = self.known_threads.all().iter().filter(|_| self.client.is_gdb);
+        let known = self.inferior.threads.all().iter().filter(|_| self.client.is_gdb);
         let threads = known.map(|known| known.info.id).filter(|thread| *thread != oldest);
         let reports =
             has_other_code.then_some(exec).into_iter().chain(threads.map(Report::NewThread));

@@ -4,27 +4,30 @@ mod calls;
 mod commands;
 mod jit;
 mod jumping;
+mod processes;
 mod program;
 mod running;
 mod threads;
 
-use std::collections::HashSet;
+use std::cell::RefCell;
+use std::rc::Rc;
 
 use anyhow::Result;
-use gdbstub::common::Signal;
 use trace_format::{Addr, ThreadId};
 
-use super::breakpoints::Breakpoints;
+use self::calls::Calls;
 use super::checkpoints::Checkpoints;
 use super::files::Files;
-use super::plan::Plan;
+use super::inferior::{HeldInferior, Inferior};
+use super::plan::{Catching, Plan};
 use super::registers::RegisterTable;
-use super::symbols::Symbols;
-use super::threads::KnownThreads;
 use super::vdso;
 use crate::cpu::this_cpu;
 use crate::debugger::{Debugger, Options, Stop, StopReason};
 use crate::trace::Trace;
+
+/// Spells a time, given in nanoseconds since 1970, as the recording host would.
+pub type SpellTime = Rc<dyn Fn(u64) -> String>;
 
 /// What a client said of itself when it connected.
 #[derive(Clone, Copy, Default)]
@@ -33,6 +36,7 @@ pub struct Client {
     /// Whether it names a thread by its process as well.
     pub is_multiprocess: bool,
     pub follows_exec: bool,
+    pub follows_forks: bool,
 }
 
 pub struct Session {
@@ -40,8 +44,12 @@ pub struct Session {
     pub client: Client,
     pub files: Files,
     pub register_table: RegisterTable,
-    pub breakpoints: Breakpoints,
-    pub symbols: Symbols,
+    /// What the client believes about the debugged process.
+    pub inferior: Inferior,
+    held: Vec<HeldInferior>,
+    /// The held process that the client's packets are about, if any, and the thread that it named.
+    addressed: Option<(i32, Option<u64>)>,
+    pub catching: Catching,
     pub plan: Plan,
     /// The latest stop that the client was told of.
     pub stop: Stop,
@@ -49,18 +57,15 @@ pub struct Session {
     inspected: Option<ThreadId>,
     /// The thread that the client last showed an interest in.
     pub selected: ThreadId,
-    /// Signals that the client would only resume from.
-    pub passed_signals: HashSet<Signal>,
     /// It is false between the client's `kill` and its `run`.
     pub is_alive: bool,
     /// Lines for the user. They can be sent only while the client waits for a stop.
     pub console: Vec<String>,
     /// The document that the client is reading.
-    pub library_list: Option<String>,
-    /// The loader's list when gdb last read it: the address of each link map, and of its library.
-    libraries_shown: Option<Vec<(Addr, u64)>>,
-    known_threads: KnownThreads,
+    pub library_list: RefCell<Option<String>>,
     checkpoints: Checkpoints,
+    calls: Calls,
+    spell_time: SpellTime,
     /// Whether the user has seen the latest stop. gdb resumes from some by itself.
     is_stop_shown: bool,
     /// The reply to the latest `monitor quietly`.
@@ -69,54 +74,53 @@ pub struct Session {
     has_stale_watchpoints: bool,
     /// Where a JIT's descriptor tells of a change that the latest stop has undone.
     undone_jit_action: Option<Addr>,
-    /// Whether gdb seems about to call a function.
-    expects_call: bool,
     /// The first damage or divergence that the replay met.
     failure: Option<anyhow::Error>,
 }
 
 impl Session {
-    pub fn new(trace: &Trace, options: &Options) -> Result<Self> {
-        let debugger = Debugger::new(trace, options)?;
-        let register_table = RegisterTable::new(&trace.header().cpu, &this_cpu());
-        Ok(Self::with(debugger, Files::new(trace.clone())?, register_table))
+    pub fn new(trace: &Trace, options: &Options, spell_time: SpellTime) -> Result<Self> {
+        Ok(Self::with(Debugger::new(trace, options)?, Files::new(trace.clone())?, spell_time))
     }
 
-    fn with(debugger: Debugger, files: Files, register_table: RegisterTable) -> Self {
-        let thread = debugger.current_thread();
+    fn with(debugger: Debugger, files: Files, spell_time: SpellTime) -> Self {
+        let thread = debugger.last_stop().map_or(debugger.current_thread(), |stop| stop.thread);
+        // A client that starts at a crash is told what it would be of a core file.
+        let reason =
+            debugger.fatal_signal().map_or(StopReason::Step, |(_, it)| StopReason::Signal(it));
         Self {
+            register_table: RegisterTable::new(&debugger.trace().header().cpu, &this_cpu()),
             debugger,
             client: Client::default(),
             files,
-            register_table,
-            breakpoints: Breakpoints::default(),
-            symbols: Symbols::default(),
+            inferior: Inferior::default(),
+            held: Vec::new(),
+            addressed: None,
+            catching: Catching::default(),
             plan: Plan::default(),
-            stop: Stop { thread, reason: StopReason::Step },
+            stop: Stop { thread, reason },
             inspected: Some(thread),
             selected: thread,
-            passed_signals: HashSet::new(),
             is_alive: true,
             console: Vec::new(),
-            library_list: None,
-            libraries_shown: None,
-            known_threads: KnownThreads::default(),
+            library_list: RefCell::default(),
             checkpoints: Checkpoints::default(),
+            calls: Calls::default(),
+            spell_time,
             is_stop_shown: true,
             reply: String::new(),
             has_stale_watchpoints: false,
             undone_jit_action: None,
-            expects_call: false,
             failure: None,
         }
     }
 
     /// The next client finds the replay where it is, with its checkpoints.
     pub fn for_next_client(mut self) -> Result<Self> {
-        self.breakpoints.clear(&mut self.debugger);
+        self.inferior.breakpoints.clear(&mut self.debugger);
         self.abandon_calls()?;
         self.files.close_all();
-        let mut next = Self::with(self.debugger, self.files, self.register_table);
+        let mut next = Self::with(self.debugger, self.files, self.spell_time);
         (next.checkpoints, next.stop.thread) = (self.checkpoints, self.stop.thread);
         next.select(self.stop.thread);
         Ok(next)
@@ -124,9 +128,12 @@ impl Session {
 
     /// Fills as much of `buffer` as the client can read, and says how much that was.
     pub fn read_memory(&mut self, start: Addr, buffer: &mut [u8]) -> usize {
+        if let Some(rest) = self.allocated(start) {
+            return buffer.iter_mut().zip(rest).map(|(to, from)| *to = *from).count();
+        }
         self.read_reply(start, buffer).unwrap_or_else(|| {
             let length = self.debugger.read_memory(start, buffer);
-            vdso::correct(&mut self.debugger, start, &mut buffer[..length]);
+            vdso::correct(&self.debugger, start, &mut buffer[..length]);
             self.show_opposite_jit_action(start, &mut buffer[..length]);
             length
         })

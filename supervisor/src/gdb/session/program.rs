@@ -14,37 +14,36 @@ impl Session {
         self.files.announce(&path, &path, object, self.client.is_gdb)
     }
 
-    /// There is no list for a static program.
-    pub fn read_libraries(&mut self) {
-        let mut link_maps = self.link_maps();
-        let has_interpreter = Loader(&mut self.debugger).interpreter().is_some();
-        let has_loader = has_interpreter || self.symbols.address(Symbol::LoaderDebug).is_some();
-        self.libraries_shown = has_loader.then(|| fingerprint(&link_maps));
-        if let Some(own) = Loader(&mut self.debugger).own_entry().filter(|_| self.client.is_gdb)
+    /// The document from which a client learns the libraries. There is none for a static program.
+    pub fn list_libraries(&self) -> Option<String> {
+        let (mut link_maps, loader) = (self.link_maps(), Loader(&self.debugger));
+        let has_loader = loader.interpreter().is_some()
+            || self.inferior.symbols.address(Symbol::LoaderDebug).is_some();
+        self.inferior.libraries.replace(has_loader.then(|| fingerprint(&link_maps)));
+        if let Some(own) = loader.own_entry().filter(|_| self.client.is_gdb)
             && !link_maps.iter().any(|library| library.dynamic == own.dynamic)
         {
             link_maps.push(own);
         }
-        self.library_list = has_loader.then(|| self.list_libraries(&link_maps));
+        has_loader.then(|| self.describe_libraries(&link_maps))
     }
 
     /// Whether gdb's list of libraries is out of date.
-    pub(super) fn libraries_have_changed(&mut self) -> bool {
-        self.client.is_gdb
-            && self.libraries_shown.is_some()
-            && Some(fingerprint(&self.link_maps())) != self.libraries_shown
+    pub(super) fn libraries_have_changed(&self) -> bool {
+        let is_stale = |shown: &Vec<_>| *shown != fingerprint(&self.link_maps());
+        self.client.is_gdb && self.inferior.libraries.borrow().as_ref().is_some_and(is_stale)
     }
 
-    fn link_maps(&mut self) -> Vec<Library> {
-        Loader(&mut self.debugger).link_maps(self.symbols.address(Symbol::LoaderDebug))
+    fn link_maps(&self) -> Vec<Library> {
+        Loader(&self.debugger).link_maps(self.inferior.symbols.address(Symbol::LoaderDebug))
     }
 
     /// The executable is usually the first in the list. But where it is the loader, the program that
     /// it runs comes first, and gdb is to read that as a library.
-    fn list_libraries(&mut self, link_maps: &[Library]) -> String {
+    fn describe_libraries(&self, link_maps: &[Library]) -> String {
         let (executable, is_gdb) = (self.debugger.executable().0, self.client.is_gdb);
         let (mut main, mut elements) = (String::new(), String::new());
-        for (library, file) in mapped_libraries(link_maps, &mut self.debugger) {
+        for (library, file) in mapped_libraries(link_maps, &self.debugger) {
             if file.object != executable || !main.is_empty() {
                 elements += &format!(
                     r#"<library name="{}" lm="{}" l_addr="{:#x}" l_ld="{}" lmid="{}"/>"#,
@@ -69,17 +68,17 @@ impl Session {
     }
 
     /// Where a thread keeps the thread-local variables of the file behind a link map.
-    pub fn thread_local_block(&mut self, thread: ThreadId, link_map: Addr) -> Option<Addr> {
+    pub fn thread_local_block(&self, thread: ThreadId, link_map: Addr) -> Option<Addr> {
         let pointer = Addr(self.debugger.registers(thread).ok()?.fs_base);
         let first = self.link_maps().first().map(|library| library.link_map);
-        let mut loader = Loader(&mut self.debugger);
+        let loader = Loader(&self.debugger);
         let is_executable = link_map.is_null() || Some(link_map) == first;
         let own = is_executable.then(|| loader.executable_tls(pointer)).flatten();
-        let field = self.symbols.address(Symbol::TlsModuleField);
+        let field = self.inferior.symbols.address(Symbol::TlsModuleField);
         own.or_else(|| loader.library_tls(pointer, link_map, field?)).filter(|_| !pointer.is_null())
     }
 }
 
-fn fingerprint(link_maps: &[Library]) -> Vec<(Addr, u64)> {
-    link_maps.iter().map(|library| (library.link_map, library.dynamic.0)).collect()
+fn fingerprint(link_maps: &[Library]) -> Vec<(Addr, Addr)> {
+    link_maps.iter().map(|library| (library.link_map, library.dynamic)).collect()
 }

@@ -11,9 +11,8 @@ use anyhow::Result;
 use trace_format::{Addr, ThreadId};
 
 use super::Session;
-use crate::debugger::{Direction, Signal, Stop, StopReason};
-use crate::gdb::plan::{Report, Request};
-use crate::gdb::signals;
+use crate::debugger::{Catches, Direction, Signal, Stop, StopReason};
+use crate::gdb::plan::{Catching, Report, Request};
 use crate::gdb::threads::KnownThreads;
 
 impl Session {
@@ -29,6 +28,9 @@ impl Session {
                 self.forget_program();
                 report = if self.client.follows_exec { report } else { Report::Halt(thread) };
             }
+            if let StopReason::Fork { pid, shares_memory } = reason {
+                self.hold_child(thread, pid, shares_memory);
+            }
             let remark = self.remark(reason).filter(|_| self.client.is_gdb);
             self.console.extend(remark);
         }
@@ -41,7 +43,7 @@ impl Session {
         self.is_stop_shown = false;
         self.select(report.thread());
         match self.debugger.threads().into_iter().find(|it| it.id == report.thread()) {
-            Some(info) => self.known_threads.meet(info),
+            Some(info) => self.inferior.threads.meet(info),
             None => self.inspected = None,
         }
         report
@@ -53,11 +55,11 @@ impl Session {
 
     /// A client forgets all this at an `exec`, without saying so.
     fn forget_program(&mut self) {
-        self.breakpoints.clear(&mut self.debugger);
-        (self.symbols, self.libraries_shown) = Default::default();
+        self.inferior.breakpoints.clear(&mut self.debugger);
+        (self.inferior.symbols, self.inferior.libraries) = Default::default();
         // The `exec` that ends a `run` is followed by the threads that gdb had.
         if !self.plan.queued.iter().any(|(_, report)| matches!(report, Report::NewThread(_))) {
-            self.known_threads = KnownThreads::default();
+            self.inferior.threads = KnownThreads::default();
         }
     }
 
@@ -91,8 +93,18 @@ impl Session {
             return Ok(Report::NoFuture(thread));
         }
         self.undone_jit_action = None;
-        let report = self.travel(&request, interrupted)?;
+        self.debugger.set_catches(self.catches(request.direction));
+        let mut report = self.travel(&request, interrupted)?;
         if request.direction == Direction::Forward {
+            return Ok(report);
+        }
+        if let Report::Stop(Stop { reason: reason @ StopReason::Start, .. }) = &mut report
+            && self.catching.execs
+            && request.step.is_none()
+            && !matches!(self.stop.reason, StopReason::Exec | StopReason::Start)
+            && self.debugger.facts().began_with_exec
+        {
+            *reason = StopReason::Exec;
             return Ok(report);
         }
         self.note_jit_change_undone(report.thread());
@@ -103,6 +115,15 @@ impl Session {
             return Ok(Report::Libraries(report.thread()));
         }
         Ok(report)
+    }
+
+    fn catches(&self, direction: Direction) -> Catches {
+        let Catching { syscalls, passed_signals, forks, .. } = &self.catching;
+        Catches {
+            syscalls: syscalls.clone(),
+            forks: self.client.follows_forks && (direction == Direction::Forward || *forks),
+            signals: passed_signals.map_or(0, |passed| !passed),
+        }
     }
 
     /// Moves the replay to the next stop that the client is to be told of.
@@ -116,8 +137,13 @@ impl Session {
             let stop = self.debugger.resume(request.direction, request.motion(), interrupted)?;
             match stop.reason {
                 StopReason::Signal(info) if self.is_passed(info.signal(), stop.thread) => {}
-                StopReason::Breakpoint | StopReason::Watchpoint(_) | StopReason::Signal(_)
-                    if request.holds(stop.thread) =>
+                reason
+                    if request.holds(stop.thread)
+                        && (reason.is_catch()
+                            || matches!(
+                                reason,
+                                StopReason::Breakpoint | StopReason::Watchpoint(_)
+                            )) =>
                 {
                     if let Some(report) = step_over.and_then(|it| self.cut_short(it)) {
                         self.plan.queued.push_back((Some(request.direction), Report::Stop(stop)));
@@ -140,7 +166,7 @@ impl Session {
     fn step_over(&mut self, request: &Request) -> Option<(ThreadId, Addr)> {
         let thread = request.step.filter(|_| self.client.is_gdb)?;
         let position = self.debugger.registers(thread).ok()?.ip();
-        self.breakpoints.was_removed(position).then_some((thread, position))
+        self.inferior.breakpoints.was_removed(position).then_some((thread, position))
     }
 
     /// A report that makes gdb end its step over a breakpoint, and so let every thread run.
@@ -160,15 +186,27 @@ impl Session {
     /// gdb must hear of a signal that interrupts a forward step, so as to step over its handler.
     fn is_passed(&self, signal: Signal, thread: ThreadId) -> bool {
         let Request { direction, step, .. } = self.plan.request;
-        self.passed_signals.contains(&signals::to_gdb(signal))
+        self.catching.passed_signals.is_some_and(|passed| passed & signal.bit() != 0)
             && (direction, step) != (Direction::Forward, Some(thread))
     }
 
     /// What the user should know about a stop, beyond what gdb will say.
-    fn remark(&mut self, reason: StopReason) -> Option<String> {
+    fn remark(&self, reason: StopReason) -> Option<String> {
         match reason {
-            StopReason::End { status } => Some(describe_end(status.map(ExitStatus::from_raw))),
-            StopReason::Exec if !self.files.loader_is_unchanged(&mut self.debugger) => Some(
+            StopReason::End { .. } => self.describe_end(),
+            StopReason::Watchpoint(_) => {
+                let writer =
+                    self.debugger.running_pid().filter(|pid| *pid != self.debugger.pid())?;
+                let (when, command) = match self.plan.request.direction {
+                    Direction::Forward => ("has changed", "reverse-continue"),
+                    Direction::Backward => ("is about to change", "continue"),
+                };
+                Some(format!(
+                    "Process {writer} {when} watched memory. To see how, give `process {writer}`, \
+                     watch that memory there, and `{command}`."
+                ))
+            }
+            StopReason::Exec if !self.files.loader_is_unchanged(&self.debugger) => Some(
                 "This program's loader is not this machine's. Unless `show sysroot` says \
                  \"target:\", give `set sysroot target:` and `run`."
                     .into(),
@@ -176,14 +214,17 @@ impl Session {
             _ => None,
         }
     }
-}
 
-fn describe_end(status: Option<ExitStatus>) -> String {
-    match (status.and_then(|it| it.code()), status.and_then(|it| it.signal())) {
-        (Some(code), _) => format!("End of the recording: the program exited with {code}."),
-        (_, Some(signal)) => {
-            format!("End of the recording: {} killed the program.", Signal(signal as u8))
-        }
-        _ => "End of the recording, which stopped before the program did.".into(),
+    /// Says how the program ended, if the replay stands at its end.
+    pub fn describe_end(&self) -> Option<String> {
+        let StopReason::End { status } = self.debugger.last_stop()?.reason else { return None };
+        let status = status.map(ExitStatus::from_raw);
+        Some(match (status.and_then(|it| it.code()), status.and_then(|it| it.signal())) {
+            (Some(code), _) => format!("End of the recording: the program exited with {code}."),
+            (_, Some(signal)) => {
+                format!("End of the recording: {} killed the program.", Signal(signal as u8))
+            }
+            _ => "End of the recording, which stopped before the program did.".into(),
+        })
     }
 }

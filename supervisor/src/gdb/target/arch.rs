@@ -40,7 +40,9 @@ impl Registers for RegisterValues {
         self.0.iter().flatten().copied().map(Some).for_each(write_byte);
     }
 
-    fn gdb_deserialize(&mut self, _: &[u8]) -> Result<(), ()> {
-        Err(())
+    /// Only the table knows where each register ends, so the bytes are kept in one piece.
+    fn gdb_deserialize(&mut self, bytes: &[u8]) -> Result<(), ()> {
+        self.0 = vec![bytes.to_vec()];
+        Ok(())
     }
 }

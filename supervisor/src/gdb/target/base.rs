@@ -26,8 +26,9 @@ impl MultiThreadBase for Session {
         Ok(())
     }
 
-    fn write_registers(&mut self, _: &RegisterValues, _: Tid) -> TargetResult<(), Self> {
-        Err(TargetError::NonFatal)
+    fn write_registers(&mut self, values: &RegisterValues, _: Tid) -> TargetResult<(), Self> {
+        let bytes = values.0.concat();
+        Ok(self.set_registers(self.register_table.split(&bytes)).map_err(drop)?)
     }
 
     fn read_addrs(&mut self, start: u64, buffer: &mut [u8], _: Tid) -> TargetResult<usize, Self> {
@@ -38,7 +39,7 @@ impl MultiThreadBase for Session {
     }
 
     fn write_addrs(&mut self, start: u64, bytes: &[u8], _: Tid) -> TargetResult<(), Self> {
-        Ok(self.debugger.write_memory(Addr(start), bytes).map_err(drop)?)
+        Ok(self.write_memory(Addr(start), bytes).map_err(drop)?)
     }
 
     fn list_active_threads(&mut self, list: &mut dyn FnMut(Tid)) -> Result<()> {
@@ -51,7 +52,7 @@ impl MultiThreadBase for Session {
     fn is_thread_alive(&mut self, tid: Tid) -> Result<bool> {
         let thread = self.thread_with(tid.get() as u64);
         self.selected = thread.unwrap_or(self.selected);
-        Ok(thread.is_some())
+        Ok(thread.is_some() || self.holds_thread(tid.get() as u64))
     }
 
     supports! {

@@ -19,24 +19,28 @@ impl Breakpoints for Session {
 
 impl SwBreakpoint for Session {
     fn add_sw_breakpoint(&mut self, address: u64, _: usize) -> TargetResult<bool, Self> {
-        self.breakpoints.insert(&mut self.debugger, Addr(address), Kind::Software, Vec::new());
+        let (breakpoints, debugger) = self.breakpoints();
+        breakpoints.insert(debugger, Addr(address), Kind::Software, Vec::new());
         Ok(true)
     }
 
     fn remove_sw_breakpoint(&mut self, address: u64, _: usize) -> TargetResult<bool, Self> {
-        self.breakpoints.remove(&mut self.debugger, Addr(address), Kind::Software);
+        let (breakpoints, debugger) = self.breakpoints();
+        breakpoints.remove(debugger, Addr(address), Kind::Software);
         Ok(true)
     }
 }
 
 impl HwBreakpoint for Session {
     fn add_hw_breakpoint(&mut self, address: u64, _: usize) -> TargetResult<bool, Self> {
-        self.breakpoints.insert(&mut self.debugger, Addr(address), Kind::Hardware, Vec::new());
+        let (breakpoints, debugger) = self.breakpoints();
+        breakpoints.insert(debugger, Addr(address), Kind::Hardware, Vec::new());
         Ok(true)
     }
 
     fn remove_hw_breakpoint(&mut self, address: u64, _: usize) -> TargetResult<bool, Self> {
-        self.breakpoints.remove(&mut self.debugger, Addr(address), Kind::Hardware);
+        let (breakpoints, debugger) = self.breakpoints();
+        breakpoints.remove(debugger, Addr(address), Kind::Hardware);
         Ok(true)
     }
 }
@@ -48,7 +52,8 @@ impl HwWatchpoint for Session {
         length: u64,
         kind: WatchKind,
     ) -> TargetResult<bool, Self> {
-        Ok(self.breakpoints.watch(&mut self.debugger, watchpoint(start, length, kind)))
+        let (breakpoints, debugger) = self.breakpoints();
+        Ok(breakpoints.watch(debugger, watchpoint(start, length, kind)))
     }
 
     fn remove_hw_watchpoint(
@@ -57,7 +62,8 @@ impl HwWatchpoint for Session {
         length: u64,
         kind: WatchKind,
     ) -> TargetResult<bool, Self> {
-        self.breakpoints.unwatch(&mut self.debugger, watchpoint(start, length, kind));
+        let (breakpoints, debugger) = self.breakpoints();
+        breakpoints.unwatch(debugger, watchpoint(start, length, kind));
         Ok(true)
     }
 }

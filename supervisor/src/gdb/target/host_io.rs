@@ -6,6 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use gdbstub::target::ext::host_io::*;
 
 use super::supports;
+use crate::gdb::proc_files;
 use crate::gdb::session::Session;
 
 impl Session {
@@ -20,6 +21,7 @@ impl HostIo for Session {
         support_close: HostIoCloseOps<'_, Self>,
         support_pread: HostIoPreadOps<'_, Self>,
         support_fstat: HostIoFstatOps<'_, Self>,
+        support_readlink: HostIoReadlinkOps<'_, Self>,
     }
 }
 
@@ -76,5 +78,15 @@ impl HostIoFstat for Session {
             st_mtime: metadata.mtime() as u32,
             st_ctime: metadata.ctime() as u32,
         })
+    }
+}
+
+impl HostIoReadlink for Session {
+    fn readlink(&mut self, name: &[u8], buffer: &mut [u8]) -> HostIoResult<usize, Self> {
+        let target = proc_files::read_link(name, &self.debugger);
+        let target = target.ok_or(HostIoError::Errno(HostIoErrno::ENOENT))?;
+        let room = buffer.get_mut(..target.len());
+        room.ok_or(HostIoError::Errno(HostIoErrno::ENAMETOOLONG))?.copy_from_slice(&target);
+        Ok(target.len())
     }
 }

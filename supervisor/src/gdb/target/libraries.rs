@@ -13,6 +13,11 @@ impl LibrariesSvr4 for Session {
         length: usize,
         buffer: &mut [u8],
     ) -> TargetResult<usize, Self> {
-        Ok(copy_piece(self.library_list.as_ref().ok_or(())?.as_bytes(), offset, length, buffer))
+        let mut list = self.library_list.borrow_mut();
+        // The client reads it in pieces, and it is made for the first.
+        if offset == 0 {
+            *list = self.list_libraries();
+        }
+        Ok(copy_piece(list.as_ref().ok_or(())?.as_bytes(), offset, length, buffer))
     }
 }

@@ -4,6 +4,7 @@ mod arch;
 mod auxv;
 mod base;
 mod breakpoints;
+mod catch_syscalls;
 mod description;
 mod exec_file;
 mod extended_mode;
@@ -42,6 +43,7 @@ impl Target for Session {
     supports! {
         support_auxv: ext::auxv::AuxvOps<'_, Self>,
         support_breakpoints: ext::breakpoints::BreakpointsOps<'_, Self>,
+        support_catch_syscalls: ext::catch_syscalls::CatchSyscallsOps<'_, Self>,
         support_exec_file: ext::exec_file::ExecFileOps<'_, Self>,
         support_extended_mode: ext::extended_mode::ExtendedModeOps<'_, Self>,
         support_host_io: ext::host_io::HostIoOps<'_, Self>,

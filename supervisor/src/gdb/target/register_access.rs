@@ -26,6 +26,6 @@ impl SingleRegisterAccess<Tid> for Session {
         number: RegisterNumber,
         value: &[u8],
     ) -> TargetResult<(), Self> {
-        Ok(self.set_register(number, value).map_err(drop)?)
+        Ok(self.set_registers([(number, value)]).map_err(drop)?)
     }
 }

@@ -20,8 +20,8 @@ use rrpage::layout::IMAGE;
 use rrpage::replay::{EVENTS, OUTPUT};
 use trace_format::Event;
 
-pub use self::plan::starts_with;
-use self::plan::{Plan, Start, changes_mappings};
+use self::plan::{Plan, Start};
+pub use self::plan::{changes_mappings, starts_with};
 use super::channel::Channel;
 use super::error::damaged;
 use super::objects::Objects;
