@@ -34,6 +34,8 @@ pub struct ThreadContext {
     pub call: Option<(Call, u64)>,
     /// In nanoseconds since 1970. It lags by up to 4 ms, unless the thread has just read the clock.
     pub time: u64,
+    /// Whether `time` is one that the thread itself has read from the clock.
+    pub has_read_time: bool,
     has_returned: bool,
 }
 
@@ -102,7 +104,9 @@ impl Context {
     }
 
     fn advance_to(&mut self, time: u64) {
-        self.thread.time = self.thread.time.max(time);
+        if time > self.thread.time {
+            (self.thread.time, self.thread.has_read_time) = (time, false);
+        }
         self.latest = self.latest.max(time);
     }
 
@@ -130,5 +134,6 @@ impl Context {
             self.thread.time = reading;
         }
         self.advance_to(reading);
+        self.thread.has_read_time = self.thread.time == reading;
     }
 }

@@ -64,7 +64,8 @@ impl Arguments {
         let (path, (sender, blocks)) = (trace.path(), mpsc::sync_channel(QUEUE));
         let search = move || {
             let trace = Trace::open(path)?;
-            Searcher::new(&trace, direction, Report::new(&trace, pattern, self.json)?).run(blocks)
+            Searcher::new(&trace, direction, Report::new(&trace, pattern, self.json)?)
+                .run(trace.cursor(), blocks)
         };
         thread::scope(|scope| {
             let searcher = thread::Builder::new()

@@ -17,8 +17,7 @@ use crate::replay::Tapped;
 use crate::trace::{Context, Cursor, Trace};
 
 pub struct Searcher {
-    cursor: Cursor,
-    /// That of the cursor's next event.
+    /// That of the next event.
     index: u64,
     context: Context,
     direction: Direction,
@@ -40,7 +39,6 @@ impl Searcher {
     pub fn new(trace: &Trace, direction: Direction, report: Report) -> Self {
         let first = Process { descriptors: Descriptors::of_first_process(), threads: 1 };
         Self {
-            cursor: trace.cursor(),
             index: 0,
             context: Context::new(trace),
             direction,
@@ -53,17 +51,16 @@ impl Searcher {
     }
 
     /// Returns whether anything matched.
-    pub fn run(mut self, blocks: Receiver<Tapped>) -> Result<bool> {
+    pub fn run(mut self, mut cursor: Cursor, blocks: Receiver<Tapped>) -> Result<bool> {
         for block in &blocks {
             let pieces: Vec<_> = block.pieces().collect();
             for of_call in pieces.chunk_by(|a, b| a.0 == b.0) {
-                self.read_until(of_call[0].0)?;
-                self.read_event(of_call)?;
+                self.read_through(&mut cursor, of_call[0].0, of_call)?;
             }
             self.report.flush()?;
         }
         // Damage ends the replay too, which reports it.
-        let _ = self.read_until(u64::MAX);
+        let _ = self.read_through(&mut cursor, u64::MAX, &[]);
         for mut process in std::mem::take(&mut self.processes).into_values() {
             process.descriptors.close(..);
             end_closed(&mut process.descriptors, &mut self.report);
@@ -77,19 +74,32 @@ impl Searcher {
         Ok(self.report.has_matched())
     }
 
-    fn read_until(&mut self, index: u64) -> Result<()> {
-        while self.index < index && self.read_event(&[])? {}
+    /// Follows the events up to and including the one at `last`, for which the tap has `pieces`.
+    fn read_through(
+        &mut self,
+        cursor: &mut Cursor,
+        last: u64,
+        pieces: &[(u64, Piece, &[u8])],
+    ) -> Result<()> {
+        while self.index <= last {
+            // This has to keep up with the replay, so it decodes each event only once.
+            let chunk = cursor.rest_of_chunk()?;
+            let (mut rest, mut length) = (chunk, 0);
+            while self.index <= last
+                && let Some(event) =
+                    Event::take(&mut rest).filter(|it| !matches!(it, Event::End { .. }))
+            {
+                self.context.pass(&event);
+                self.follow(&event, if self.index == last { pieces } else { &[] });
+                (self.index, length) = (self.index + 1, chunk.len() - rest.len());
+            }
+            if length == 0 {
+                // This is the end of the trace, or damage that the cursor can name.
+                return cursor.read().map(drop);
+            }
+            cursor.skip(length);
+        }
         Ok(())
-    }
-
-    /// `pieces` are what the tap has for the event. Returns false at the end of the trace.
-    fn read_event(&mut self, pieces: &[(u64, Piece, &[u8])]) -> Result<bool> {
-        let Some(entry) = self.cursor.read()? else { return Ok(false) };
-        let event = entry.event();
-        self.context.pass(&event);
-        self.index += 1;
-        self.follow(&event, pieces);
-        Ok(true)
     }
 
     fn follow(&mut self, event: &Event, pieces: &[(u64, Piece, &[u8])]) -> Option<()> {

@@ -31,6 +31,7 @@ struct Stop {
     event: u64,
     time: u64,
     pid: i32,
+    has_read_time: bool,
 }
 
 impl At {
@@ -46,16 +47,18 @@ impl At {
         })?;
 
         // The first event of that millisecond, or else the last before it, or else the first of all.
+        // A thread that has just read that time is the likeliest to have logged it.
         let rank = |stop: &Stop| match stop.time.checked_sub(time) {
-            Some(after @ ..LOG_RESOLUTION) => (0, after, stop.event),
-            None => (1, time - stop.time, u64::MAX - stop.event),
-            Some(after) => (2, after, stop.event),
+            Some(after @ ..LOG_RESOLUTION) => (u8::from(!stop.has_read_time), after, stop.event),
+            None => (2, time - stop.time, u64::MAX - stop.event),
+            Some(after) => (3, after, stop.event),
         };
         let mut best = None;
         visit_stops(trace, options.named_process(trace)?, |stop| {
             best = best.into_iter().chain([stop]).min_by_key(rank)
         });
-        let Stop { event, time, pid } = best.context("that process has no event to start at")?;
+        let Stop { event, time, pid, .. } =
+            best.context("that process has no event to start at")?;
         let remark = match spelling.is_local() && !zone.is_recorded {
             true => "; the trace does not give its host's time zone, so this machine's was used",
             false => "",
@@ -113,7 +116,12 @@ fn visit_stops(
             && let Some(ids) =
                 context.thread.ids.filter(|ids| process.is_none_or(|it| it == ids.process))
         {
-            visit(Stop { event: context.stops, time: context.thread.time, pid: ids.pid });
+            visit(Stop {
+                event: context.stops,
+                time: context.thread.time,
+                pid: ids.pid,
+                has_read_time: context.thread.has_read_time,
+            });
             cursor.report_to(&progress);
         }
     }
