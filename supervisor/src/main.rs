@@ -18,6 +18,7 @@ mod debug_info;
 mod debugger;
 #[cfg(feature = "replay")]
 mod executor;
+mod faults;
 #[cfg(feature = "replay")]
 mod gdb;
 mod points;

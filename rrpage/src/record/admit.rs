@@ -7,12 +7,14 @@ use linux_raw_sys::general::{
     AT_FDCWD, MADV_DONTFORK, MADV_DONTNEED, MADV_FREE, MAP_FIXED, MAP_GROWSDOWN, MREMAP_FIXED,
     PROT_EXEC, PROT_GROWSDOWN, SIGALRM, SIGPROF, SIGSEGV, SIGSYS, SIGVTALRM,
 };
-use trace_format::syscalls::{Args, FileChange, Handler};
+use trace_format::syscalls::{
+    Args, DescriptorCall, FileCall, FileChange, Handler, MemoryCall, SignalCall,
+};
 use trace_format::{Addr, Span, Stream};
 
 use super::entry::kernel;
 use super::memory_change::{kernel_advice, maps_private_zeros};
-use super::{Arena, Class, Thread};
+use super::{Arena, Class, ThreadSlot};
 use crate::layout::RESERVED;
 
 /// The signals that the recorder's own traps raise. The supervisor follows their actions.
@@ -24,41 +26,48 @@ pub const TICK_SIGNALS: [u32; 3] = [SIGALRM, SIGVTALRM, SIGPROF];
 #[inline(always)]
 pub fn has_fast_path(handler: Handler, args: &Args) -> bool {
     match handler {
-        _ if reaches_reserved(handler, args) => false,
-        Handler::Plain
-        | Handler::Wake
-        | Handler::SetTimer(_)
-        | Handler::ChangeFile { .. }
-        | Handler::ResizePath { .. }
-        | Handler::Close
-        | Handler::Duplicate
-        | Handler::DuplicateOnto
-        | Handler::Munmap
-        | Handler::Brk
-        | Handler::Sigprocmask => true,
-        Handler::Mmap => maps_private_zeros(args) && args[3] as u32 & MAP_GROWSDOWN == 0,
-        Handler::Mprotect => args[2] as u32 & PROT_GROWSDOWN == 0,
-        Handler::Madvise => matches!(kernel_advice(args[2]) as u32, MADV_DONTNEED | MADV_DONTFORK),
-        Handler::Sigaction => {
+        Handler::Plain | Handler::Wake | Handler::Wait4 | Handler::File(_) => true,
+        Handler::Descriptor(call) => {
+            !matches!(call, DescriptorCall::CloseRange | DescriptorCall::Unshare)
+        }
+        Handler::Memory(call) => !reaches_reserved(call, args) && is_simple(call, args),
+        Handler::Signal(SignalCall::Sigaction) => {
             let signal = args[0] as u32;
             !(TICK_SIGNALS.contains(&signal) || TRAP_SIGNALS.contains(&signal)) || args[1] == 0
         }
-        _ => false,
+        Handler::Signal(SignalCall::Sigprocmask | SignalCall::SetTimer(_)) => true,
+        Handler::Slow(_) => false,
+    }
+}
+
+/// Whether the arguments and the result say all that an address-space call does.
+#[inline(always)]
+fn is_simple(call: MemoryCall, args: &Args) -> bool {
+    match call {
+        MemoryCall::Munmap | MemoryCall::Brk => true,
+        MemoryCall::Mmap => maps_private_zeros(args) && args[3] as u32 & MAP_GROWSDOWN == 0,
+        MemoryCall::Mprotect => args[2] as u32 & PROT_GROWSDOWN == 0,
+        MemoryCall::Madvise => {
+            matches!(kernel_advice(args[2]) as u32, MADV_DONTNEED | MADV_DONTFORK)
+        }
+        MemoryCall::Mremap => false,
     }
 }
 
 /// Whether an address-space call names memory that is Backspin's own.
 #[inline(always)]
-pub fn reaches_reserved(handler: Handler, args: &Args) -> bool {
+pub fn reaches_reserved(call: MemoryCall, args: &Args) -> bool {
     let reaches = |start, length| RESERVED.overlaps(Span { start: Addr(start), length });
-    match handler {
-        Handler::Munmap | Handler::Mprotect | Handler::Madvise => reaches(args[0], args[1]),
-        Handler::Mmap => args[3] as u32 & MAP_FIXED != 0 && reaches(args[0], args[1]),
-        Handler::Mremap => {
+    match call {
+        MemoryCall::Munmap | MemoryCall::Mprotect | MemoryCall::Madvise => {
+            reaches(args[0], args[1])
+        }
+        MemoryCall::Mmap => args[3] as u32 & MAP_FIXED != 0 && reaches(args[0], args[1]),
+        MemoryCall::Mremap => {
             let is_fixed = args[3] as u32 & MREMAP_FIXED != 0;
             reaches(args[0], args[1].max(1)) || (is_fixed && reaches(args[4], args[2]))
         }
-        _ => false,
+        MemoryCall::Brk => false,
     }
 }
 
@@ -71,7 +80,7 @@ pub(super) enum Admitted {
 #[inline(always)]
 pub(super) fn admit(
     arena: &Arena,
-    thread: &Thread,
+    thread: &ThreadSlot,
     handler: Handler,
     args: &Args,
 ) -> Option<Admitted> {
@@ -88,7 +97,7 @@ pub(super) fn admit(
         })
     };
     let ordinary = match handler {
-        Handler::ChangeFile { fd, change } => {
+        Handler::File(FileCall::Change { fd, change }) => {
             let fd = argument(fd) as u32;
             match descriptors.class(fd) {
                 Class::Plain => true,
@@ -105,27 +114,33 @@ pub(super) fn admit(
                     }
                     // The file may have been mapped while it was being marked.
                     if is_watched(file) {
-                        descriptors.doubt(fd);
+                        descriptors.invalidate(fd);
                         return None;
                     }
                     true
                 }
             }
         }
-        Handler::ResizePath { directory, path } => {
+        Handler::File(FileCall::Resize { directory, path }) => {
             let directory = directory.map_or(AT_FDCWD as u64, argument);
             !is_watched(kernel::identify_path(directory, Addr(argument(path))))
         }
-        Handler::Mmap | Handler::Mprotect if args[2] as u32 & PROT_EXEC != 0 => {
-            arena.space_of(thread).generates_code.load(Relaxed)
+        Handler::Memory(MemoryCall::Mmap | MemoryCall::Mprotect) => {
+            args[2] as u32 & PROT_EXEC == 0 || arena.space_of(thread).generates_code.load(Relaxed)
         }
-        Handler::Madvise if args[2] as u32 == MADV_DONTFORK => {
-            arena.space_of(thread).has_fork_advice.load(Relaxed)
+        Handler::Memory(MemoryCall::Madvise) => match args[2] as u32 {
+            MADV_DONTFORK => arena.space_of(thread).has_fork_advice.load(Relaxed),
+            advice => advice != MADV_FREE || kernel::free_lazily(args),
+        },
+        Handler::Descriptor(call) => {
+            !(is_output(0) || matches!(call, DescriptorCall::DuplicateOnto) && is_output(1))
         }
-        Handler::Madvise => args[2] as u32 != MADV_FREE || kernel::free_lazily(args),
-        Handler::Close | Handler::Duplicate => !is_output(0),
-        Handler::DuplicateOnto => !is_output(0) && !is_output(1),
-        _ => true,
+        Handler::Plain
+        | Handler::Wake
+        | Handler::Wait4
+        | Handler::Signal(_)
+        | Handler::Memory(MemoryCall::Munmap | MemoryCall::Brk) => true,
+        Handler::Memory(MemoryCall::Mremap) | Handler::Slow(_) => false,
     };
     ordinary.then_some(Admitted::Ordinary)
 }

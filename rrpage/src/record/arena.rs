@@ -11,7 +11,7 @@ use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use trace_format::Stream;
 use zerocopy::FromBytes;
 
-use super::{Baton, Descriptors, Log, OutputLock, Thread, WatchedFiles};
+use super::{Baton, Descriptors, Log, OutputLock, ThreadSlot, WatchedFiles};
 use crate::layout::ARENA;
 
 #[repr(C)]
@@ -22,10 +22,10 @@ pub struct Arena {
     /// Nanoseconds since the recording began, as of the supervisor's last tick.
     pub clock: AtomicU64,
     pub watched: WatchedFiles,
-    pub spaces: [Space; Self::THREADS],
+    pub spaces: [SpaceSlot; Self::THREADS],
     pub descriptors: [Descriptors; Self::THREADS],
-    pub groups: [Group; Self::GROUPS],
-    pub threads: [Thread; Self::THREADS],
+    pub groups: [GroupSlot; Self::GROUPS],
+    pub threads: [ThreadSlot; Self::THREADS],
 }
 
 const _: () = assert!(size_of::<Arena>() as u64 <= ARENA.length);
@@ -44,19 +44,19 @@ impl Arena {
         unsafe { &*(ARENA.start.0 as *const Self) }
     }
 
-    pub fn thread(&self, index: u32) -> &Thread {
+    pub fn thread(&self, index: u32) -> &ThreadSlot {
         &self.threads[index as usize % Self::THREADS]
     }
 
-    pub fn group_of(&self, thread: &Thread) -> &Group {
+    pub fn group_of(&self, thread: &ThreadSlot) -> &GroupSlot {
         &self.groups[thread.group() as usize % Self::GROUPS]
     }
 
-    pub(super) fn space_of(&self, thread: &Thread) -> &Space {
+    pub(super) fn space_of(&self, thread: &ThreadSlot) -> &SpaceSlot {
         &self.spaces[thread.space.load(Relaxed) as usize % Self::THREADS]
     }
 
-    pub(super) fn descriptors_of(&self, thread: &Thread) -> &Descriptors {
+    pub(super) fn descriptors_of(&self, thread: &ThreadSlot) -> &Descriptors {
         &self.descriptors[thread.descriptors.load(Relaxed) as usize % Self::THREADS]
     }
 
@@ -67,7 +67,7 @@ impl Arena {
 
 /// Tasks that share memory.
 #[repr(C, align(4096))]
-pub struct Group {
+pub struct GroupSlot {
     pub members: AtomicU32,
     pub baton: Baton,
     pub log: Log,
@@ -75,8 +75,8 @@ pub struct Group {
 
 /// An address space. The second word of its [`crate::layout::PRIVATE`] page points here.
 #[repr(C, align(64))]
-pub struct Space {
-    /// The address of the [`Thread`] that runs the program's code, which is how `rrpage` knows it.
+pub struct SpaceSlot {
+    /// The address of the [`ThreadSlot`] that runs the program's code, which is how `rrpage` knows it.
     running: AtomicU64,
     pub program_break: AtomicU64,
     /// The supervisor knows that it may hold generated code.
@@ -87,17 +87,17 @@ pub struct Space {
     pub maps_shared: AtomicBool,
 }
 
-impl Space {
-    pub fn set_running(&self, thread: &Thread) {
+impl SpaceSlot {
+    pub fn set_running(&self, thread: &ThreadSlot) {
         self.running.store(core::ptr::from_ref(thread) as u64, Relaxed);
     }
 }
 
 /// Plain data that one thread uses while it runs, and the supervisor while that thread is stopped.
 #[repr(transparent)]
-pub struct Handed<T>(UnsafeCell<T>);
+pub struct SlotCell<T>(UnsafeCell<T>);
 
-impl<T: FromBytes> Handed<T> {
+impl<T: FromBytes> SlotCell<T> {
     #[inline]
     pub fn get(&self) -> T {
         // SAFETY: the two sides take turns, and any bytes are a valid `T`.

@@ -1,13 +1,29 @@
-//! The right to run program code in a group. Threads are named by their place in the arena.
+//! The baton is the right to run the program's code in a group. This is its whole protocol.
 //!
-//! A holder that lets go hands the baton straight to the next waiter in circular order, so nobody
-//! waits for more than one turn of each other thread. Whoever does that must then wake the new
-//! holder. The supervisor makes the same moves on behalf of stopped threads.
+//! One word says who holds it: nobody, a thread *firmly*, or a thread *revocably*. Threads are named
+//! by their slots. Beside that word are a bit for each waiter and, in each thread's slot, a counter of
+//! wake-ups on which the thread sleeps as on a futex.
+//!
+//! - **Taking.** A thread takes a free baton by compare-and-swap. Otherwise it reads its counter, sets
+//!   its bit, tries once more, and sleeps unless the counter has moved ([`Baton::acquire`]).
+//! - **Releasing.** The firm holder writes the next waiter's name into the word, in circular order, so
+//!   nobody waits for more than one turn of each other thread. It then bumps that thread's counter and
+//!   wakes it. With no waiter it frees the baton, and then looks again: a thread that set its bit in
+//!   between has seen the baton held. Each side writes before it reads the other's word, so at least
+//!   one sees the other, and no wake-up is lost.
+//! - **Revoking.** A holder that enters a call which should be short makes the baton revocable, and
+//!   takes it back afterwards by compare-and-swap. If the call blocks, the supervisor wins that swap
+//!   and releases the baton for the thread, which then has to queue like any other.
+//!
+//! The supervisor makes the same moves for threads that are in a ptrace stop. Such a waiter cannot
+//! sleep on its counter, so whoever names it rings the doorbell instead. When groups merge, a sleeper
+//! is given its new group and woken, and so queues for the new baton. `tests/baton.rs` tries the
+//! interleavings of these moves.
 
 use core::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
 use super::Arena;
+use super::atomics::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
 const WORDS: usize = Arena::THREADS / 64;
 
@@ -53,6 +69,35 @@ pub struct Baton {
 }
 
 impl Baton {
+    /// In the arena, all zeros are a free baton.
+    #[cfg(test)]
+    pub fn free() -> Self {
+        let (holder, turn, overdue, words_used, ranked) = Default::default();
+        let (waiters, ranks) =
+            (core::array::from_fn(|_| 0.into()), core::array::from_fn(|_| 0.into()));
+        Self { holder, turn, overdue, words_used, waiters, ranked, ranks }
+    }
+
+    /// Waits for the baton of the thread's group, which `current` gives, as that may change meanwhile.
+    /// `sleep` returns at once unless `wakeups` still has the value that it is given.
+    #[inline(always)]
+    pub fn acquire<'a>(
+        current: impl Fn() -> &'a Self,
+        thread: u32,
+        wakeups: &AtomicU32,
+        sleep: impl Fn(u32),
+    ) {
+        while !current().try_take(thread) {
+            let seen = wakeups.load(SeqCst);
+            let baton = current();
+            baton.start_waiting(thread);
+            if baton.try_take(thread) {
+                break;
+            }
+            sleep(seen);
+        }
+    }
+
     /// For a group that has no other member yet.
     pub fn reset(&self, holder: Holder) {
         self.waiter_words().iter().for_each(|word| word.store(0, Relaxed));

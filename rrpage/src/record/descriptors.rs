@@ -52,9 +52,9 @@ impl Descriptors {
         }
     }
 
-    /// The descriptor may no longer be the plain file that it was.
+    /// Makes the next write look at the descriptor again, as it may no longer be a plain file.
     #[inline]
-    pub fn doubt(&self, fd: u32) {
+    pub fn invalidate(&self, fd: u32) {
         if self.class(fd) == Class::Plain {
             self.set(fd, Class::Unknown);
         }

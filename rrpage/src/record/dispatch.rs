@@ -7,12 +7,12 @@ use linux_raw_sys::general::{
 };
 
 use super::fast_path::record_call;
-use super::{Arena, Thread};
+use super::{Arena, ThreadSlot};
 
 /// Records the call in `thread.saved`, or returns false if it is to take the slow path.
 #[inline]
 #[allow(non_upper_case_globals, reason = "they are the kernel's names")]
-pub(super) fn record(arena: &Arena, thread: &Thread) -> bool {
+pub(super) fn record(arena: &Arena, thread: &ThreadSlot) -> bool {
     match thread.saved.lend(|saved| saved.rax as u32) {
         _ if thread.declines.load(Relaxed) => false,
         __NR_read => record_known::<__NR_read>(arena, thread),
@@ -25,11 +25,11 @@ pub(super) fn record(arena: &Arena, thread: &Thread) -> bool {
 }
 
 #[inline(never)]
-fn record_known<const NUMBER: u32>(arena: &Arena, thread: &Thread) -> bool {
+fn record_known<const NUMBER: u32>(arena: &Arena, thread: &ThreadSlot) -> bool {
     record_call(arena, thread, NUMBER)
 }
 
 #[inline(never)]
-fn record_any(arena: &Arena, thread: &Thread, number: u32) -> bool {
+fn record_any(arena: &Arena, thread: &ThreadSlot, number: u32) -> bool {
     record_call(arena, thread, number)
 }

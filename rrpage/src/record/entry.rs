@@ -10,16 +10,18 @@ use linux_raw_sys::general as linux;
 use trace_format::syscalls::{Fault, Memory};
 use trace_format::{Addr, Registers, Span};
 
-use super::{Arena, Phase, Thread, dispatch};
+use super::{Arena, Phase, ThreadSlot, dispatch};
 use crate::layout::{ARENA, ENTRY, PRIVATE};
 
-const _: () = assert!(offset_of!(Thread, saved) == 0);
+const _: () = assert!(offset_of!(ThreadSlot, saved) == 0);
 
 global_asm!(
     ".pushsection .rr.text, \"ax\"",
     // Up to `rr_record_saved` only r11 and rsp change; from there on, the slot has every register.
     ".globl rr_record_bypass, rr_record_entry, rr_record_saved",
-    // The entry of an address space that holds a thread with no slot: it declines every call.
+    // The entry once recording has ended: it sends every call back to the program's own site.
+    // Its address differs from the next one's only in the lowest byte, so one store changes over.
+    ".balign 16",
     "rr_record_bypass:",
     "    lea r11, [rcx - 2]",
     "    jmp r11",
@@ -93,8 +95,8 @@ global_asm!(
     "rr_record_stored:",
     "    ret",
     // Maps the arena from the file at the path in rdi, and rings with its address or an error.
-    ".globl rr_record_attach",
-    "rr_record_attach:",
+    ".globl rr_record_map_arena",
+    "rr_record_map_arena:",
     "    mov eax, {open}",
     "    mov esi, {open_flags}",
     "    syscall",
@@ -102,8 +104,8 @@ global_asm!(
     "    test rax, rax",
     "    js rr_doorbell",
     // The same, from the descriptor in rdi.
-    ".globl rr_record_attach_descriptor",
-    "rr_record_attach_descriptor:",
+    ".globl rr_record_map_arena_descriptor",
+    "rr_record_map_arena_descriptor:",
     "    mov r8, rdi",
     "    mov eax, {mmap}",
     "    movabs rdi, {arena}",
@@ -125,9 +127,9 @@ global_asm!(
     ".popsection",
     record = sym record,
     space = const PRIVATE.start.0 - ENTRY.0 + 8,
-    phase = const Thread::PHASE_OFFSET,
-    result = const offset_of!(Thread, result),
-    stack_top = const Thread::STACK_TOP_OFFSET,
+    phase = const ThreadSlot::PHASE_OFFSET,
+    result = const offset_of!(ThreadSlot, result),
+    stack_top = const ThreadSlot::STACK_TOP_OFFSET,
     fresh = const Phase::Fresh as u32,
     returned = const Phase::Returned as u32,
     rip = const offset_of!(Registers, rip),
@@ -158,8 +160,8 @@ global_asm!(
     arena_size = const size_of::<Arena>(),
 );
 
-extern "C" fn record(thread: &Thread) -> bool {
-    // SAFETY: the supervisor attaches the arena before it lets a process run.
+extern "C" fn record(thread: &ThreadSlot) -> bool {
+    // SAFETY: the supervisor maps the arena before it lets a process run.
     let is_recorded = dispatch::record(unsafe { Arena::mapped() }, thread);
     if !is_recorded {
         thread.has_declined.store(true, Relaxed);
@@ -220,11 +222,11 @@ pub(super) mod kernel {
     use trace_format::syscalls::Args;
 
     use crate::gate::syscall;
-    use crate::record::Thread;
+    use crate::record::ThreadSlot;
 
     /// Makes the program's own call, and moves its thread to [`super::Phase::Returned`].
     #[inline]
-    pub fn program_call(thread: &Thread, number: u32, args: Args) -> i64 {
+    pub fn program_call(thread: &ThreadSlot, number: u32, args: Args) -> i64 {
         let result;
         // SAFETY: the kernel writes only what the program asked for, or the thread's scratch space;
         // `rr_record_call` writes two atomic fields of the slot and clobbers what is listed.

@@ -4,13 +4,15 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use linux_raw_sys::errno::{EFAULT, EINTR, ENOMEM};
 use linux_raw_sys::general::{POLLIN, POLLOUT, SIG_BLOCK, SIG_SETMASK, SIG_UNBLOCK};
-use trace_format::syscalls::{self, Args, Handler, Memory, Syscall, Wait};
+use trace_format::syscalls::{
+    self, Args, DescriptorCall, Handler, Memory, MemoryCall, SignalCall, Syscall, Wait,
+};
 use trace_format::{Addr, Call, Event, MAX_PAYLOAD, Span, Stream, digest_bytes, digest_words};
 
 use super::admit::{Admitted, admit};
 use super::entry::{ProgramMemory, kernel};
 use super::log::Draft;
-use super::{Arena, Group, Log, Phase, Thread, kernel_advice, memory_change};
+use super::{Arena, Baton, GroupSlot, Log, Phase, ThreadSlot, kernel_advice, memory_change};
 use crate::gate::ring_doorbell;
 
 /// One wake-up in this many is followed by a yield. A thread that otherwise lets go of the baton
@@ -19,17 +21,15 @@ const WAKES_PER_YIELD: u32 = 8;
 
 /// Returns false if the call is to take the slow path.
 #[inline(always)]
-pub(super) fn record_call(arena: &Arena, thread: &Thread, number: u32) -> bool {
+pub(super) fn record_call(arena: &Arena, thread: &ThreadSlot, number: u32) -> bool {
     let args = thread.saved.lend(|saved| saved.syscall_args());
     let row = syscalls::describe(number, &args);
-    let particulars = || {
+    let data = || {
         let [a, b, c, d, e, f] = args;
         [thread.saved.lend(|saved| saved.rip), a, b, c, d, e, f]
     };
-    let clearance = &thread.clearance;
-    if (clearance.is_doubtful(number) && !clearance.has_precedent(number, particulars()))
-        || row.is_guess()
-    {
+    let allowed = &thread.allowed;
+    if (allowed.needs_verdict(number) && !allowed.is_cached(number, data())) || row.is_guess() {
         return false;
     }
     let output = match admit(arena, thread, row.handler(), &args) {
@@ -55,7 +55,7 @@ pub(super) fn record_call(arena: &Arena, thread: &Thread, number: u32) -> bool {
 
 struct FastCall<'a> {
     arena: &'a Arena,
-    thread: &'a Thread,
+    thread: &'a ThreadSlot,
     row: &'static Syscall,
     args: Args,
     wait: Wait,
@@ -65,7 +65,7 @@ struct FastCall<'a> {
 impl FastCall<'_> {
     /// Not to be kept across a time without the baton, when groups can merge.
     #[inline]
-    fn group(&self) -> &Group {
+    fn group(&self) -> &GroupSlot {
         self.arena.group_of(self.thread)
     }
 
@@ -82,7 +82,7 @@ impl FastCall<'_> {
             |plan| syscalls::prepare(self.row, &self.args, scratch, &mut ProgramMemory, plan),
         );
         let mut kernel_args = prepared.ok()?;
-        if matches!(self.row.handler(), Handler::Madvise) {
+        if matches!(self.row.handler(), Handler::Memory(MemoryCall::Madvise)) {
             kernel_args[2] = kernel_advice(kernel_args[2]);
         }
 
@@ -109,7 +109,7 @@ impl FastCall<'_> {
             return self.run_holding(number, kernel_args);
         }
 
-        self.doubt_closed_descriptor();
+        self.invalidate_closed_descriptor();
         // With nobody waiting, a free baton spares a thread that wakes up any wait at all. A writer
         // of output keeps it, since that thread would only queue for the output lock.
         // Keeping it is also the cheaper move, and costs a newcomer to the group only one short wait.
@@ -132,7 +132,7 @@ impl FastCall<'_> {
         if !(keeps_baton && self.group().baton.try_keep(thread.index())) {
             self.acquire();
         }
-        self.doubt_closed_descriptor();
+        self.invalidate_closed_descriptor();
         result
     }
 
@@ -143,9 +143,9 @@ impl FastCall<'_> {
         thread.break_before_call.store(space.program_break.load(Relaxed), Relaxed);
         // The call may overwrite the new mask with the old one.
         let mask = self.mask_afterwards();
-        self.doubt_closed_descriptor();
+        self.invalidate_closed_descriptor();
         let result = kernel::program_call(thread, number, kernel_args);
-        if matches!(self.row.handler(), Handler::Brk) {
+        if matches!(self.row.handler(), Handler::Memory(MemoryCall::Brk)) {
             space.program_break.store(result as u64, Relaxed);
         }
         if let (Some(mask), 0) = (mask, result) {
@@ -165,12 +165,11 @@ impl FastCall<'_> {
             // No signal has stopped this thread, so another took it. The supervisor resumes the wait.
             return None;
         }
-        let may_be_partial = match self.row.handler() {
-            Handler::Mprotect => result < 0,
-            Handler::Madvise => result < 0 && result != -i64::from(ENOMEM),
-            _ => false,
-        };
-        if may_be_partial {
+        let handler = self.row.handler();
+        let may_be_partial = matches!(handler, Handler::Memory(MemoryCall::Mprotect))
+            || matches!(handler, Handler::Memory(MemoryCall::Madvise))
+                && result != -i64::from(ENOMEM);
+        if result < 0 && may_be_partial {
             return None;
         }
         let (thread, log) = (self.thread, &self.group().log);
@@ -209,7 +208,9 @@ impl FastCall<'_> {
             syscalls::sent(self.row, &self.args, result, &mut ProgramMemory, &mut sent).ok()?;
         }
         let break_before = Addr(thread.break_before_call.load(Relaxed));
-        if let Some(change) = memory_change(self.row.handler(), &self.args, result, break_before) {
+        if let Handler::Memory(call) = handler
+            && let Some(change) = memory_change(call, &self.args, result, break_before)
+        {
             draft.push(&change);
         }
         draft.push_return(result);
@@ -249,18 +250,23 @@ impl FastCall<'_> {
     }
 
     #[inline(always)]
-    fn doubt_closed_descriptor(&self) {
-        let fd = match self.row.handler() {
-            Handler::Close => self.args[0],
-            Handler::DuplicateOnto => self.args[1],
-            _ => return,
+    fn invalidate_closed_descriptor(&self) {
+        let Handler::Descriptor(call) = self.row.handler() else { return };
+        let fd = match call {
+            DescriptorCall::Close => self.args[0],
+            DescriptorCall::DuplicateOnto => self.args[1],
+            DescriptorCall::Duplicate | DescriptorCall::CloseRange | DescriptorCall::Unshare => {
+                return;
+            }
         };
-        self.arena.descriptors_of(self.thread).doubt(fd as u32);
+        self.arena.descriptors_of(self.thread).invalidate(fd as u32);
     }
 
     #[inline(always)]
     fn mask_afterwards(&self) -> Option<u64> {
-        if !matches!(self.row.handler(), Handler::Sigprocmask) || self.args[1] == 0 {
+        if !matches!(self.row.handler(), Handler::Signal(SignalCall::Sigprocmask))
+            || self.args[1] == 0
+        {
             return None;
         }
         let mut set = [0; 8];
@@ -279,7 +285,7 @@ impl FastCall<'_> {
         Self::pass_baton(self.arena, self.thread);
     }
 
-    fn pass_baton(arena: &Arena, thread: &Thread) {
+    fn pass_baton(arena: &Arena, thread: &ThreadSlot) {
         if let Some(next) = arena.group_of(thread).baton.release(thread.index()) {
             let next = arena.thread(next);
             if next.waits_stopped.load(SeqCst) {
@@ -300,16 +306,14 @@ impl FastCall<'_> {
     }
 
     #[cold]
-    fn await_baton(arena: &Arena, thread: &Thread) {
-        let index = thread.index();
-        while !arena.group_of(thread).baton.try_take(index) {
-            let wakeups = thread.wakeups.load(SeqCst);
-            let baton = &arena.group_of(thread).baton;
-            baton.start_waiting(index);
-            if baton.try_take(index) {
-                break;
+    fn await_baton(arena: &Arena, thread: &ThreadSlot) {
+        let sleep = |seen| {
+            if thread.is_recalled.load(SeqCst) {
+                ring_doorbell()
+            } else {
+                kernel::sleep(&thread.wakeups, seen)
             }
-            kernel::sleep(&thread.wakeups, wakeups);
-        }
+        };
+        Baton::acquire(|| &arena.group_of(thread).baton, thread.index(), &thread.wakeups, sleep);
     }
 }

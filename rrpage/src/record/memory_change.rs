@@ -5,7 +5,7 @@ use linux_raw_sys::general::{
     MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_FREE, MADV_GUARD_INSTALL, MADV_GUARD_REMOVE,
     MADV_REMOVE, MAP_ANONYMOUS, MAP_PRIVATE, MAP_TYPE, PROT_EXEC, PROT_READ, PROT_WRITE,
 };
-use trace_format::syscalls::{Args, Handler};
+use trace_format::syscalls::{Args, MemoryCall};
 use trace_format::{Addr, Backing, Event, Span};
 
 /// The advice to give the kernel in place of the program's. `MADV_FREE` lets the kernel drop pages
@@ -21,7 +21,7 @@ pub(super) fn maps_private_zeros(args: &Args) -> bool {
 /// The change that a finished call made, unless it mapped or moved an object.
 #[inline(always)]
 pub fn memory_change(
-    handler: Handler,
+    call: MemoryCall,
     args: &Args,
     result: i64,
     break_before: Addr,
@@ -29,16 +29,18 @@ pub fn memory_change(
     let range = Span::pages(Addr(args[0]), args[1]);
     let protection = args[2] as u32 & (PROT_READ | PROT_WRITE | PROT_EXEC);
     let zeros = |range, protection| Event::Map { range, protection, backing: Backing::Zeros };
-    match handler {
-        Handler::Mmap if result >= 0 && maps_private_zeros(args) => {
+    match call {
+        MemoryCall::Mmap if result >= 0 && maps_private_zeros(args) => {
             Some(zeros(Span::pages(Addr(result as u64), args[1]), protection))
         }
-        Handler::Munmap if result == 0 => Some(Event::Unmap(range)),
-        Handler::Mprotect if result == 0 && range.length != 0 => {
+        MemoryCall::Munmap if result == 0 => Some(Event::Unmap(range)),
+        MemoryCall::Mprotect if result == 0 && range.length != 0 => {
             Some(Event::Protect { range, protection })
         }
         // With ENOMEM, the kernel has still advised the parts that are mapped.
-        Handler::Madvise if (result == 0 || result == -i64::from(ENOMEM)) && range.length != 0 => {
+        MemoryCall::Madvise
+            if (result == 0 || result == -i64::from(ENOMEM)) && range.length != 0 =>
+        {
             let advice = match args[2] as u32 {
                 MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE => MADV_DONTNEED,
                 advice @ (MADV_REMOVE | MADV_GUARD_INSTALL | MADV_GUARD_REMOVE) => advice,
@@ -46,7 +48,7 @@ pub fn memory_change(
             };
             Some(Event::Advise { range, advice })
         }
-        Handler::Brk => {
+        MemoryCall::Brk => {
             let (old, new) = (break_before.page_up(), Addr(result as u64).page_up());
             match new.cmp(&old) {
                 core::cmp::Ordering::Greater => {
@@ -56,6 +58,10 @@ pub fn memory_change(
                 core::cmp::Ordering::Equal => None,
             }
         }
-        _ => None,
+        MemoryCall::Mmap
+        | MemoryCall::Munmap
+        | MemoryCall::Mprotect
+        | MemoryCall::Mremap
+        | MemoryCall::Madvise => None,
     }
 }

@@ -3,14 +3,14 @@
 //! The fast path is a transaction. The supervisor may stop it at any instruction and never resume
 //! it, so three rules hold throughout:
 //!
-//! 1. [`Thread::progress`] always says how far the call has got.
+//! 1. [`ThreadSlot::progress`] always says how far the call has got.
 //! 2. Between two phases, every step can be skipped or repeated without harm.
 //! 3. It may touch the program's memory freely: a fault is one more reason to be stopped.
 
 mod admit;
+mod allowed;
 mod arena;
 mod baton;
-mod clearance;
 mod descriptors;
 mod dispatch;
 mod entry;
@@ -20,12 +20,15 @@ mod memory_change;
 mod output;
 mod thread;
 
+/// The baton's test puts a model checker's in their place.
+use core::sync::atomic as atomics;
+
 pub use admit::{TICK_SIGNALS, TRAP_SIGNALS, has_fast_path, reaches_reserved};
-pub use arena::{Arena, Group, Space};
+pub use allowed::{AllowedCalls, SeccompData};
+pub use arena::{Arena, GroupSlot, SpaceSlot};
 pub use baton::{Baton, Holder};
-pub use clearance::{Clearance, Particulars};
 pub use descriptors::{Class, Descriptors, WatchedFiles};
 pub use log::{Head, Log};
 pub use memory_change::{kernel_advice, memory_change};
 pub use output::OutputLock;
-pub use thread::{Phase, Thread};
+pub use thread::{Phase, ThreadSlot};

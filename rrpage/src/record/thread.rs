@@ -7,8 +7,8 @@ use core::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64, compiler_f
 use trace_format::syscalls::Plan;
 use trace_format::{Addr, Registers, Span, ThreadId};
 
-use super::arena::Handed;
-use super::{Clearance, Head, Log};
+use super::arena::SlotCell;
+use super::{AllowedCalls, Head, Log};
 
 const STACK_SIZE: usize = 28 << 10;
 /// Room for the 256 KiB reads that event loops like to make.
@@ -33,15 +33,15 @@ impl Phase {
 }
 
 #[repr(C, align(4096))]
-pub struct Thread {
+pub struct ThreadSlot {
     /// The program's registers as it entered `rrpage`, with `rip` after its `syscall` instruction.
-    pub saved: Handed<Registers>,
+    pub saved: SlotCell<Registers>,
     pub result: AtomicI64,
     phase: AtomicU32,
     /// While the log's head is being moved: the phase that begins when it has, and where to.
     next_phase: AtomicU32,
     next_head: AtomicU64,
-    pub plan: Handed<Plan>,
+    pub plan: SlotCell<Plan>,
     pub break_before_call: AtomicU64,
     /// On the monotonic clock, in nanoseconds, for a wait that may have to be resumed.
     pub wait_began: AtomicU64,
@@ -63,20 +63,22 @@ pub struct Thread {
     pub has_declined: AtomicBool,
     /// The supervisor is to finish its call, at the doorbell. Either side may ask for that.
     pub needs_help: AtomicBool,
+    /// Recording has ended, so nobody will pass it the baton. It rings the doorbell instead of waiting.
+    pub is_recalled: AtomicBool,
     /// A trap while its signal is blocked unblocks it, and the supervisor must undo that.
     pub signal_mask: AtomicU64,
     pub fast_calls: AtomicU64,
     /// Its last `Clock` event.
     pub logged_time: AtomicU64,
     /// For the arguments of syscalls that the supervisor injects.
-    pub spare: Handed<[u64; 32]>,
-    pub clearance: Clearance,
+    pub spare: SlotCell<[u64; 32]>,
+    pub allowed: AllowedCalls,
 
-    stack: Handed<[u128; STACK_SIZE / 16]>,
-    scratch: Handed<[u8; SCRATCH_SIZE]>,
+    stack: SlotCell<[u128; STACK_SIZE / 16]>,
+    scratch: SlotCell<[u8; SCRATCH_SIZE]>,
 }
 
-impl Thread {
+impl ThreadSlot {
     pub(super) const PHASE_OFFSET: usize = offset_of!(Self, phase);
     pub(super) const STACK_TOP_OFFSET: usize = offset_of!(Self, stack) + STACK_SIZE;
 

@@ -21,5 +21,3 @@ pub use name::{Namer, checksum};
 pub use resident::writable_mappings;
 #[cfg(feature = "replay")]
 pub use search::{PageHashes, Search, SearchError, search_for_present, verify_checksum};
-
-pub use crate::procfs::Pagemap;

@@ -98,7 +98,7 @@ impl Namer {
 
 impl Method {
     fn choose(stopped: &mut Stopped, wanted: Option<DirtyTracking>) -> io::Result<Self> {
-        match WriteTracker::new(stopped) {
+        match crate::faults::as_one(|| WriteTracker::new(stopped)) {
             Ok(tracker) => Ok(Self::Tracked(tracker)),
             Err(error) if is_gone(&error) => Err(error),
             Err(_) if wanted.is_none() => Ok(Self::HashAll(Vec::new())),

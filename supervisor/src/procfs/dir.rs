@@ -4,6 +4,7 @@ use std::time::Duration;
 use std::{fmt, fs, io};
 
 use super::fields::{Fields, number, read_text};
+use crate::faults;
 
 /// The directory of the thread or process with this id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +36,7 @@ impl ProcDir {
     /// Whether it has died, whether or not a wait has reported that.
     pub fn is_zombie(self) -> bool {
         const STATE: usize = 3;
-        let stat = self.thread_text("stat").unwrap_or_default();
+        let stat = faults::uncounted(|| self.thread_text("stat")).unwrap_or_default();
         matches!(stat_fields(&stat, STATE).next(), None | Some("Z" | "X"))
     }
 
@@ -111,19 +112,6 @@ impl ProcDir {
     pub fn fd_info(self, fd: u32) -> io::Result<FdInfo> {
         let info = self.fields(format_args!("fdinfo/{fd}"))?;
         Ok(FdInfo { position: info.number("pos", 10)?, flags: info.number("flags", 8)? as u32 })
-    }
-
-    /// The number and the arguments of the syscall that the thread is blocked or stopped in, if any.
-    pub fn syscall(self) -> io::Result<Option<(u32, [u64; 6])>> {
-        let text = self.text("syscall")?;
-        let mut words = text.split_whitespace();
-        // The first word is "running" for a thread on a CPU, and -1 for one outside any syscall.
-        let Some(call) = words.next().and_then(|word| word.parse().ok()) else { return Ok(None) };
-        let mut args = [0; 6];
-        for arg in &mut args {
-            *arg = number(words.next().and_then(|word| word.strip_prefix("0x")), 16)?;
-        }
-        Ok(Some((call, args)))
     }
 
     fn fields(self, name: impl fmt::Display) -> io::Result<Fields> {

@@ -3,6 +3,8 @@
 use std::fs::File;
 use std::io::{self, Read};
 
+use crate::faults;
+
 pub struct Fields(String);
 
 impl Fields {
@@ -33,6 +35,7 @@ pub fn number(word: Option<&str>, radix: u32) -> io::Result<u64> {
 
 /// These files claim to be empty, so `fs::read` would spend calls on their size and on small reads.
 pub fn read_text(path: &str) -> io::Result<String> {
+    faults::check()?;
     let mut bytes = Vec::with_capacity(4096);
     File::open(path)?.take(u64::MAX).read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())

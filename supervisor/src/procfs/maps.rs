@@ -9,6 +9,7 @@ use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
 use trace_format::{Addr, Span};
 
 use super::dir::ProcDir;
+use crate::faults;
 
 /// Below this, the kernel maps nothing for an ordinary user.
 pub const LOWEST: Addr = Addr(64 << 10);
@@ -28,6 +29,7 @@ pub struct Mapping {
 
 /// The task's mappings, in order of address.
 pub fn read(task: impl Into<ProcDir>) -> io::Result<Vec<Mapping>> {
+    faults::check()?;
     Ok(fs::read(task.into().path("maps"))?.split(|byte| *byte == b'\n').filter_map(parse).collect())
 }
 
@@ -77,6 +79,7 @@ impl Details {
 
 /// Much slower than [`read`]: the kernel walks the page tables.
 pub fn read_in_detail(task: impl Into<ProcDir>) -> io::Result<Vec<(Mapping, Details)>> {
+    faults::check()?;
     let mut all: Vec<(Mapping, Details)> = Vec::new();
     for line in fs::read(task.into().path("smaps"))?.split(|byte| *byte == b'\n') {
         if let Some(mapping) = parse(line) {

@@ -2,11 +2,6 @@
 //!
 //! The files of one thread or process are reached through a [`ProcDir`], and those of the whole
 //! machine through the functions of `system`.
-#![allow(
-    dead_code,
-    unused_imports,
-    reason = "`record/` and `gdb/` still parse some files themselves"
-)]
 
 mod dir;
 mod fields;

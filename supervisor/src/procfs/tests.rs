@@ -3,9 +3,8 @@
 use std::io::Write;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
-use std::time::{Duration, Instant};
 
-use linux_raw_sys::general::{__NR_read, O_ACCMODE, O_RDWR, RLIMIT_STACK};
+use linux_raw_sys::general::{O_ACCMODE, O_RDWR, RLIMIT_STACK};
 use rustix::process::{Resource, geteuid, getrlimit};
 
 use super::{FdInfo, ProcDir, machine_memory, processes, tcp_socket_owner};
@@ -44,23 +43,6 @@ fn a_descriptor_has_its_position_and_flags() {
     file.write_all(&[0; 19]).unwrap();
     let FdInfo { position, flags } = ProcDir::own().fd_info(file.as_raw_fd() as u32).unwrap();
     assert_eq!((position, flags & O_ACCMODE), (19, O_RDWR));
-}
-
-#[test]
-fn a_blocked_thread_shows_its_syscall() {
-    let ((reader, writer), (send, receive)) =
-        (std::io::pipe().unwrap(), std::sync::mpsc::channel());
-    let expected = Some((__NR_read, reader.as_raw_fd() as u64, 27));
-    std::thread::spawn(move || {
-        send.send(this_thread()).unwrap();
-        rustix::io::read(&reader, &mut [0; 27])
-    });
-    let (thread, began) = (receive.recv().unwrap(), Instant::now());
-    while thread.syscall().unwrap().map(|(call, args)| (call, args[0], args[2])) != expected {
-        assert!(began.elapsed() < Duration::from_secs(30), "{:?}", thread.syscall());
-        std::thread::yield_now();
-    }
-    drop(writer);
 }
 
 #[test]

@@ -1,115 +1,42 @@
-//! The recorder.
+//! The recorder. `docs/architecture.md` shows its owners, and defines the words that they use.
 //!
-//! One thread traces every task. [`recorder`] waits for stops and hands each to the module for its
-//! cause; those modules add methods to the one [`recorder::Recorder`], whose parts are in [`model`].
+//! One thread traces every task. The modules form layers, and each imports only from those before it:
 //!
-//! A stopped thread is *at rest* when the trace has it exactly where it really is: everything that
-//! it did is logged, and its registers show the program's own code. Only a thread at rest may
-//! receive a signal or give up the baton between syscalls.
+//! 1. [`call`] and [`undo`] know single tasks, and nothing of the trace.
+//! 2. [`model`] has the threads, and the types that say what state a stopped one is in.
+//! 3. The owners: [`journal`], [`points`], [`schedule`], [`instructions`], [`signals`], [`outputs`],
+//!    [`memory`], [`seccomp`], [`lifecycle`] and [`syscalls`].
+//! 4. [`recorder`] waits and dispatches. If it fails, [`pass_through`] takes over.
 
+mod call;
 mod chaos;
-mod instruction;
+mod failure;
+mod files;
+mod install;
+mod instructions;
 mod journal;
+mod launch;
 mod lifecycle;
-mod mapping;
+mod memory;
 mod model;
-mod polling;
+mod options;
+mod outputs;
+mod parent;
+mod pass_through;
+mod pending;
+mod points;
 mod recorder;
-mod residence;
+mod run;
 mod schedule;
 mod seccomp;
-mod signal;
+mod signals;
 mod stats;
-mod syscall;
-mod untracked;
+mod stops;
+mod syscalls;
+mod table;
+mod trapping;
+mod undo;
 
-use std::ffi::OsString;
-use std::path::Path;
-use std::rc::Rc;
-use std::time::Duration;
-
-use anyhow::Result;
-
-use crate::counter::{self, Counter, Unusable};
-use crate::cpu::{Level, Shown};
-use crate::points::DirtyTracking;
-use crate::trace::Settings;
-use crate::units;
-pub use lifecycle::launch::CannotStart;
-use recorder::Recorder;
-pub use stats::Stats;
-
-#[derive(Clone, clap::Args)]
-pub struct Options {
-    /// Send every syscall the slow way, through ptrace
-    #[arg(short, long)]
-    no_syscall_buffer: bool,
-    /// Store hashes of memory at each slow syscall and each signal, for replay to check
-    #[arg(long)]
-    checksum: bool,
-    /// How to name the moment of a signal or a thread switch that falls between syscalls
-    #[arg(long, value_name = "KIND", default_value = "state")]
-    points: Points,
-    #[arg(skip)]
-    counter: Option<Rc<dyn Counter>>,
-    /// How to find the pages that a thread has written [default: the fastest that works]
-    #[arg(long, value_name = "METHOD")]
-    dirty_pages: Option<DirtyTracking>,
-    /// Show the program only this level's features, so that any CPU with them can replay it
-    #[arg(long, value_name = "LEVEL", value_parser = Level::parser())]
-    cpu: Option<Level>,
-    /// Stop recording, and let the program run on, before the trace exceeds SIZE (such as 500M)
-    #[arg(long, value_name = "SIZE", value_parser = units::size)]
-    max_size: Option<u64>,
-    /// Vary the schedule to bring races out
-    #[arg(long, value_name = "SEED", require_equals = true)]
-    chaos: Option<Option<u64>>,
-    /// Kill a run that takes longer than this, such as 90, 500ms or 2m, and count it as failed
-    #[arg(long, value_name = "TIME", value_parser = units::duration)]
-    timeout: Option<Duration>,
-}
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Points {
-    /// By registers and hashes of memory, which works anywhere
-    State,
-    /// By the CPU's count of retired conditional branches, which needs a PMU and no hashing
-    Rcb,
-}
-
-impl Options {
-    /// Finds and tests the branch counter, if these options ask for it.
-    pub fn find_counter(&mut self) -> Result<(), Unusable> {
-        self.counter = (self.points == Points::Rcb).then(counter::find).transpose()?;
-        Ok(())
-    }
-
-    /// Gives each run of a hunt a seed of its own.
-    pub fn vary_for_attempt(&mut self, number: u64) {
-        self.chaos = self.chaos.map(|seed| seed.map(|seed| seed.wrapping_add(number)));
-    }
-
-    fn chaos_seed(&self) -> Option<u64> {
-        // A fresh one is short enough for any JSON reader.
-        self.chaos.map(|seed| seed.unwrap_or_else(|| fastrand::u64(..1 << 48)))
-    }
-
-    fn cpu(&self) -> Shown {
-        Shown(self.cpu)
-    }
-
-    fn trace_settings(&self) -> Settings {
-        Settings { cpu: self.cpu(), max_size: self.max_size }
-    }
-}
-
-pub struct Recorded {
-    /// As `wait` gives it.
-    pub status: i32,
-    pub stats: Stats,
-}
-
-/// Runs `command` until its last process has ended, and writes its trace to `directory`.
-pub fn run(command: &[OsString], directory: &Path, options: &Options) -> Result<Recorded> {
-    Recorder::start(command, directory, options)?.run()
-}
+pub use launch::CannotStart;
+pub use options::Options;
+pub use run::run;

@@ -1,22 +1,47 @@
 //! What `--stats` prints.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fmt;
 
+use crate::procfs::ProcDir;
+use crate::tracee::Task;
+
+/// Counts what happens during a recording.
+#[derive(Default)]
+pub struct Counters(RefCell<Stats>);
+
 #[derive(Default)]
 pub struct Stats {
-    pub(super) fast_calls: u64,
-    pub(super) stops: u64,
+    fast_calls: u64,
+    stops: u64,
     /// The stops that the main loop saw. The rest ended code that the supervisor injected.
     causes: BTreeMap<&'static str, u64>,
-    pub(super) points: u64,
-    pub(super) counted_points: u64,
-    pub(super) trace_bytes: u64,
+    points_by_state: u64,
+    points_by_count: u64,
+    trace_bytes: u64,
+    fallible_operations: u64,
 }
 
-impl Stats {
-    pub(super) fn count_stop(&mut self, cause: &'static str) {
-        *self.causes.entry(cause).or_default() += 1;
+impl Counters {
+    pub fn count_stop(&self, cause: &'static str) {
+        *self.0.borrow_mut().causes.entry(cause).or_default() += 1;
+    }
+
+    pub fn count_fast_calls(&self, calls: u64) {
+        self.0.borrow_mut().fast_calls += calls;
+    }
+
+    pub fn count_point_by_state(&self) {
+        self.0.borrow_mut().points_by_state += 1;
+    }
+
+    pub fn count_point_by_count(&self) {
+        self.0.borrow_mut().points_by_count += 1;
+    }
+
+    pub fn finish(&self, trace_bytes: u64, fallible_operations: u64) -> Stats {
+        Stats { stops: Task::stops_seen(), trace_bytes, fallible_operations, ..self.0.take() }
     }
 }
 
@@ -31,15 +56,13 @@ impl fmt::Display for Stats {
         for (cause, count) in causes {
             writeln!(f, "  {cause}: {count}")?;
         }
-        writeln!(f, "points named by state: {}", self.points)?;
-        writeln!(f, "points named by count: {}", self.counted_points)?;
-        writeln!(f, "recorder's peak resident bytes: {}", peak_resident_bytes().unwrap_or(0))?;
+        writeln!(f, "points named by state: {}", self.points_by_state)?;
+        writeln!(f, "points named by count: {}", self.points_by_count)?;
+        if cfg!(debug_assertions) {
+            writeln!(f, "fallible operations: {}", self.fallible_operations)?;
+        }
+        let peak = ProcDir::own().peak_resident_bytes().unwrap_or(0);
+        writeln!(f, "recorder's peak resident bytes: {peak}")?;
         writeln!(f, "trace bytes: {}", self.trace_bytes)
     }
-}
-
-fn peak_resident_bytes() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
-    Some(kibibytes?.trim().parse::<u64>().ok()? << 10)
 }

@@ -6,6 +6,7 @@ use linux_raw_sys::ptrace as request;
 use syscalls::{Sysno, syscall};
 
 use super::checked;
+use crate::faults;
 
 /// A request that takes only numbers.
 #[derive(Clone, Copy)]
@@ -21,6 +22,7 @@ pub enum Command {
 }
 
 pub fn command(command: Command, tid: i32, address: usize, data: usize) -> io::Result<()> {
+    faults::check()?;
     // SAFETY: none of these requests treats an argument as a pointer into this process.
     checked(unsafe { syscall!(Sysno::ptrace, command as u32, tid, address, data) }).map(drop)
 }
@@ -52,6 +54,7 @@ impl Item {
 }
 
 pub fn get(item: Item, tid: i32, into: &mut [u8]) -> io::Result<()> {
+    faults::check()?;
     let (get, _, address, size) = item.requests();
     assert_eq!(into.len(), size);
     // SAFETY: the kernel writes `size` bytes, which is the buffer's length.
@@ -59,6 +62,7 @@ pub fn get(item: Item, tid: i32, into: &mut [u8]) -> io::Result<()> {
 }
 
 pub fn set(item: Item, tid: i32, from: &[u8]) -> io::Result<()> {
+    faults::check()?;
     let (_, set, address, size) = item.requests();
     let set = set.ok_or(io::ErrorKind::Unsupported)?;
     assert_eq!(from.len(), size);
@@ -68,6 +72,7 @@ pub fn set(item: Item, tid: i32, from: &[u8]) -> io::Result<()> {
 
 /// Fills `into` from a register set, and returns how many bytes that took.
 pub fn get_register_set(set: u32, tid: i32, into: &mut [u8]) -> io::Result<usize> {
+    faults::check()?;
     let mut vector = [into.as_mut_ptr() as usize, into.len()];
     // SAFETY: the kernel writes within the buffer that `vector` describes, and to `vector` itself.
     checked(unsafe {
@@ -77,6 +82,7 @@ pub fn get_register_set(set: u32, tid: i32, into: &mut [u8]) -> io::Result<usize
 }
 
 pub fn set_register_set(set: u32, tid: i32, from: &[u8]) -> io::Result<()> {
+    faults::check()?;
     let mut vector = [from.as_ptr() as usize, from.len()];
     // SAFETY: the kernel reads the buffer that `vector` describes, and writes only to `vector`.
     checked(unsafe {
@@ -87,6 +93,7 @@ pub fn set_register_set(set: u32, tid: i32, from: &[u8]) -> io::Result<()> {
 
 /// Reads up to the first page that the process could not read itself.
 pub fn read_memory(tid: i32, address: u64, into: &mut [u8]) -> io::Result<usize> {
+    faults::check()?;
     let local = [into.as_mut_ptr() as usize, into.len()];
     let remote = [address as usize, into.len()];
     // SAFETY: in this process, the kernel writes only within `into`.
@@ -97,6 +104,7 @@ pub fn read_memory(tid: i32, address: u64, into: &mut [u8]) -> io::Result<usize>
 
 /// Writes up to the first page that the process could not write itself.
 pub fn write_memory(tid: i32, address: u64, from: &[u8]) -> io::Result<usize> {
+    faults::check()?;
     assert_ne!(tid, rustix::process::getpid().as_raw_pid());
     let local = [from.as_ptr() as usize, from.len()];
     let remote = [address as usize, from.len()];

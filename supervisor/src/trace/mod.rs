@@ -1,6 +1,7 @@
 //! Writes and reads traces. `docs/trace-format.md` describes their bytes.
 
 pub mod attachments;
+mod backlog;
 pub mod census;
 mod chunks;
 mod contents;
@@ -20,6 +21,7 @@ mod tests;
 mod writer;
 pub mod zone;
 
+pub use backlog::Ticket;
 pub use context::Context;
 pub use cursor::{Cursor, Entry};
 pub use damage::Damaged;
@@ -30,4 +32,4 @@ pub use reader::{NotATrace, Trace};
 pub use removal::{discard, remove};
 pub use sharing::{LATEST, RUN_PREFIX};
 pub use summary::Summary;
-pub use writer::{Settings, TraceWriter};
+pub use writer::{Emit, Settings, TraceWriter};

@@ -260,7 +260,8 @@ fn holes_stay_holes_and_equal_contents_are_stored_once() {
 
 #[test]
 fn every_flipped_bit_of_an_object_or_its_index_entry_is_noticed() {
-    let trace = write_trace(|writer| writer.store(ObjectId(0), file_with(9, &[(2, b"data")]), 9));
+    let trace =
+        write_trace(|writer| drop(writer.store(ObjectId(0), file_with(9, &[(2, b"data")]), 9)));
     for file in [edit(trace.path().join(INDEX)), edit(&stored_files(&trace)[0])] {
         for bit in 0..8 * file.metadata().unwrap().len() {
             flip(&file, bit);
@@ -279,8 +280,10 @@ fn a_failure_keeps_what_came_before_it_and_drops_the_rest() {
     writer.flush();
     let unreadable = File::create(directory.path().join("write-only")).unwrap();
     unreadable.write_all_at(b"data", 0).unwrap();
-    writer.store(ObjectId(1), unreadable, 4);
-    writer.wait_for_copies();
+    let copy = writer.store(ObjectId(1), unreadable, 4);
+    while !copy.is_done() {
+        std::thread::yield_now();
+    }
     assert!(writer.failure().is_some());
     for _ in 0..100 {
         writer.append(&Event::Clock(2));
@@ -294,7 +297,7 @@ fn a_failure_keeps_what_came_before_it_and_drops_the_rest() {
 
 #[test]
 fn files_are_private() {
-    let trace = write_trace(|writer| writer.store(ObjectId(1), file_with(1, &[]), 1));
+    let trace = write_trace(|writer| drop(writer.store(ObjectId(1), file_with(1, &[]), 1)));
     for entry in fs::read_dir(&trace).unwrap() {
         assert_eq!(entry.unwrap().metadata().unwrap().mode() & 0o777, 0o600);
     }

@@ -2,19 +2,22 @@
 //!
 //! That thread works strictly in order, so a chunk reaches the disk only after every copy that it
 //! names. After its first failure it writes only `End`, so the trace is always a valid prefix.
+//!
+//! Nothing here waits for that thread, except [`TraceWriter::finish`]. The recorder bounds the queue
+//! itself, by adding little while [`TraceWriter::is_behind`].
 
 use std::ffi::OsString;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::thread::JoinHandle;
 use std::time::UNIX_EPOCH;
 use std::{io, mem};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result};
 use rrpage::layout::{ENTRY, RESERVED};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
@@ -22,6 +25,7 @@ use trace_format::framing::Preamble;
 use trace_format::{Bytes, Event, Header, MAX_PAYLOAD, ObjectId, PAGE_SIZE};
 use zerocopy::IntoBytes;
 
+use super::backlog::{Backlog, Cost, Ticket};
 use super::chunks::ChunkWriter;
 use super::files::{Directory, EVENTS};
 use super::objects::ObjectWriter;
@@ -33,10 +37,8 @@ use crate::sys::process::spawn_without_signals;
 const CHUNK_TARGET: usize = 256 << 10;
 /// Longer runs of events are cut up, or each buffer would sooner or later grow to a whole log's size.
 const LARGEST_PIECE: usize = 3 * CHUNK_TARGET;
-/// How many buffers may wait for the thread. With the one being filled, they are all there are.
-const SPARE_BUFFERS: usize = 2;
-/// A queued copy holds a descriptor.
-const MAX_QUEUED_JOBS: usize = 64;
+/// How many emptied buffers are kept for reuse.
+const SPARE_BUFFERS: usize = 4;
 /// The fastest level that still models its input: the recorder must keep up with the program.
 const COMPRESSION_LEVEL: i32 = 1;
 /// Kept in hand, both on the disk and under the limit, for a chunk that says why the trace ends.
@@ -51,24 +53,31 @@ pub struct Settings {
     pub max_size: Option<u64>,
 }
 
+/// Takes the events that a job makes.
+pub type Emit<'a> = &'a mut dyn FnMut(&Event);
+type Producer = Box<dyn FnOnce(Emit) -> io::Result<()> + Send>;
+
 enum Job {
     Chunk(Vec<u8>),
-    Store {
-        id: ObjectId,
-        file: File,
-        size: u64,
-    },
-    /// Dropping the sender tells the recorder that the earlier jobs are done.
-    Report(SyncSender<()>),
+    Store { id: ObjectId, file: File, size: u64 },
+    Produce(Producer),
+}
+
+impl Job {
+    fn cost(&self) -> Cost {
+        match self {
+            Self::Chunk(buffer) => Cost::Bytes(buffer.len()),
+            Self::Store { .. } | Self::Produce(_) => Cost::Descriptor,
+        }
+    }
 }
 
 pub struct TraceWriter {
     buffer: Vec<u8>,
     spare_buffers: Receiver<Vec<u8>>,
-    jobs: SyncSender<Job>,
-    copies_pending: bool,
-    failure: Arc<OnceLock<String>>,
-    thread: JoinHandle<u64>,
+    backlog: Arc<Backlog>,
+    /// Until the trace is finished.
+    worker: Option<(Sender<Job>, JoinHandle<u64>)>,
 }
 
 impl TraceWriter {
@@ -77,18 +86,15 @@ impl TraceWriter {
         let files = Files::create(directory, settings.max_size).with_context(|| {
             format!("cannot write a trace in {directory:?}; choose another place with -o")
         })?;
-        let (jobs, queue) = mpsc::sync_channel(MAX_QUEUED_JOBS);
-        let (recycler, spare_buffers) = mpsc::sync_channel(SPARE_BUFFERS + 1);
-        for _ in 0..SPARE_BUFFERS {
-            recycler.send(Vec::new())?;
-        }
-        let failure = Arc::new(OnceLock::new());
-        let worker = Worker { files, recycler, failure: failure.clone() };
+        let (jobs, queue) = mpsc::channel();
+        let (recycler, spare_buffers) = mpsc::sync_channel(SPARE_BUFFERS);
+        let backlog = Arc::new(Backlog::for_this_thread());
+        let worker = Worker { files, recycler, backlog: backlog.clone() };
         let command = command.to_vec();
         let work = move || worker.run(&command, settings.cpu, queue);
         let thread = spawn_without_signals("trace-writer", work)
             .context("cannot start the thread that writes the trace")?;
-        Ok(Self { buffer: Vec::new(), spare_buffers, jobs, copies_pending: false, failure, thread })
+        Ok(Self { buffer: Vec::new(), spare_buffers, backlog, worker: Some((jobs, thread)) })
     }
 
     pub fn append(&mut self, event: &Event) {
@@ -111,48 +117,48 @@ impl TraceWriter {
         self.flush_if_full();
     }
 
+    /// Has the writer's thread make the next events, which suits ones that are long to read.
+    pub fn append_later(
+        &mut self,
+        produce: impl FnOnce(Emit) -> io::Result<()> + Send + 'static,
+    ) -> Ticket {
+        self.flush();
+        self.send(Job::Produce(Box::new(produce)))
+    }
+
     /// Queues a copy of the first `size` bytes of `file`. Call it before appending the object's
     /// event. The copy moves the file's offset, so the program must not share that.
-    pub fn store(&mut self, id: ObjectId, file: File, size: u64) {
+    pub fn store(&mut self, id: ObjectId, file: File, size: u64) -> Ticket {
         if size >= LARGE_COPY {
             self.flush();
         }
-        self.copies_pending = true;
-        self.send(Job::Store { id, file, size });
-    }
-
-    /// Returns once the stored files may change.
-    pub fn wait_for_copies(&mut self) {
-        if mem::take(&mut self.copies_pending) {
-            let (sender, done) = mpsc::sync_channel(0);
-            self.send(Job::Report(sender));
-            let _ = done.recv();
-        }
+        self.send(Job::Store { id, file, size })
     }
 
     /// Hands over what is buffered, so that it soon survives the recorder's death.
     pub fn flush(&mut self) {
         if !self.buffer.is_empty() {
-            let spare = self.spare_buffers.recv().unwrap_or_default();
+            let spare = self.spare_buffers.try_recv().unwrap_or_default();
             let full = mem::replace(&mut self.buffer, spare);
             self.send(Job::Chunk(full));
         }
     }
 
-    /// Why the trace no longer grows, if that is so.
-    pub fn failure(&self) -> Option<String> {
-        self.failure.get().cloned()
+    pub fn is_behind(&self) -> bool {
+        self.backlog.is_full()
     }
 
-    /// Returns the size of the trace, holes aside, or its [`Self::failure`].
-    pub fn finish(mut self) -> Result<u64> {
+    /// Why the trace no longer grows, if that is so.
+    pub fn failure(&self) -> Option<String> {
+        self.backlog.failure().map(String::from)
+    }
+
+    /// Waits until all is written. Returns the size of the trace, holes aside, or its [`Self::failure`].
+    pub fn finish(&mut self) -> Result<u64, String> {
         self.flush();
-        drop(self.jobs);
-        let size = self.thread.join().map_err(|_| anyhow!("the trace's writer panicked"))?;
-        if let Some(failure) = self.failure.get() {
-            bail!("{failure}");
-        }
-        Ok(size)
+        let thread = self.worker.take().map(|(_, thread)| thread);
+        let size = thread.and_then(|thread| thread.join().ok()).unwrap_or(0);
+        self.failure().map_or(Ok(size), Err)
     }
 
     fn flush_if_full(&mut self) {
@@ -161,10 +167,11 @@ impl TraceWriter {
         }
     }
 
-    fn send(&self, job: Job) {
-        if self.jobs.send(job).is_err() {
-            self.failure.get_or_init(|| "the trace's writer stopped".into());
-        }
+    fn send(&self, job: Job) -> Ticket {
+        let ticket = self.backlog.add(job.cost());
+        // If the thread has ended, the backlog says why.
+        self.worker.iter().zip([job]).for_each(|((jobs, _), job)| drop(jobs.send(job)));
+        ticket
     }
 }
 
@@ -236,35 +243,58 @@ impl Files {
 struct Worker {
     files: Files,
     recycler: SyncSender<Vec<u8>>,
-    failure: Arc<OnceLock<String>>,
+    backlog: Arc<Backlog>,
 }
 
 impl Worker {
     fn run(mut self, command: &[OsString], shown: Shown, queue: Receiver<Job>) -> u64 {
         self.attempt(|files| files.begin(&encode_header(command, shown)));
         for job in queue {
+            let cost = job.cost();
             match job {
                 Job::Chunk(mut buffer) => {
                     self.attempt(|files| files.append(&buffer));
                     buffer.clear();
-                    let _ = self.recycler.send(buffer);
+                    let _ = self.recycler.try_send(buffer);
                 }
                 Job::Store { id, file, size } => self.attempt(|files| files.store(id, &file, size)),
-                Job::Report(sender) => drop(sender),
+                Job::Produce(produce) => self.attempt(|files| append_produced(files, produce)),
             }
+            self.backlog.remove(cost);
         }
         self.files.length()
     }
 
     fn attempt(&mut self, write: impl FnOnce(&mut Files) -> io::Result<()>) {
-        if self.failure.get().is_none()
+        if self.backlog.failure().is_none()
             && let Err(error) = write(&mut self.files)
         {
-            let why = self.failure.get_or_init(|| format!("the trace cannot grow: {error}"));
+            let why = self.backlog.fail(format!("the trace cannot grow: {error}"));
             // Failing this too, the trace is merely cut short.
             let _ = self.files.end_early(why);
         }
     }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.backlog.fail("the trace's writer panicked".into());
+        }
+    }
+}
+
+/// Gives each event a chunk, since such events are long.
+fn append_produced(files: &mut Files, produce: Producer) -> io::Result<()> {
+    let (mut buffer, mut appended) = (Vec::new(), Ok(()));
+    produce(&mut |event| {
+        buffer.clear();
+        postcard::to_io(event, &mut buffer).expect("every event has an encoding");
+        if appended.is_ok() {
+            appended = files.append(&buffer);
+        }
+    })?;
+    appended
 }
 
 fn encode_header(command: &[OsString], shown: Shown) -> Vec<u8> {

@@ -11,6 +11,7 @@ use super::image;
 use super::signal::Signal;
 use super::stopped::{Resume, Stop, Stopped, Waited};
 use super::task::Task;
+use crate::faults;
 use crate::sys::process;
 
 impl Stopped {
@@ -48,6 +49,14 @@ impl Stopped {
         end: Addr,
         prepare: impl FnOnce(&mut Registers),
     ) -> io::Result<u64> {
+        faults::as_one(|| self.run_and_restore(end, prepare))
+    }
+
+    fn run_and_restore(
+        &mut self,
+        end: Addr,
+        prepare: impl FnOnce(&mut Registers),
+    ) -> io::Result<u64> {
         let saved = self.registers()?;
         let mask = self.signal_mask()?;
         let mut registers = saved.normalized();
@@ -62,12 +71,12 @@ impl Stopped {
                 Stop::Seccomp => {
                     let registers = self.registers()?;
                     if registers.ip() == end {
-                        break registers.rdi;
+                        break Ok(registers.rdi);
                     }
                 }
                 Stop::Signal(signal) if self.signal_info()?.is_fault() => {
                     let address = self.registers()?.ip();
-                    return Err(io::Error::other(format!(
+                    break Err(io::Error::other(format!(
                         "injected code got {signal} at {address}"
                     )));
                 }
@@ -85,7 +94,7 @@ impl Stopped {
             // Makes the kernel report the job-control stop again.
             self.interrupt()?;
         }
-        Ok(result)
+        result
     }
 }
 

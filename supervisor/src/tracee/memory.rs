@@ -10,6 +10,7 @@ use trace_format::Addr;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::task::Task;
+use crate::faults;
 use crate::sys::ptrace;
 
 /// One address space, whatever the protection of its pages. The handle outlives the task that it
@@ -18,6 +19,7 @@ pub struct Memory(File);
 
 impl Memory {
     pub fn open(task: Task) -> io::Result<Self> {
+        faults::check()?;
         File::options().read(true).write(true).open(task.proc_path("mem")).map(Self)
     }
 
@@ -28,6 +30,7 @@ impl Memory {
 
     /// Fails on shared mappings that are not writable.
     pub fn poke(&self, address: Addr, bytes: &[u8]) -> io::Result<()> {
+        faults::check()?;
         self.0.write_all_at(bytes, address.0)
     }
 }

@@ -1,6 +1,5 @@
 //! A traced thread and its memory, as both the recorder and the replayer see them.
 
-mod bridge;
 mod child;
 mod extended;
 mod facts;
@@ -13,7 +12,6 @@ mod stopped;
 mod task;
 mod xsave;
 
-pub use bridge::OldStop;
 pub use child::Child;
 pub use extended::ExtendedState;
 pub use gpr::Gpr;

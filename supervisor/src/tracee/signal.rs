@@ -71,6 +71,11 @@ impl SignalInfo {
         i32::from_ne_bytes(self.field(16))
     }
 
+    /// Whether it only reports that a single step has entered a signal handler.
+    pub fn is_handler_entry(&self) -> bool {
+        self.signal() == Signal::SIGTRAP && self.code() == i32::from(Signal::SIGTRAP.0)
+    }
+
     /// Whether the thread's own instruction raised it.
     pub fn is_fault(&self) -> bool {
         self.signal().bit() & Signal::FAULTS != 0 && self.code() > 0

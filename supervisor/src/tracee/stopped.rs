@@ -19,6 +19,7 @@ use zerocopy::IntoBytes;
 use super::extended::ExtendedState;
 use super::signal::{Signal, SignalInfo};
 use super::task::Task;
+use crate::faults;
 use crate::sys::process;
 use crate::sys::ptrace::{self, Command, Item};
 
@@ -179,11 +180,6 @@ impl Deref for Stopped {
 }
 
 impl Stopped {
-    /// For `bridge.rs` alone.
-    pub(super) fn assumed(task: Task) -> Self {
-        Self(task)
-    }
-
     pub fn task(&self) -> Task {
         self.0
     }
@@ -211,7 +207,7 @@ impl Stopped {
     }
 
     /// [`Self::let_die`] for a borrower, who hands the error on to tell the owner of the death.
-    pub(super) fn leave_exit_stop(&mut self) -> io::Error {
+    pub fn leave_exit_stop(&mut self) -> io::Error {
         Self(self.0).let_die().err().unwrap_or(Errno::SRCH.into())
     }
 
@@ -230,6 +226,16 @@ impl Stopped {
         let (stopped, stop) = wait(self.0)?.stopped()?;
         *self = stopped;
         Ok(stop)
+    }
+
+    /// The kind of stop that it is in now. An injected call changes that.
+    pub fn reason(&self) -> io::Result<Stop> {
+        let mut info = SignalInfo([0; 128]);
+        ptrace::get(Item::SignalInfo, self.tid(), &mut info.0)?;
+        // The kernel gives ptrace's own stops the code that `wait` reports for them.
+        let (signal, code) = (i32::from(info.signal().0), info.code());
+        let is_ptraces = code > 0x80 && code & 0x7f == signal;
+        Ok(Stop::from_status(if is_ptraces { code << 8 } else { signal << 8 }))
     }
 
     pub fn registers(&self) -> io::Result<Registers> {
@@ -271,7 +277,7 @@ impl Stopped {
     /// Whether it has been killed since it stopped, and is now in a [`Stop::Exiting`], or on its
     /// way there.
     pub fn is_exiting(&self) -> bool {
-        self.signal_info().is_err_and(|error| is_gone(&error))
+        faults::uncounted(|| self.signal_info()).is_err_and(|error| is_gone(&error))
     }
 
     fn fail_if_exiting(&self) -> io::Result<()> {

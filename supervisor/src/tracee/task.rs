@@ -2,6 +2,7 @@
 
 use std::io;
 
+use crate::faults;
 use crate::sys::process;
 use crate::sys::ptrace::{self, Command};
 
@@ -19,6 +20,7 @@ impl Task {
     }
 
     pub fn send(self, signal: Signal) -> io::Result<()> {
+        faults::check()?;
         process::signal_thread(self.0, signal.0.into())
     }
 }

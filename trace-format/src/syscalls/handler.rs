@@ -15,34 +15,48 @@ pub enum Wait {
     Always,
 }
 
-/// What the recorder does about a call besides logging its result and outputs.
+/// What the recorder does about a call besides logging its result and outputs. The fast path has to
+/// know every variant but [`Handler::Slow`], so a new one of those leaves `rrpage` as it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Handler {
     /// Nothing.
     Plain,
-    /// Fails without reaching the kernel. With `quiet`, programs expect that and nobody is warned.
-    Refuse {
-        errno: u32,
-        reason: &'static str,
-        quiet: bool,
-    },
+    /// A `futex` operation that wakes other threads.
+    Wake,
+    /// `wait4`, by which a tracer also learns that a thread has stopped.
+    Wait4,
+    File(FileCall),
+    Descriptor(DescriptorCall),
+    Memory(MemoryCall),
+    Signal(SignalCall),
+    Slow(SlowCall),
+}
+
+/// Changes a file, which may be mapped, or may be the recorder's stdout or stderr.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FileCall {
     /// Changes the contents or size of the file open at argument `fd`.
-    ChangeFile {
-        fd: u8,
-        change: FileChange,
-    },
+    Change { fd: u8, change: FileChange },
     /// `open` and its kin with `O_TRUNC`, `creat` and `truncate`: resizes the file at argument
     /// `path`, which is relative to the descriptor at argument `directory` if there is one.
-    ResizePath {
-        directory: Option<u8>,
-        path: u8,
-    },
+    Resize { directory: Option<u8>, path: u8 },
+}
+
+/// Changes the descriptor table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DescriptorCall {
     Close,
     CloseRange,
     /// Returns a copy of the descriptor in the first argument: `dup` and `F_DUPFD`.
     Duplicate,
     /// `dup2` and `dup3`.
     DuplicateOnto,
+    Unshare,
+}
+
+/// Changes the address space.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MemoryCall {
     Mmap,
     Munmap,
     /// `mprotect` and `pkey_mprotect`.
@@ -50,6 +64,26 @@ pub enum Handler {
     Mremap,
     Madvise,
     Brk,
+}
+
+/// Changes which signals come, or what they do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SignalCall {
+    Sigaction,
+    Sigprocmask,
+    /// Starts or stops a timer that sends signals.
+    SetTimer(TimerSetting),
+}
+
+/// A call that always takes ptrace stops.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SlowCall {
+    /// Fails without reaching the kernel. With `quiet`, programs expect that and nobody is warned.
+    Refuse {
+        errno: u32,
+        reason: &'static str,
+        quiet: bool,
+    },
     Shmat,
     Shmdt,
     /// `fork`, `vfork`, `clone` and `clone3`.
@@ -58,7 +92,6 @@ pub enum Handler {
     Exec,
     Exit,
     ExitGroup,
-    Unshare,
     SetTidAddress,
     /// `arch_prctl` that sets the base of FS or GS.
     SetSegmentBase,
@@ -73,12 +106,6 @@ pub enum Handler {
     LockAll,
     GetAffinity,
     SetAffinity,
-    /// A `futex` operation that wakes other threads.
-    Wake,
-    /// Starts or stops a timer that sends signals.
-    SetTimer(TimerSetting),
-    Sigaction,
-    Sigprocmask,
     Sigreturn,
     RestartSyscall,
     /// `seccomp` and `prctl` calls that install or report on a filter, or on `no_new_privs`.

@@ -6,7 +6,10 @@ mod param;
 mod row;
 mod table;
 
-pub use handler::{FileChange, Handler, TimerSetting, Wait};
+pub use handler::{
+    DescriptorCall, FileCall, FileChange, Handler, MemoryCall, SignalCall, SlowCall, TimerSetting,
+    Wait,
+};
 pub use marshal::{Fault, Memory, Plan, Unprepared, finish, prepare, sent};
 pub use param::{Output, Param};
 pub use row::{Case, Syscall, Timeout};

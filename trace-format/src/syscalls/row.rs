@@ -3,6 +3,7 @@
 use linux_raw_sys::errno::{ENOSYS, EPERM};
 use syscalls::Sysno;
 
+use super::handler::{DescriptorCall, FileCall, MemoryCall, SignalCall, SlowCall};
 use super::{Args, FileChange, Handler, Param, Wait};
 
 #[derive(Clone, Copy, Debug)]
@@ -152,7 +153,11 @@ pub(super) const UNKNOWN: Syscall = Syscall {
     wait: Wait::Never,
     haste: Haste::Nothing,
     timeout: None,
-    handler: Handler::Refuse { errno: ENOSYS, reason: "Backspin does not know it", quiet: false },
+    handler: Handler::Slow(SlowCall::Refuse {
+        errno: ENOSYS,
+        reason: "Backspin does not know it",
+        quiet: false,
+    }),
     choices: &[],
 };
 
@@ -216,8 +221,24 @@ impl Syscall {
         Self { handler, ..self }
     }
 
+    pub(super) const fn descriptor(self, call: DescriptorCall) -> Self {
+        self.by(Handler::Descriptor(call))
+    }
+
+    pub(super) const fn memory(self, call: MemoryCall) -> Self {
+        self.by(Handler::Memory(call))
+    }
+
+    pub(super) const fn signal(self, call: SignalCall) -> Self {
+        self.by(Handler::Signal(call))
+    }
+
+    pub(super) const fn slow(self, call: SlowCall) -> Self {
+        self.by(Handler::Slow(call))
+    }
+
     pub(super) const fn changes(self, fd: u8, change: FileChange) -> Self {
-        self.by(Handler::ChangeFile { fd, change })
+        self.by(Handler::File(FileCall::Change { fd, change }))
     }
 
     pub(super) const fn with_gaps(self) -> Self {
@@ -234,12 +255,12 @@ impl Syscall {
 
     /// Fails, with a warning.
     pub(super) const fn refused(self, errno: u32, reason: &'static str) -> Self {
-        self.waits(Wait::Never).by(Handler::Refuse { errno, reason, quiet: false })
+        self.waits(Wait::Never).by(Handler::Slow(SlowCall::Refuse { errno, reason, quiet: false }))
     }
 
     /// Fails as on a kernel without the feature, which programs are ready for.
     pub(super) const fn hidden(self, errno: u32, reason: &'static str) -> Self {
-        self.waits(Wait::Never).by(Handler::Refuse { errno, reason, quiet: true })
+        self.waits(Wait::Never).by(Handler::Slow(SlowCall::Refuse { errno, reason, quiet: true }))
     }
 
     pub(super) const fn privileged(self) -> Self {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use backspin_trace_format::syscalls::{Handler, Param, Syscall, rows};
+use backspin_trace_format::syscalls::{Handler, Param, SlowCall, Syscall, rows};
 
 use crate::rows::family;
 
@@ -11,7 +11,7 @@ const MANUAL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/syscalls.md")
 const MARKER: &str = "<!-- The rest is generated from the table. -->\n";
 
 fn is_supported(row: &Syscall) -> bool {
-    !matches!(row.handler(), Handler::Refuse { .. })
+    !matches!(row.handler(), Handler::Slow(SlowCall::Refuse { .. }))
 }
 
 fn list<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
@@ -22,7 +22,7 @@ fn list<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
 type Refusals = BTreeMap<(&'static str, u32, bool), Vec<String>>;
 
 fn collect_refusals(row: &Syscall, label: String, refusals: &mut Refusals) {
-    if let Handler::Refuse { errno, reason, quiet } = row.handler() {
+    if let Handler::Slow(SlowCall::Refuse { errno, reason, quiet }) = row.handler() {
         let other = if row.cases().next().is_some() { "any other " } else { "" };
         refusals.entry((reason, errno, quiet)).or_default().push(format!("{other}{label}"));
     }

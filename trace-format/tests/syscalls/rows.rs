@@ -1,8 +1,8 @@
 //! What must hold for every row.
 
 use backspin_trace_format::syscalls::{
-    Fault, Handler, Memory, Output, Param, Plan, Syscall, Wait, describe, finish, prepare, rows,
-    sent,
+    Fault, FileCall, Handler, Memory, Output, Param, Plan, SlowCall, Syscall, Wait, describe,
+    finish, prepare, rows, sent,
 };
 use backspin_trace_format::{Addr, Span};
 use linux_raw_sys::{general as kernel, ioctl as request};
@@ -25,7 +25,11 @@ fn has_outputs(row: &Syscall) -> bool {
 }
 
 fn errno(row: &Syscall) -> Option<i32> {
-    if let Handler::Refuse { errno, .. } = row.handler() { Some(errno as i32) } else { None }
+    if let Handler::Slow(SlowCall::Refuse { errno, .. }) = row.handler() {
+        Some(errno as i32)
+    } else {
+        None
+    }
 }
 
 #[test]
@@ -54,9 +58,12 @@ fn what_is_unknown_is_refused_as_the_kernel_would() {
 fn arguments_choose_the_row() {
     let flags = u64::from(kernel::O_TRUNC | kernel::O_WRONLY);
     assert_eq!(row(openat, &[0, 0, 1]).handler(), Handler::Plain);
-    assert!(matches!(row(openat, &[0, 0, flags]).handler(), Handler::ResizePath { .. }));
+    assert!(matches!(
+        row(openat, &[0, 0, flags]).handler(),
+        Handler::File(FileCall::Resize { .. })
+    ));
     assert_eq!(row(prlimit64, &[0, 0, 0, 8]).handler(), Handler::Plain);
-    assert_eq!(row(prlimit64, &[0, 0, 1 << 32]).handler(), Handler::SetLimit);
+    assert_eq!(row(prlimit64, &[0, 0, 1 << 32]).handler(), Handler::Slow(SlowCall::SetLimit));
     assert_eq!(row(futex, &[0, kernel::FUTEX_WAKE_PRIVATE.into()]).handler(), Handler::Wake);
     // musl sign-extends requests, and the kernel reads only the low half.
     assert!(!row(ioctl, &[0, request::TCGETS2 as i32 as u64]).is_guess());

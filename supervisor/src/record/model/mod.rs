@@ -1,11 +1,22 @@
-//! What the recorder knows about the program.
+//! What every owner shares: which threads there are, how they are linked, and the types that say
+//! what state a stopped one is in. Whatever only one owner needs, that owner keeps.
 
 mod group;
+mod halted;
+mod next;
+mod owner;
 mod slots;
 mod space;
 mod thread;
+mod threads;
+mod turn;
 
 pub use group::Group;
+pub use halted::{AtRest, Halted, InStop};
+pub use next::{Continuation, Next};
+pub use owner::Owner;
 pub use slots::{Slot, Slots};
-pub use space::{Space, View};
-pub use thread::{Next, Process, State, Thread, UNMOVED};
+pub use space::{Space, SpaceId};
+pub use thread::{Links, Process, SlowPath, State, Thread};
+pub use threads::Threads;
+pub use turn::Turn;

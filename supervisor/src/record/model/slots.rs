@@ -3,25 +3,26 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::ops::Deref;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
 
-use anyhow::{Context, Result};
-use rrpage::record::{self as shared, Arena, Class, Descriptors};
+use anyhow::Context;
+use rrpage::record::{Arena, Class, Descriptors, GroupSlot, SpaceSlot, ThreadSlot};
 
+use crate::record::failure::{Failure, Result};
 use crate::sys;
 
 pub struct Slots {
-    pub arena: &'static Arena,
-    pub file: OwnedFd,
-    pub threads: Pool<shared::Thread>,
-    pub groups: Pool<shared::Group>,
-    pub spaces: Pool<shared::Space>,
+    arena: &'static Arena,
+    file: OwnedFd,
+    threads: Pool<ThreadSlot>,
+    groups: Pool<GroupSlot>,
+    spaces: Pool<SpaceSlot>,
     descriptors: Pool<Descriptors>,
 }
 
 impl Slots {
-    pub fn new() -> Result<Self> {
+    pub fn new() -> anyhow::Result<Self> {
         let (file, arena) = sys::arena::create().with_context(|| {
             let gibibytes = size_of::<Arena>().div_ceil(1 << 30);
             format!(
@@ -39,6 +40,26 @@ impl Slots {
         })
     }
 
+    pub fn arena(&self) -> &'static Arena {
+        self.arena
+    }
+
+    pub fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    pub fn thread(&self) -> Result<Slot<ThreadSlot>> {
+        self.threads.take()
+    }
+
+    pub fn group(&self) -> Result<Slot<GroupSlot>> {
+        self.groups.take()
+    }
+
+    pub fn space(&self) -> Result<Slot<SpaceSlot>> {
+        self.spaces.take()
+    }
+
     /// A descriptor table's classes, with these entries for stdout and stderr.
     pub fn descriptors(
         &self,
@@ -53,14 +74,14 @@ impl Slots {
     }
 
     /// Makes the fast path look at every descriptor again before it writes to it.
-    pub fn doubt_descriptors(&self) {
+    pub fn invalidate_descriptors(&self) {
         for descriptors in self.descriptors.ever_used() {
-            descriptors.known().for_each(|(fd, _)| descriptors.doubt(fd));
+            descriptors.known().for_each(|(fd, _)| descriptors.invalidate(fd));
         }
     }
 }
 
-pub struct Pool<T: 'static> {
+struct Pool<T: 'static> {
     all: &'static [T],
     state: Rc<RefCell<PoolState>>,
 }
@@ -77,12 +98,12 @@ impl<T> Pool<T> {
     }
 
     /// The lowest free slot, since that one's pages are the likeliest to exist already.
-    pub fn take(&self) -> Result<Slot<T>> {
+    fn take(&self) -> Result<Slot<T>> {
         let mut state = self.state.borrow_mut();
         let index = state.free.pop_first().unwrap_or(state.ever_used);
-        let value = self.all.get(index as usize);
-        let value =
-            value.with_context(|| format!("the program has more than {index} threads at once"))?;
+        let too_many =
+            || Failure::MustEnd(format!("the program has more than {index} threads at once"));
+        let value = self.all.get(index as usize).ok_or_else(too_many)?;
         state.ever_used = state.ever_used.max(index + 1);
         Ok(Slot { index, value, pool: self.state.clone() })
     }

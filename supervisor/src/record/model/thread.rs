@@ -1,236 +1,208 @@
-//! A recorded thread, and its process.
+//! A recorded thread: who it is, what it shares, and whether it moves.
 
-use std::cell::Cell;
-use std::io;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::{Duration, Instant};
 
-use rrpage::layout::IMAGE;
-use rrpage::record::{self as shared, Descriptors};
-use rustix::thread::CpuSet;
-use trace_format::{Addr, ProcessId, Registers, ThreadId};
+use rrpage::record::{Descriptors, Holder, Phase, ThreadSlot};
+use trace_format::{ProcessId, ThreadId};
 
-use super::{Group, Slot, Space};
-use crate::record::mapping::objects::Object;
-use crate::record::schedule::Branches;
-use crate::record::seccomp::Policy;
-use crate::record::signal::{Deferred, TrapActions};
-use crate::record::syscall::{Attached, Call, Remainder};
-use crate::tracee::{Resume, Signal, SignalInfo, Task};
+use super::group::Group;
+use super::slots::Slot;
+use super::space::Space;
+use crate::faults;
+use crate::record::call::{Call, last_fast_call};
+use crate::record::undo;
+use crate::tracee::{Signal, Task};
 
-/// An `orig_rax` that means "in no syscall", as the kernel reads only its low half. Every entry to
-/// the kernel overwrites it, so a thread that still has it has run no instruction since.
-pub const UNMOVED: u64 = 0x5a5a_5a5a_ffff_ffff;
-
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Process {
     pub id: ProcessId,
     pub pid: i32,
-    pub trap_actions: Cell<TrapActions>,
-    /// What the program believes. The supervisor could not read a process that really was not.
-    pub dumpable: Cell<bool>,
-    /// How many signals its threads have stopped for, faults aside.
-    pub signals_taken: Cell<u64>,
 }
 
+/// What the recorder last did with a thread. Only [`super::Halted`] changes it.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum State {
-    /// In the program's code or in `rrpage`, or in the hands of the supervisor.
+    /// It is in a stop that the recorder has yet to end.
+    Halted,
+    /// It runs the program's code, or `rrpage`.
     Running,
-    /// In the kernel, for a slow call.
-    InCall(Box<Call>),
-    /// On its way into the kernel, or in it, for the rest of a write.
-    Remainder(Box<Remainder>),
-    /// Stopped until it gets the baton.
-    WantsBaton(Next),
-    /// Stopped until it gets the lock on the output stream that it writes to.
-    WantsOutput(Box<Call>),
-    /// Stopped until this other thread, which it has attached to, is suspended.
-    WantsStop(Box<Call>, Task),
-    /// At rest and without the baton, for the sake of chaos or of a call that is to be made later.
-    Delayed { until: Instant },
-    /// The kernel is setting up a signal handler's frame.
+    /// It is in the kernel for a slow call, and will stop at its end.
+    InCall,
+    /// The kernel is setting up the frame for this signal's handler.
     EnteringHandler(Signal),
-    /// Stopped by job control, at rest and without the baton.
+    /// Job control has stopped it, at rest and without the baton.
     JobStopped,
-    /// Likewise, by a thread that has attached to it.
-    Suspended,
-    /// Keeps the baton until the kernel has made its last writes for it.
-    Dying { status: i32 },
+    /// It is in its exit stop, which will not be reported again.
+    AtExit,
+    /// It has left its exit stop.
+    Dying,
 }
 
-/// What to do with a stopped thread once it has the baton.
-pub enum Next {
-    /// It is at rest: let it go on.
-    Proceed,
-    Begin(Box<Call>),
-    /// The kernel has finished the call, leaving these registers.
-    Complete(Box<Call>, Box<Registers>),
-    /// Put it back before the syscall that it has entered, with these registers.
-    Rewind(Box<Registers>),
-    Die {
-        status: i32,
-        was_running: bool,
-    },
+/// A reason to keep a thread's calls off the fast path. Each has one owner.
+#[derive(Clone, Copy)]
+pub enum SlowPath {
+    /// The user has asked for that, or the way of trapping needs it.
+    Always,
+    /// It has attached to other threads, so the recorder answers its waits.
+    Tracing,
+    /// It has to come to rest, for its `cpuid` to be made to fault.
+    LacksCpuidFaulting,
+    /// Its signal mask is the recorder's, which the program must not see.
+    HoldsSignals,
+}
+
+/// What a thread may share with others.
+#[derive(Clone)]
+pub struct Links {
+    pub space: Rc<Space>,
+    pub descriptors: Rc<Slot<Descriptors>>,
+    pub group: Rc<Group>,
 }
 
 pub struct Thread {
     pub id: ThreadId,
-    pub task: Task,
-    pub slot: Slot<shared::Thread>,
-    pub process: Rc<Process>,
-    pub space: Rc<Space>,
-    pub descriptors: Rc<Slot<Descriptors>>,
-    pub group: Rc<Group>,
-    /// Groups that it was merged out of while it may have been looking at their batons.
-    pub former_groups: Vec<Rc<Group>>,
-    pub state: State,
-
-    /// The signal of the delivery stop that it is held in.
-    pub arrived: Option<SignalInfo>,
-    pub deferred: Deferred,
-    pub branches: Branches,
-    /// The kernel will restart its last call unless a handler runs first.
-    pub restarting: bool,
-    /// That call, for `restart_syscall`.
-    pub interrupted_call: Option<Box<Call>>,
-    /// The last thing that it did was to return from a signal handler.
-    pub left_handler: bool,
-    /// It was given a fatal signal, and runs no further.
-    pub doomed: bool,
-    /// Its exit stop has been reported.
-    pub exiting: bool,
-    pub job_stopped: bool,
-    /// How long it is to be held up when it is next at rest.
-    pub delay: Option<Duration>,
-    /// The supervisor has interrupted it, which may yet disturb a syscall.
-    pub interrupt_sent: bool,
-    /// Its process's `signals_taken` as its last slow call began.
-    pub signals_before_call: u64,
-    /// A trap after the string instruction that it is finishing, and the byte that this replaced.
-    pub string_trap: Option<(Addr, u8)>,
-    /// It has mapped this, and may not run until all who map it are in its group.
-    pub must_join: Option<Rc<Object>>,
-    pub policy: Policy,
-    /// Another of the program's threads has attached to it, so it is to come to rest and stay so.
-    pub suspended: bool,
-    /// The threads that it has attached to.
-    pub attached: Vec<Attached>,
-    pub clear_child_tid: Addr,
-    /// What the kernel will have written if its next stop is an `exec`, or its death.
-    pub parting_writes: Vec<(Addr, u32)>,
-    /// The affinity that the program sees, while the real one is its group's core.
-    pub affinity: Option<CpuSet>,
-    /// The CPU traps its every `cpuid`.
-    pub cpuid_faults: bool,
+    pub process: Process,
+    pub slot: Slot<ThreadSlot>,
+    pub undo: Rc<undo::Entry>,
+    pub(super) task: Cell<Task>,
+    pub(super) state: Cell<State>,
+    links: RefCell<Links>,
+    /// A bit for each [`SlowPath`] that holds.
+    slow_paths: Cell<u8>,
 }
 
 impl Thread {
-    pub fn new(
-        id: ThreadId,
-        task: Task,
-        slot: Slot<shared::Thread>,
-        process: Rc<Process>,
-        space: Rc<Space>,
-        descriptors: Rc<Slot<Descriptors>>,
-        group: Rc<Group>,
-    ) -> Box<Self> {
+    pub(super) fn new(
+        (id, process, task): (ThreadId, Process, Task),
+        slot: Slot<ThreadSlot>,
+        undo: Rc<undo::Entry>,
+        links: Links,
+    ) -> Self {
         slot.id.store(id.0, Relaxed);
         slot.own_index.store(slot.index, Relaxed);
         slot.fast_calls.store(0, Relaxed);
         slot.logged_time.store(0, Relaxed);
         slot.needs_help.store(false, Relaxed);
         slot.waits_stopped.store(false, Relaxed);
-        group.members.fetch_add(1, SeqCst);
-        let thread = Box::new(Self {
+        slot.declines.store(false, Relaxed);
+        slot.is_recalled.store(false, Relaxed);
+        let (task, state) = (Cell::new(task), Cell::new(State::Halted));
+        let thread = Self {
             id,
-            task,
-            slot,
             process,
-            space,
-            descriptors,
-            group,
-            former_groups: Vec::new(),
-            state: State::Running,
-            arrived: None,
-            deferred: Deferred::default(),
-            branches: Branches::default(),
-            restarting: false,
-            interrupted_call: None,
-            left_handler: false,
-            doomed: false,
-            exiting: false,
-            job_stopped: false,
-            delay: None,
-            interrupt_sent: false,
-            signals_before_call: 0,
-            string_trap: None,
-            must_join: None,
-            policy: Policy::default(),
-            suspended: false,
-            attached: Vec::new(),
-            clear_child_tid: Addr::NULL,
-            parting_writes: Vec::new(),
-            affinity: None,
-            cpuid_faults: false,
-        });
-        thread.publish_links();
+            slot,
+            undo,
+            task,
+            state,
+            links: links.into(),
+            slow_paths: 0.into(),
+        };
+        thread.join();
         thread
     }
 
-    /// Tells `rrpage` its group, address space and descriptor table.
-    pub fn publish_links(&self) {
-        self.slot.space.store(self.space.slot.index, SeqCst);
-        self.slot.descriptors.store(self.descriptors.index, SeqCst);
-        self.slot.group.store(self.group.index(), SeqCst);
+    pub fn task(&self) -> Task {
+        self.task.get()
     }
 
-    /// Returns the group that it leaves.
-    pub fn move_to(&mut self, group: &Rc<Group>) -> Rc<Group> {
-        group.members.fetch_add(1, SeqCst);
-        let old = std::mem::replace(&mut self.group, group.clone());
-        old.members.fetch_sub(1, SeqCst);
-        self.publish_links();
+    pub fn state(&self) -> State {
+        self.state.get()
+    }
+
+    pub fn space(&self) -> Rc<Space> {
+        self.links.borrow().space.clone()
+    }
+
+    pub fn descriptors(&self) -> Rc<Slot<Descriptors>> {
+        self.links.borrow().descriptors.clone()
+    }
+
+    pub fn group(&self) -> Rc<Group> {
+        self.links.borrow().group.clone()
+    }
+
+    pub fn shares_space_with(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.links.borrow().space, &other.links.borrow().space)
+    }
+
+    pub fn is_in(&self, group: &Rc<Group>) -> bool {
+        Rc::ptr_eq(&self.links.borrow().group, group)
+    }
+
+    /// Changes what it shares, and tells `rrpage`. Returns what it shared before.
+    pub fn relink(&self, change: impl FnOnce(&mut Links)) -> Links {
+        let old = self.links.borrow().clone();
+        change(&mut self.links.borrow_mut());
+        self.join();
+        leave(&old);
         old
     }
 
-    pub fn take_state(&mut self) -> State {
-        std::mem::replace(&mut self.state, State::Running)
+    fn join(&self) {
+        let Links { space, descriptors, group } = &*self.links.borrow();
+        group.members.fetch_add(1, SeqCst);
+        space.users.update(|users| users + 1);
+        self.slot.space.store(space.slot.index, SeqCst);
+        self.slot.descriptors.store(descriptors.index, SeqCst);
+        self.slot.group.store(group.index(), SeqCst);
     }
 
-    /// Whether a thread that has stopped with these registers is at rest, having been so before.
-    pub fn has_not_run(&self, registers: &Registers) -> bool {
-        let leaving_syscall = registers.orig_rax as i32 >= 0;
-        !IMAGE.contains(registers.ip())
-            && (self.restarting || leaving_syscall || registers.orig_rax == UNMOVED)
+    pub(super) fn unlink(&self) {
+        leave(&self.links.borrow());
     }
 
-    /// Gives the registers to a thread that is at rest with them.
-    pub fn rest_with(&self, registers: &Registers) -> io::Result<()> {
-        self.space.layout.borrow_mut().sites.note_resting_place(registers.ip());
-        self.task.set_registers(&Registers { orig_rax: UNMOVED, ..*registers })
+    pub fn set_slow_path(&self, reason: SlowPath, holds: bool) {
+        self.slow_paths.update(|all| all & !(1 << reason as u8) | u8::from(holds) << reason as u8);
+        self.slot.declines.store(self.slow_paths.get() != 0, SeqCst);
     }
 
-    /// Lets it go on from a stop that changed nothing, unless job control has stopped it.
-    pub fn carry_on(&self) -> io::Result<()> {
-        if !self.job_stopped {
-            return self.task.resume(Resume::Continue);
+    pub fn may_use_fast_path(&self) -> bool {
+        self.slow_paths.get() == 0
+    }
+
+    pub fn holds_baton(&self) -> bool {
+        self.links.borrow().group.baton.holder() == Holder::Firm(self.slot.index)
+    }
+
+    /// The call that it was in the kernel for a moment ago, by either path.
+    pub fn call_in_kernel(&self) -> Option<Call> {
+        let is_fast = self.state() == State::Running && self.slot.phase() == Phase::Entered;
+        if is_fast {
+            Some(last_fast_call(&self.slot))
+        } else {
+            self.undo.call_in_kernel().map(|it| it.clone())
         }
-        self.task.resume(Resume::Listen).or_else(|_| {
-            // Injected code has moved it to another kind of stop. This brings the right one back.
-            self.task.interrupt()?;
-            self.task.resume(Resume::Continue)
-        })
     }
 
-    /// Whether only an interrupt would stop it.
-    pub fn is_on_the_move(&self) -> bool {
-        matches!(self.state, State::Running | State::InCall(_) | State::Remainder(_))
-            && !self.job_stopped
+    /// Whether it was killed in a stop that has since been dropped, so that more will be heard of it.
+    /// `None` if there is no such stop.
+    pub fn was_killed_in_stop(&self) -> Option<bool> {
+        let stopped = self.undo.take_stranded()?;
+        let is_held_at_exit =
+            self.state() == State::AtExit && faults::uncounted(|| stopped.exit_status()).is_ok();
+        let was_killed = stopped.is_exiting() && !is_held_at_exit;
+        self.undo.strand(stopped);
+        Some(was_killed)
     }
 
-    pub fn interrupt(&mut self) {
-        self.interrupt_sent = true;
-        // If it has been killed, a stop is on its way just the same.
-        let _ = self.task.interrupt();
+    /// Makes it stop at the doorbell as soon as any call that it is making in `rrpage` has ended.
+    pub fn recall(&self) {
+        self.slot.needs_help.store(true, SeqCst);
+        self.slot.is_recalled.store(true, SeqCst);
+        self.group().wake(Some(self.slot.index));
     }
+
+    /// Asks for a stop, unless it is in one or cannot run the program's code before its next.
+    pub fn interrupt(&self) {
+        if matches!(self.state(), State::Running | State::InCall) {
+            self.undo.interrupt(self.task());
+        }
+    }
+}
+
+fn leave(links: &Links) {
+    links.group.members.fetch_sub(1, SeqCst);
+    links.space.users.update(|users| users - 1);
 }

@@ -7,19 +7,17 @@ use iced_x86::{
 };
 use trace_format::Addr;
 
-use crate::record::model::Thread;
+use crate::tracee::Memory;
 
 /// How far from the thread a loop may reach, in bytes.
 const REACH: u64 = 256;
 const LONGEST_LOOP: usize = 24;
 const MOST_INSTRUCTIONS_TRIED: usize = 256;
 
-impl Thread {
-    pub fn spins_at(&self, ip: Addr) -> bool {
-        let (start, mut code) = (ip.0.saturating_sub(REACH), [0; 2 * REACH as usize]);
-        let length = self.space.memory.peek(Addr(start), &mut code);
-        spins(start, &code[..length], ip.0)
-    }
+pub fn spins_at(memory: &Memory, ip: Addr) -> bool {
+    let (start, mut code) = (ip.0.saturating_sub(REACH), [0; 2 * REACH as usize]);
+    let length = memory.peek(Addr(start), &mut code);
+    spins(start, &code[..length], ip.0)
 }
 
 /// Whether a path without calls leads from `ip` to a `pause`, or back to `ip` by a [polling](polls)

@@ -1,12 +1,12 @@
-//! Seccomp filters other than the recorder's.
+//! The program's own seccomp filters.
 //!
-//! The program's own never reach the kernel, where they would judge `rrpage`'s calls. The supervisor
-//! keeps them, and runs them on each call as the program made it.
+//! They never reach the kernel, where they would judge `rrpage`'s calls too. The supervisor keeps them,
+//! and runs them on each call as the program made it. It tells the fast path which calls they allow
+//! outright, and caches there the latest calls that they allowed for their arguments.
 
 mod bpf;
-mod enforce;
-mod inherited;
-mod install;
+mod filters;
 mod policy;
 
-pub use policy::Policy;
+pub use bpf::{Encoded, Program};
+pub use filters::{Filters, Objection};

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use linux_raw_sys::ptrace::{
     AUDIT_ARCH_X86_64, SECCOMP_RET_ACTION_FULL, SECCOMP_RET_ALLOW, SECCOMP_RET_KILL_THREAD,
 };
-use rrpage::record::Clearance;
+use rrpage::record::AllowedCalls;
 use syscalls::Sysno;
 
 use super::bpf::Program;
@@ -40,10 +40,10 @@ impl Policy {
         })
     }
 
-    /// Clears only the calls that are allowed whatever their arguments and site.
-    pub(super) fn publish(&self, clearance: &Clearance) {
+    /// Lets the fast path take only the calls that are allowed whatever their arguments and site.
+    pub(super) fn publish(&self, allowed_calls: &AllowedCalls) {
         let verdict = |number| self.verdict(&[number, AUDIT_ARCH_X86_64], &mut 0);
-        clearance.reset(|number| verdict(number) != Some(SECCOMP_RET_ALLOW));
+        allowed_calls.reset(|number| verdict(number) != Some(SECCOMP_RET_ALLOW));
     }
 
     /// Whether this is `other` with nothing but more filters.

@@ -19,7 +19,7 @@ pub const ROWS: &[Syscall] = &[
     OPTION.only(EINVAL, &[PRCTL]),
     ARCH_OPTION.only(EINVAL, &[ARCH_PRCTL]),
     SECCOMP.only(EINVAL, &[choice!(0 {
-        SECCOMP_SET_MODE_STRICT | SECCOMP_SET_MODE_FILTER => SECCOMP.by(Handler::Seccomp),
+        SECCOMP_SET_MODE_STRICT | SECCOMP_SET_MODE_FILTER => SECCOMP.slow(SlowCall::Seccomp),
         SECCOMP_GET_ACTION_AVAIL => SECCOMP,
         SECCOMP_GET_NOTIF_SIZES => instant(seccomp, &[Command, Flags, out(6)]),
     })]),
@@ -32,15 +32,15 @@ pub const ROWS: &[Syscall] = &[
 
 #[rustfmt::skip]
 const PRCTL: Choice = choice!(0 {
-    PR_SET_NAME => instant(prctl, &[Command, Text]).by(Handler::SetName),
+    PR_SET_NAME => instant(prctl, &[Command, Text]).slow(SlowCall::SetName),
     PR_GET_NAME => instant(prctl, &[Command, out(16)]),
-    PR_SET_DUMPABLE | PR_GET_DUMPABLE => instant(prctl, &[Command, Long]).by(Handler::Dumpable),
-    PR_SET_SECCOMP | PR_GET_SECCOMP => instant(prctl, &[Command, Long, Pointer]).by(Handler::Seccomp),
+    PR_SET_DUMPABLE | PR_GET_DUMPABLE => instant(prctl, &[Command, Long]).slow(SlowCall::Dumpable),
+    PR_SET_SECCOMP | PR_GET_SECCOMP => instant(prctl, &[Command, Long, Pointer]).slow(SlowCall::Seccomp),
     PR_GET_PDEATHSIG | PR_GET_CHILD_SUBREAPER => instant(prctl, &[Command, INT]),
     PR_GET_TID_ADDRESS => instant(prctl, &[Command, LONG]),
     PR_GET_AUXV => instant(prctl, &[Command, bytes(2), Size]),
     PR_SET_VMA | PR_SET_PDEATHSIG | PR_SET_CHILD_SUBREAPER | PR_SET_PTRACER => OPTION,
-    PR_SET_NO_NEW_PRIVS | PR_GET_NO_NEW_PRIVS => OPTION.by(Handler::Seccomp),
+    PR_SET_NO_NEW_PRIVS | PR_GET_NO_NEW_PRIVS => OPTION.slow(SlowCall::Seccomp),
     PR_CAPBSET_READ | PR_CAPBSET_DROP | PR_CAP_AMBIENT | PR_SET_KEEPCAPS | PR_GET_KEEPCAPS | PR_SET_SECUREBITS | PR_GET_SECUREBITS => OPTION,
     PR_SET_TIMERSLACK | PR_GET_TIMERSLACK | PR_SET_TIMING | PR_GET_TIMING | PR_MCE_KILL | PR_MCE_KILL_GET | PR_FUTEX_HASH => OPTION,
     PR_SET_THP_DISABLE | PR_GET_THP_DISABLE | PR_SET_MEMORY_MERGE | PR_GET_MEMORY_MERGE | PR_SET_IO_FLUSHER | PR_GET_IO_FLUSHER => OPTION,
@@ -79,7 +79,7 @@ const ARCH_SHSTK_STATUS: u32 = 0x5005;
 
 #[rustfmt::skip]
 const ARCH_PRCTL: Choice = choice!(0 {
-    ARCH_SET_FS | ARCH_SET_GS => ARCH_OPTION.by(Handler::SetSegmentBase),
+    ARCH_SET_FS | ARCH_SET_GS => ARCH_OPTION.slow(SlowCall::SetSegmentBase),
     ARCH_GET_FS | ARCH_GET_GS | ARCH_GET_XCOMP_SUPP | ARCH_GET_XCOMP_PERM => instant(arch_prctl, &[Command, LONG]),
     ARCH_GET_CPUID | ARCH_SET_CPUID => ARCH_OPTION.refused(ENODEV, "the recorder uses it to trap `cpuid`"),
     ARCH_REQ_XCOMP_PERM => ARCH_OPTION.hidden(EOPNOTSUPP, "a trace does not hold AMX registers"),

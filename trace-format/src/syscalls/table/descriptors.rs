@@ -58,11 +58,11 @@ pub const ROWS: &[Syscall] = &[
     call(fadvise64, &[Fd, Long, Long, Int]),
     call(cachestat, &[Fd, Pointer, out(size_of::<kernel::cachestat>()), Flags]),
 
-    call(close, &[Fd]).by(Handler::Close),
-    call(close_range, &[Unsigned, Unsigned, Flags]).by(Handler::CloseRange),
-    instant(dup, &[Fd]).by(Handler::Duplicate),
-    call(dup2, &[Fd, Fd]).by(Handler::DuplicateOnto),
-    call(dup3, &[Fd, Fd, Flags]).by(Handler::DuplicateOnto),
+    call(close, &[Fd]).descriptor(DescriptorCall::Close),
+    call(close_range, &[Unsigned, Unsigned, Flags]).descriptor(DescriptorCall::CloseRange),
+    instant(dup, &[Fd]).descriptor(DescriptorCall::Duplicate),
+    call(dup2, &[Fd, Fd]).descriptor(DescriptorCall::DuplicateOnto),
+    call(dup3, &[Fd, Fd, Flags]).descriptor(DescriptorCall::DuplicateOnto),
     call(fcntl, &[Fd, Command, Pointer]).only(EINVAL, &[FCNTL]),
 
     instant(pipe, &[out(8)]),
@@ -105,7 +105,7 @@ pub const ROWS: &[Syscall] = &[
 const FCNTL: Choice = choice!(1 {
     F_GETFD | F_GETFL | F_GETOWN | F_GETSIG | F_GETLEASE | F_GETPIPE_SZ | F_GET_SEALS | F_CREATED_QUERY => instant(fcntl, &[Fd, Command]),
     F_SETFD | F_SETFL | F_NOTIFY | F_ADD_SEALS => call(fcntl, &[Fd, Command, Flags]),
-    F_DUPFD | F_DUPFD_CLOEXEC => instant(fcntl, &[Fd, Command, Int]).by(Handler::Duplicate),
+    F_DUPFD | F_DUPFD_CLOEXEC => instant(fcntl, &[Fd, Command, Int]).descriptor(DescriptorCall::Duplicate),
     F_SETLK | F_OFD_SETLK | F_SETOWN_EX | F_SET_RW_HINT | F_SET_FILE_RW_HINT => call(fcntl, &[Fd, Command, Pointer]),
     F_SETLKW | F_OFD_SETLKW => blocking(fcntl, &[Fd, Command, Pointer]),
     F_GETLK | F_OFD_GETLK => call(fcntl, &[Fd, Command, edit(size_of::<kernel::flock>())]),

@@ -9,8 +9,8 @@ const STATFS: Param = out(size_of::<kernel::statfs>());
 const FILE_HANDLE: Param = edit_in(Room::SelfCounted { offset: 0, unit: 1, header: 8 });
 const XATTR_ARGS: Param = Out(Output::Indirect { address: 0, length: 8 });
 
-const RESIZE: Handler = Handler::ResizePath { directory: None, path: 0 };
-const RESIZE_AT: Handler = Handler::ResizePath { directory: Some(0), path: 1 };
+const RESIZE: Handler = Handler::File(FileCall::Resize { directory: None, path: 0 });
+const RESIZE_AT: Handler = Handler::File(FileCall::Resize { directory: Some(0), path: 1 });
 
 const OPEN: Syscall = call(open, &[Text, Flags, Mode]);
 const OPENAT: Syscall = call(openat, &[Fd, Text, Flags, Mode]);

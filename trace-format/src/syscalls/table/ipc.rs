@@ -28,8 +28,8 @@ pub const ROWS: &[Syscall] = &[
     instant(get_robust_list, &[Int, LONG, LONG]),
 
     instant(shmget, &[Flags, Size, Mode]),
-    instant(shmat, &[Int, Pointer, Flags]).by(Handler::Shmat).giving_address(),
-    instant(shmdt, &[Pointer]).by(Handler::Shmdt),
+    instant(shmat, &[Int, Pointer, Flags]).slow(SlowCall::Shmat).giving_address(),
+    instant(shmdt, &[Pointer]).slow(SlowCall::Shmdt),
     call(shmctl, &[Int, Command, Pointer]).only(EINVAL, &[SHMCTL]),
     instant(semget, &[Flags, Int, Mode]),
     blocking(semop, &[Int, Pointer, Unsigned]),

@@ -15,12 +15,12 @@ const ADVISE_PROCESS: Syscall = instant(process_madvise, &[Fd, Pointer, Size, Co
 
 #[rustfmt::skip]
 pub const ROWS: &[Syscall] = &[
-    instant(mmap, &[Pointer, Size, Flags, Flags, Fd, Long]).by(Handler::Mmap).giving_address(),
-    instant(munmap, &[Pointer, Size]).by(Handler::Munmap),
-    instant(mprotect, &[Pointer, Size, Flags]).by(Handler::Mprotect),
-    instant(pkey_mprotect, &[Pointer, Size, Flags, Int]).by(Handler::Mprotect),
-    instant(mremap, &[Pointer, Size, Size, Flags, Pointer]).by(Handler::Mremap).giving_address(),
-    instant(brk, &[Pointer]).by(Handler::Brk).giving_address(),
+    instant(mmap, &[Pointer, Size, Flags, Flags, Fd, Long]).memory(MemoryCall::Mmap).giving_address(),
+    instant(munmap, &[Pointer, Size]).memory(MemoryCall::Munmap),
+    instant(mprotect, &[Pointer, Size, Flags]).memory(MemoryCall::Mprotect),
+    instant(pkey_mprotect, &[Pointer, Size, Flags, Int]).memory(MemoryCall::Mprotect),
+    instant(mremap, &[Pointer, Size, Size, Flags, Pointer]).memory(MemoryCall::Mremap).giving_address(),
+    instant(brk, &[Pointer]).memory(MemoryCall::Brk).giving_address(),
     ADVISE.only(EINVAL, &[ADVICE]),
     ADVISE_PROCESS.refused(EINVAL, "this advice could change memory unrecorded").except(&[choice!(3 {
         MADV_COLD | MADV_PAGEOUT | MADV_WILLNEED | MADV_COLLAPSE => ADVISE_PROCESS,
@@ -31,12 +31,12 @@ pub const ROWS: &[Syscall] = &[
     instant(mlock, &[Pointer, Size]),
     instant(mlock2, &[Pointer, Size, Flags]),
     instant(munlock, &[Pointer, Size]),
-    instant(mlockall, &[Flags]).by(Handler::LockAll),
+    instant(mlockall, &[Flags]).slow(SlowCall::LockAll),
     instant(munlockall, &[]),
     instant(mseal, &[Pointer, Size, Flags]),
     instant(membarrier, &[Int, Flags, Int]),
     instant(process_vm_readv, &[Int, VECTORS, Unsigned, Pointer, Size, Flags]),
-    instant(process_vm_writev, &[Int, Pointer, Size, Pointer, Size, Flags]).by(Handler::ProcessVmWritev),
+    instant(process_vm_writev, &[Int, Pointer, Size, Pointer, Size, Flags]).slow(SlowCall::ProcessVmWritev),
     call(process_mrelease, &[Fd, Flags]),
 
     instant(mbind, &[Pointer, Size, Int, Pointer, Size, Flags]),
@@ -56,8 +56,8 @@ pub const ROWS: &[Syscall] = &[
 
 #[rustfmt::skip]
 const ADVICE: Choice = choice!(2 {
-    MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE | MADV_REMOVE | MADV_GUARD_INSTALL | MADV_GUARD_REMOVE => ADVISE.by(Handler::Madvise),
-    MADV_WIPEONFORK | MADV_KEEPONFORK | MADV_DONTFORK | MADV_DOFORK => ADVISE.by(Handler::Madvise),
+    MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE | MADV_REMOVE | MADV_GUARD_INSTALL | MADV_GUARD_REMOVE => ADVISE.memory(MemoryCall::Madvise),
+    MADV_WIPEONFORK | MADV_KEEPONFORK | MADV_DONTFORK | MADV_DOFORK => ADVISE.memory(MemoryCall::Madvise),
     MADV_NORMAL | MADV_RANDOM | MADV_SEQUENTIAL | MADV_WILLNEED | MADV_COLD | MADV_PAGEOUT | MADV_POPULATE_READ | MADV_POPULATE_WRITE => ADVISE,
     MADV_HUGEPAGE | MADV_NOHUGEPAGE | MADV_COLLAPSE | MADV_MERGEABLE | MADV_UNMERGEABLE | MADV_DONTDUMP | MADV_DODUMP => ADVISE,
     MADV_HWPOISON | MADV_SOFT_OFFLINE => ADVISE.refused(EPERM, "replay cannot imitate broken memory"),

@@ -20,7 +20,10 @@ mod vocabulary {
 
     pub(super) use crate::syscalls::param::{Param::*, *};
     pub(super) use crate::syscalls::row::{Timeout::*, *};
-    pub(super) use crate::syscalls::{FileChange, Handler, TimerSetting, Wait};
+    pub(super) use crate::syscalls::{
+        DescriptorCall, FileCall, FileChange, Handler, MemoryCall, SignalCall, SlowCall,
+        TimerSetting, Wait,
+    };
 }
 
 use syscalls::Sysno;

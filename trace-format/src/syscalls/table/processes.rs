@@ -7,26 +7,26 @@ use super::vocabulary::*;
 const USAGE: usize = size_of::<kernel::rusage>();
 const LIMIT: Param = out(size_of::<kernel::rlimit64>());
 const GETRLIMIT: Syscall = instant(getrlimit, &[Int, LIMIT]);
-const SETRLIMIT: Syscall = instant(setrlimit, &[Int, Pointer]).by(Handler::SetLimit);
+const SETRLIMIT: Syscall = instant(setrlimit, &[Int, Pointer]).slow(SlowCall::SetLimit);
 const PRLIMIT: Syscall = instant(prlimit64, &[Int, Int, Pointer, LIMIT]);
 const NULL: u32 = 0;
 
 #[rustfmt::skip]
 pub const ROWS: &[Syscall] = &[
-    instant(fork, &[]).by(Handler::Clone),
-    instant(vfork, &[]).by(Handler::Clone),
-    instant(clone, &[Flags, Pointer, Pointer, Pointer, Pointer]).by(Handler::Clone),
-    instant(clone3, &[Pointer, Size]).by(Handler::Clone),
-    instant(execve, &[Text, Pointer, Pointer]).by(Handler::Exec),
-    instant(execveat, &[Fd, Text, Pointer, Pointer, Flags]).by(Handler::Exec),
-    instant(exit, &[Int]).by(Handler::Exit),
-    instant(exit_group, &[Int]).by(Handler::ExitGroup),
-    instant(set_tid_address, &[Pointer]).by(Handler::SetTidAddress),
-    instant(unshare, &[Flags]).by(Handler::Unshare),
+    instant(fork, &[]).slow(SlowCall::Clone),
+    instant(vfork, &[]).slow(SlowCall::Clone),
+    instant(clone, &[Flags, Pointer, Pointer, Pointer, Pointer]).slow(SlowCall::Clone),
+    instant(clone3, &[Pointer, Size]).slow(SlowCall::Clone),
+    instant(execve, &[Text, Pointer, Pointer]).slow(SlowCall::Exec),
+    instant(execveat, &[Fd, Text, Pointer, Pointer, Flags]).slow(SlowCall::Exec),
+    instant(exit, &[Int]).slow(SlowCall::Exit),
+    instant(exit_group, &[Int]).slow(SlowCall::ExitGroup),
+    instant(set_tid_address, &[Pointer]).slow(SlowCall::SetTidAddress),
+    instant(unshare, &[Flags]).descriptor(DescriptorCall::Unshare),
     call(setns, &[Fd, Flags]),
-    blocking(wait4, &[Int, out_if_positive(4), Flags, out_if_positive(USAGE)]).unless_flag(2, WNOHANG),
+    blocking(wait4, &[Int, out_if_positive(4), Flags, out_if_positive(USAGE)]).unless_flag(2, WNOHANG).by(Handler::Wait4),
     blocking(waitid, &[Int, Int, edit(size_of::<kernel::siginfo>()), Flags, edit(USAGE)]).unless_flag(3, WNOHANG),
-    instant(ptrace, &[Long, Int, Pointer, Pointer]).by(Handler::Ptrace),
+    instant(ptrace, &[Long, Int, Pointer, Pointer]).slow(SlowCall::Ptrace),
     instant(personality, &[Flags]),
     instant(pidfd_open, &[Int, Flags]),
     call(pidfd_getfd, &[Fd, Int, Flags]),
@@ -60,18 +60,18 @@ pub const ROWS: &[Syscall] = &[
     instant(capget, &[edit(8), edit(24)]),
     instant(capset, &[edit(8), Pointer]),
 
-    GETRLIMIT.except(&[choice!(0 { RLIMIT_AS => GETRLIMIT.by(Handler::AddressSpaceLimit) })]),
-    SETRLIMIT.except(&[choice!(0 { RLIMIT_AS => SETRLIMIT.by(Handler::AddressSpaceLimit) })]),
-    PRLIMIT.by(Handler::SetLimit).except(&[
-        choice!(1 { RLIMIT_AS => PRLIMIT.by(Handler::AddressSpaceLimit) }),
+    GETRLIMIT.except(&[choice!(0 { RLIMIT_AS => GETRLIMIT.slow(SlowCall::AddressSpaceLimit) })]),
+    SETRLIMIT.except(&[choice!(0 { RLIMIT_AS => SETRLIMIT.slow(SlowCall::AddressSpaceLimit) })]),
+    PRLIMIT.slow(SlowCall::SetLimit).except(&[
+        choice!(1 { RLIMIT_AS => PRLIMIT.slow(SlowCall::AddressSpaceLimit) }),
         choice!(2 & (u64::MAX) { NULL => PRLIMIT }),
     ]),
     instant(getrusage, &[Int, out(USAGE)]),
     instant(times, &[out(32)]),
 
     blocking(sched_yield, &[]),
-    instant(sched_getaffinity, &[Int, Unsigned, bytes(1)]).by(Handler::GetAffinity),
-    instant(sched_setaffinity, &[Int, Unsigned, Pointer]).by(Handler::SetAffinity),
+    instant(sched_getaffinity, &[Int, Unsigned, bytes(1)]).slow(SlowCall::GetAffinity),
+    instant(sched_setaffinity, &[Int, Unsigned, Pointer]).slow(SlowCall::SetAffinity),
     instant(getcpu, &[INT, INT]),
     instant(sched_getparam, &[Int, INT]),
     instant(sched_setparam, &[Int, Pointer]),

@@ -7,9 +7,9 @@ const INFO: Param = out(size_of::<kernel::siginfo>());
 
 #[rustfmt::skip]
 pub const ROWS: &[Syscall] = &[
-    instant(rt_sigaction, &[Signal, Pointer, ACTION, Size]).by(Handler::Sigaction),
-    instant(rt_sigprocmask, &[Int, Pointer, LONG, Size]).by(Handler::Sigprocmask),
-    instant(rt_sigreturn, &[]).by(Handler::Sigreturn),
+    instant(rt_sigaction, &[Signal, Pointer, ACTION, Size]).signal(SignalCall::Sigaction),
+    instant(rt_sigprocmask, &[Int, Pointer, LONG, Size]).signal(SignalCall::Sigprocmask),
+    instant(rt_sigreturn, &[]).slow(SlowCall::Sigreturn),
     instant(rt_sigpending, &[edit_in(array(1, 1)), Size]),
     instant(sigaltstack, &[Pointer, out(size_of::<kernel::stack_t>())]),
     instant(signalfd, &[Fd, Pointer, Size]),
@@ -18,7 +18,7 @@ pub const ROWS: &[Syscall] = &[
     blocking(pause, &[]),
     blocking(rt_sigsuspend, &[Pointer, Size]),
     blocking(rt_sigtimedwait, &[Pointer, INFO, Pointer, Size]).within(Timespec(2)),
-    blocking(restart_syscall, &[]).by(Handler::RestartSyscall),
+    blocking(restart_syscall, &[]).slow(SlowCall::RestartSyscall),
 
     instant(kill, &[Int, Signal]),
     instant(tkill, &[Int, Signal]),

@@ -1,0 +1,69 @@
+//! Takes a call out of the fast path's hands, wherever in `rrpage` its thread has stopped.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use rrpage::layout::ARENA;
+use rrpage::record::{Log, Phase, ThreadSlot};
+use trace_format::{Addr, Registers};
+
+use super::made::{Call, UNMOVED, is_in_syscall};
+use crate::tracee::image;
+
+/// How far the fast path had got. All registers are those of the program's own site.
+#[allow(clippy::large_enum_variant, reason = "it is taken apart at once")]
+pub enum Abandoned {
+    /// The trace knows nothing of the call, and the thread has the baton.
+    Fresh(Call),
+    /// `Enter` is in the log, and the kernel has done nothing.
+    Entered(Call),
+    /// The kernel has finished it, but its outputs may not be in place.
+    Returned(Call, Registers),
+    /// All is in place and in the log, and the thread has the baton.
+    Done(Registers),
+}
+
+/// Ends the transaction of a thread that is stopped in `rrpage` with the registers `live`. The thread
+/// must not be resumed there.
+pub fn abandon(slot: &ThreadSlot, log: &Log, live: &Registers) -> Abandoned {
+    let ip = live.ip();
+    // On the way in, the slot does not have the program's registers yet.
+    let is_entering =
+        ip == image::ENTRY || (image::RECORD_BYPASS..image::RECORD_SAVED).contains(&ip);
+    let mut registers = if is_entering {
+        let switched_stacks = ARENA.contains(Addr(live.rsp));
+        let rsp = if switched_stacks { slot.saved.get().rsp } else { live.rsp };
+        Registers { rip: live.rcx, rsp, ..*live }
+    } else {
+        let Registers { cs, ss, ds, es, fs, gs, fs_base, gs_base, .. } = *live;
+        Registers { cs, ss, ds, es, fs, gs, fs_base, gs_base, ..slot.saved.get() }
+    }
+    .normalized();
+    (registers.rcx, registers.r11, registers.orig_rax) = (registers.rip, registers.eflags, UNMOVED);
+
+    let (phase, rax) = if is_entering {
+        (Phase::Fresh, 0)
+    } else if (image::RECORD_RETURNED..image::RECORD_STORED).contains(&ip) {
+        (Phase::Returned, live.rax)
+    } else {
+        (slot.progress(log), slot.result.load(Relaxed) as u64)
+    };
+    let mut call = Call::new(registers.rax as u32, &registers);
+    match phase {
+        Phase::Fresh => Abandoned::Fresh(call),
+        Phase::Entered => Abandoned::Entered(call),
+        Phase::Returned => {
+            call.plan = Some(slot.plan.get());
+            // On its way out of the kernel, the call may yet be restarted.
+            let is_leaving = ip == image::RECORD_RETURNED && is_in_syscall(live);
+            let orig_rax = if is_leaving { live.orig_rax } else { UNMOVED };
+            Abandoned::Returned(call, Registers { rax, orig_rax, ..registers })
+        }
+        Phase::Done => Abandoned::Done(Registers { rax, ..registers }),
+    }
+}
+
+/// The call with which a thread last entered `rrpage`.
+pub fn last_fast_call(slot: &ThreadSlot) -> Call {
+    let saved = slot.saved.get();
+    Call::new(saved.rax as u32, &saved)
+}

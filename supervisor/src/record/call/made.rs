@@ -1,0 +1,164 @@
+//! A syscall between its `Enter` and its `Return`.
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use linux_raw_sys::errno::EFAULT;
+use linux_raw_sys::general::{AT_FDCWD, PATH_MAX};
+use trace_format::syscalls::{self, Args, Memory, Plan, Syscall, Unprepared, Wait};
+use trace_format::{Addr, Event, Registers, Span};
+
+use super::memory::TaskMemory;
+use super::scratch::{LargeScratch, Lease};
+use crate::tracee::{Stopped, Task};
+
+/// An `orig_rax` that means "in no syscall", as the kernel reads only its low half. Every entry to
+/// the kernel overwrites it, so a thread that still has it has run no instruction since.
+pub const UNMOVED: u64 = 0x5a5a_5a5a_ffff_ffff;
+
+pub const VSYSCALL_PAGE: Addr = Addr(0xffff_ffff_ff60_0000);
+
+/// Whether a thread with these registers is entering a syscall, or has yet to leave one.
+pub fn is_in_syscall(registers: &Registers) -> bool {
+    registers.orig_rax as i32 >= 0
+}
+
+/// The registers with which a thread makes again the call that it entered with `registers`, where
+/// `rax` is the call's number.
+pub fn rewound(registers: &Registers) -> Registers {
+    Registers { rip: registers.rip - 2, orig_rax: UNMOVED, ..*registers }
+}
+
+#[derive(Clone)]
+pub struct Call {
+    pub number: u32,
+    /// The number by which the program made it, through `int 0x80`.
+    pub i386_number: Option<u32>,
+    pub row: &'static Syscall,
+    pub args: Args,
+    /// What the kernel gets in place of `args`.
+    pub kernel_args: Args,
+    pub wait: Wait,
+    /// The program's registers, just after its `syscall` instruction.
+    pub registers: Registers,
+    /// The kernel has restarted it.
+    pub restarted: bool,
+    /// Where the kernel writes the outputs. A call that nothing has prepared has none to collect.
+    pub(super) plan: Option<Plan>,
+    large_scratch: Option<Rc<Lease>>,
+}
+
+impl Call {
+    pub fn new(number: u32, registers: &Registers) -> Self {
+        let args = registers.syscall_args();
+        let row = syscalls::describe(number, &args);
+        Self {
+            number,
+            i386_number: None,
+            row,
+            args,
+            kernel_args: args,
+            wait: row.wait(&args),
+            registers: *registers,
+            restarted: false,
+            plan: None,
+            large_scratch: None,
+        }
+    }
+
+    pub fn argument(&self, position: u8) -> u64 {
+        self.args[usize::from(position)]
+    }
+
+    /// The recorder's way to the file that the arguments at these positions name.
+    pub fn link_to(&self, task: Task, directory: Option<u8>, path: u8) -> io::Result<PathBuf> {
+        let mut name = [0; PATH_MAX as usize];
+        let length = task.read_some(Addr(self.argument(path)), &mut name)?;
+        let name = name[..length].split(|byte| *byte == 0).next().unwrap_or_default();
+        // The supervisor would take these to mean itself.
+        let own = name
+            .strip_prefix(b"/proc/self/")
+            .or(name.strip_prefix(b"/dev/").filter(|rest| rest.starts_with(b"fd/")));
+        let name = own.unwrap_or(name);
+        let base = match directory.map_or(AT_FDCWD, |directory| self.argument(directory) as i32) {
+            _ if own.is_some() => task.proc_path(""),
+            _ if name.starts_with(b"/") => task.proc_path("root"),
+            AT_FDCWD => task.proc_path("cwd/"),
+            fd => task.proc_path(format_args!("fd/{fd}/")),
+        };
+        Ok(PathBuf::from(OsStr::from_bytes(&[base.as_bytes(), name].concat())))
+    }
+
+    pub fn enter_event(&self) -> Event<'static> {
+        Event::Enter(trace_format::Call::new(self.number, self.row.arity(), &self.registers))
+    }
+
+    /// The memory that it has written out, given its result.
+    pub fn sent(&self, task: Task, result: i64) -> io::Result<Vec<Span>> {
+        let (mut spans, mut memory) = (Vec::new(), TaskMemory::new(task));
+        // A fault means that another thread has unmapped the vectors since, and so the output too.
+        let _ = syscalls::sent(self.row, &self.args, result, &mut memory, &mut |it| spans.push(it));
+        memory.finish().map(|_| spans)
+    }
+
+    /// Lets the kernel write the outputs where the program wants them.
+    pub fn leave_outputs_in_place(&mut self, task: Task) -> io::Result<()> {
+        self.prepare(task, None).map(drop)
+    }
+
+    /// Sends the outputs to `scratch`, or to large scratch space if they need more. Where there is
+    /// no room for them at all, the call becomes one that keeps the baton.
+    pub fn redirect_outputs(
+        &mut self,
+        stopped: &mut Stopped,
+        scratch: Span,
+        large: &LargeScratch,
+    ) -> io::Result<()> {
+        let mut prepared = self.prepare(stopped.task(), Some(scratch))?;
+        if let Err(Unprepared::NeedsScratch(length)) = prepared
+            && let Some(lease) = large.lease(stopped, length)?
+        {
+            prepared = self.prepare(stopped.task(), Some(lease.span()))?;
+            self.large_scratch = Some(Rc::new(lease));
+        }
+        match prepared {
+            Ok(()) => return Ok(()),
+            // The kernel will meet the same bad pointer, perhaps only after it has waited.
+            Err(Unprepared::Fault) => {}
+            Err(Unprepared::NeedsScratch(_)) => self.wait = Wait::Never,
+        }
+        self.leave_outputs_in_place(stopped.task())
+    }
+
+    fn prepare(&mut self, task: Task, scratch: Option<Span>) -> io::Result<Result<(), Unprepared>> {
+        let (mut memory, plan) = (TaskMemory::new(task), self.plan.insert(Plan::default()));
+        let prepared = syscalls::prepare(self.row, &self.kernel_args, scratch, &mut memory, plan);
+        memory.finish()?;
+        Ok(prepared.map(|args| self.kernel_args = args))
+    }
+
+    /// Whether the kernel may have written outputs anywhere but in their places.
+    pub fn has_redirected_outputs(&self) -> bool {
+        self.plan.is_some()
+    }
+
+    /// Copies the outputs into place, which may be repeated. Returns the spans that changed, and the
+    /// result for the program: `EFAULT` if there was no such place.
+    pub fn deliver_outputs(&self, result: i64, memory: &mut impl Memory) -> (Vec<Span>, i64) {
+        let mut spans = Vec::new();
+        let delivered = self.plan.iter().try_for_each(|plan| {
+            syscalls::finish(self.row, &self.args, plan, result, memory, &mut |it| spans.push(it))
+        });
+        (spans, if delivered.is_ok() { result } else { -i64::from(EFAULT) })
+    }
+
+    /// The registers with which the program sees it end, from those that the kernel has left.
+    pub fn returning(&self, left: &Registers, result: i64) -> Registers {
+        let mut registers = Registers { rax: result as u64, ..*left };
+        registers.set_syscall_args(self.registers.syscall_args());
+        registers
+    }
+}

@@ -1,0 +1,17 @@
+//! One syscall as the program made it, and what can be done to one without knowing the rest of the
+//! recording. Both the recorder and the pass-through loop build on this.
+
+mod clone;
+mod fast;
+mod made;
+mod memory;
+mod remainder;
+pub mod restart;
+mod scratch;
+
+pub use clone::CloneRequest;
+pub use fast::{Abandoned, abandon, last_fast_call};
+pub use made::{Call, UNMOVED, VSYSCALL_PAGE, is_in_syscall, rewound};
+pub use memory::{HandleMemory, TaskMemory, writable_start};
+pub use remainder::Remainder;
+pub use scratch::LargeScratch;

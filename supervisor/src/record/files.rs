@@ -1,0 +1,83 @@
+//! A tracee's open files, seen through `/proc`.
+
+use std::fs::{self, File, Metadata};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::PathBuf;
+
+use rustix::fs::{SeekFrom, seek};
+use trace_format::{Addr, MAX_PAYLOAD};
+
+use crate::procfs::ProcDir;
+use crate::tracee::Task;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct FileId {
+    pub device: u64,
+    pub inode: u64,
+}
+
+impl FileId {
+    pub fn of(status: &Metadata) -> Self {
+        Self { device: status.dev(), inode: status.ino() }
+    }
+}
+
+/// A path that leads to the file, even if it has been deleted.
+pub fn link(task: Task, fd: u32) -> PathBuf {
+    task.proc_path(format_args!("fd/{fd}")).into()
+}
+
+/// Opens it for reading, with an offset of its own.
+pub fn reopen(task: Task, fd: u32) -> io::Result<File> {
+    File::open(link(task, fd))
+}
+
+pub fn is_open_for_writing(task: Task, fd: u32) -> io::Result<bool> {
+    Ok(fs::symlink_metadata(link(task, fd))?.mode() & 0o200 != 0)
+}
+
+/// Where one side of `sendfile` or its kin ended. `pointer` is that side's offset argument.
+pub fn offset_after_copy(task: Task, fd: u32, pointer: Option<u64>) -> io::Result<u64> {
+    match pointer {
+        None | Some(0) => Ok(ProcDir::from(task).fd_info(fd)?.position),
+        Some(pointer) => task.read_value(Addr(pointer)),
+    }
+}
+
+/// Passes `take` each offset and its bytes, in pieces that fit an event, up to the file's end.
+pub fn read_pieces(
+    file: &File,
+    range: Range<u64>,
+    mut take: impl FnMut(u64, &[u8]),
+) -> io::Result<()> {
+    let mut buffer =
+        vec![0; range.end.saturating_sub(range.start).min(MAX_PAYLOAD as u64) as usize];
+    let mut offset = range.start;
+    while offset < range.end {
+        let wanted = (range.end - offset).min(buffer.len() as u64) as usize;
+        let length = file.read_at(&mut buffer[..wanted], offset)?;
+        if length == 0 {
+            break;
+        }
+        take(offset, &buffer[..length]);
+        offset += length as u64;
+    }
+    Ok(())
+}
+
+/// The parts of `range` that are not holes in the file.
+pub fn data_within(file: &File, range: Range<u64>) -> Vec<Range<u64>> {
+    let mut parts = Vec::new();
+    let mut offset = range.start;
+    while offset < range.end {
+        let start = match seek(file, SeekFrom::Data(offset)) {
+            Err(rustix::io::Errno::NXIO) => break,
+            start => start.unwrap_or(offset),
+        };
+        offset = seek(file, SeekFrom::Hole(start)).unwrap_or(range.end).max(start + 1);
+        parts.push(start..offset.min(range.end));
+    }
+    parts
+}

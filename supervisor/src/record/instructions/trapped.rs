@@ -1,0 +1,144 @@
+//! Makes the instructions trap, and logs them when they do.
+
+use std::io;
+use std::rc::Rc;
+use std::sync::LazyLock;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use linux_raw_sys::auxvec::{AT_HWCAP2, AT_NULL};
+use trace_format::{Addr, Event, Instruction, Registers};
+
+use super::emulate::emulate;
+use crate::cpu::{Shown, core_identity};
+use crate::record::call::UNMOVED;
+use crate::record::journal::Journal;
+use crate::record::model::{AtRest, SlowPath, Thread, Threads, Turn};
+use crate::record::schedule::Groups;
+use crate::record::stats::Counters;
+use crate::record::trapping::forced;
+use crate::sys::cpu::probe_cpuid_faulting;
+use crate::tracee::{Signal, Task};
+
+static CPUID_CAN_FAULT: LazyLock<bool> = LazyLock::new(|| probe_cpuid_faulting().is_ok());
+
+pub struct Instructions {
+    cpu: Shown,
+    threads: Rc<Threads>,
+    journal: Rc<Journal>,
+    groups: Rc<Groups>,
+    counters: Rc<Counters>,
+}
+
+impl Instructions {
+    pub fn new(
+        cpu: Shown,
+        threads: Rc<Threads>,
+        journal: Rc<Journal>,
+        groups: Rc<Groups>,
+        counters: Rc<Counters>,
+    ) -> Self {
+        Self { cpu, threads, journal, groups, counters }
+    }
+
+    pub fn cpu(&self) -> Shown {
+        self.cpu
+    }
+
+    /// Runs, for the thread, the instruction that it trapped at.
+    pub fn run(
+        &self,
+        mut turn: Turn,
+        kind: Instruction,
+        mut registers: Registers,
+    ) -> io::Result<Turn<AtRest>> {
+        self.counters.count_stop(match kind {
+            Instruction::Cpuid | Instruction::Xgetbv => "cpuid",
+            Instruction::Rdtsc | Instruction::Rdtscp => "rdtsc",
+        });
+        let thread = turn.thread();
+        forced::undo(&mut turn, &thread, Signal::SIGSEGV)?;
+        let Registers { rax, rbx, rcx, rdx, .. } = registers;
+        let values = emulate(self.cpu, kind, [rax, rbx, rcx, rdx]);
+        self.journal.log(&thread, &Event::Instruction { kind, address: registers.ip(), values });
+        [registers.rax, registers.rbx, registers.rcx, registers.rdx] = values;
+        registers.rip += kind.length();
+        turn.rest_with(&registers.normalized())
+    }
+
+    /// For a thread whose address space runs no code meanwhile.
+    pub fn expect_generated_code(&self, thread: &Thread) {
+        if thread.space().slot.generates_code.swap(true, Relaxed) {
+            return;
+        }
+        if *CPUID_CAN_FAULT {
+            // The setting is a thread's own, so each has to pass through the supervisor's hands.
+            for other in
+                self.threads.filter(|it| it.shares_space_with(thread) && it.id != thread.id)
+            {
+                other.slot.needs_help.store(true, SeqCst);
+            }
+            return;
+        }
+        let core = self.groups.bind_to_core(thread);
+        match core.and_then(|core| Some((core as u32, core_identity(core)?))) {
+            Some((core, identity)) => {
+                self.journal.log(thread, &Event::BindToCore { core, identity })
+            }
+            None => self.journal.warn(
+                "cannot keep generated code on one core; if it runs cpuid, replay may diverge",
+            ),
+        }
+    }
+
+    /// For the child of a fork.
+    pub fn inherit(&self, parent: &Thread, child: &Thread) {
+        if parent.space().slot.generates_code.load(Relaxed) {
+            self.expect_generated_code(child);
+        }
+    }
+
+    /// Makes the thread's `cpuid` fault if it has to, before the thread runs.
+    pub fn prepare_to_run(&self, at_rest: &mut AtRest) -> io::Result<()> {
+        let thread = at_rest.thread();
+        let lacks_faulting = || {
+            !thread.undo.cpuid_faults()
+                && thread.space().slot.generates_code.load(Relaxed)
+                && *CPUID_CAN_FAULT
+        };
+        // An interrupted call is still the kernel's. Its restart or its signal's handler comes next.
+        if lacks_faulting() && at_rest.registers()?.orig_rax == UNMOVED {
+            thread.undo.make_cpuid_fault(at_rest)?;
+            thread.slot.needs_help.store(false, SeqCst);
+        }
+        thread.set_slow_path(SlowPath::LacksCpuidFaulting, lacks_faulting());
+        Ok(())
+    }
+
+    /// Under `--cpu`, takes `AT_HWCAP2`'s features out of the auxiliary vector on a new program's
+    /// stack. No level has any of them.
+    pub fn hide_kernel_features(&self, task: Task, rsp: Addr) -> io::Result<()> {
+        if self.cpu.0.is_none() {
+            return Ok(());
+        }
+        let word = |address: Addr| task.read_value::<u64>(address);
+        // The count of arguments, the arguments and a null, then the environment and a null.
+        let mut at = rsp + 8 * (word(rsp)? + 2);
+        while word(at)? != 0 {
+            at = at + 8;
+        }
+        at = at + 8;
+        loop {
+            match word(at)? as u32 {
+                AT_NULL => return Ok(()),
+                AT_HWCAP2 => return task.write(at + 8, &[0; 8]),
+                _ => at = at + 16,
+            }
+        }
+    }
+}
+
+pub fn instruction_at(thread: &Thread, ip: Addr) -> Option<Instruction> {
+    let mut code = [0; 3];
+    thread.space().memory.peek(ip, &mut code);
+    Instruction::decode(&code)
+}

@@ -1,0 +1,258 @@
+//! Appending to the trace.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::{self, Write};
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use trace_format::{Addr, Bytes, Event, MAX_PAYLOAD, ObjectId, Registers, Span, ThreadId};
+
+use super::resident::ResidentLogs;
+use crate::faults;
+use crate::record::failure::{Failure, Result};
+use crate::record::files;
+use crate::record::model::{Group, Halted, InStop, Thread, Threads, Turn};
+use crate::record::pending::Pending;
+use crate::record::table::Table;
+use crate::trace::{Emit, Ticket, TraceWriter};
+use crate::tracee::{Task, is_gone};
+
+const CLOCK_RESOLUTION_NANOSECONDS: u64 = 100_000;
+/// Up to this much is read at once, which is quicker than a round trip to the writer's thread.
+const LONGEST_DIRECT_READ: u64 = MAX_PAYLOAD as u64;
+/// How many bytes of a log are worth moving to the trace while its group runs.
+const EARLY_DRAIN: usize = 128 << 10;
+
+pub struct Journal {
+    threads: Rc<Threads>,
+    writer: RefCell<TraceWriter>,
+    /// Whose events the trace is in the middle of.
+    current: Cell<Option<ThreadId>>,
+    began: Instant,
+    warnings: RefCell<HashSet<String>>,
+    resident: RefCell<ResidentLogs>,
+    /// The last job of the writer's that needs each thread to keep still.
+    reads: Table<ThreadId, Ticket>,
+}
+
+impl Journal {
+    pub fn new(writer: TraceWriter, threads: Rc<Threads>) -> Self {
+        let (current, warnings, resident, reads) = Default::default();
+        Self {
+            threads,
+            writer: writer.into(),
+            current,
+            began: Instant::now(),
+            warnings,
+            resident,
+            reads,
+        }
+    }
+
+    pub fn elapsed(&self, now: Instant) -> Duration {
+        now - self.began
+    }
+
+    /// Logs an event of `thread`, after all that its group has logged itself.
+    pub fn log(&self, thread: &Thread, event: &Event) {
+        // Logging cannot fail, but it can panic.
+        faults::check().expect("logging");
+        let group = thread.group();
+        self.drain(&group);
+        self.switch_to(thread.id);
+        if event.is_stop() || matches!(event, Event::Return(_) | Event::Exit { .. }) {
+            let now = Instant::now();
+            group.note_progress(now);
+            let time = self.elapsed(now).as_nanos() as u64;
+            if time.saturating_sub(thread.slot.logged_time.load(Relaxed))
+                >= CLOCK_RESOLUTION_NANOSECONDS
+            {
+                thread.slot.logged_time.store(time, Relaxed);
+                self.append(&Event::Clock(time));
+            }
+        }
+        self.append(event);
+    }
+
+    /// Logs an event that belongs to no thread in particular.
+    pub fn append(&self, event: &Event) {
+        self.writer.borrow_mut().append(event);
+    }
+
+    pub fn log_registers(&self, thread: &Thread, registers: &Registers) {
+        let registers = registers.normalized();
+        self.log(thread, &Event::SetRegisters { registers, extended: Bytes(&[]) });
+    }
+
+    /// Logs the general registers given, and the vector registers that the thread has now.
+    pub fn log_all_registers(&self, halted: &Halted, registers: &Registers) -> io::Result<()> {
+        let (registers, extended) = (registers.normalized(), halted.extended_state()?);
+        let extended = Bytes(extended.trimmed());
+        self.log(&halted.thread(), &Event::SetRegisters { registers, extended });
+        Ok(())
+    }
+
+    /// Logs what `span` holds, up to its first unreadable page.
+    pub fn log_memory(&self, thread: &Thread, span: Span) -> io::Result<()> {
+        let task = thread.task();
+        self.log_read(thread, span.length, move |emit| {
+            read_memory(task, span, |address, bytes| emit(&Event::Write { address, bytes }))
+        })
+    }
+
+    /// Logs a part of a file, with one event for each piece and its offset.
+    pub fn log_file(
+        &self,
+        thread: &Thread,
+        file: File,
+        range: Range<u64>,
+        event: impl for<'a> Fn(u64, Bytes<'a>) -> Event<'a> + Send + 'static,
+    ) -> io::Result<()> {
+        self.log_read(thread, range.end.saturating_sub(range.start), move |emit| {
+            files::read_pieces(&file, range, |offset, bytes| emit(&event(offset, Bytes(bytes))))
+        })
+    }
+
+    fn log_read(
+        &self,
+        thread: &Thread,
+        length: u64,
+        read: impl FnOnce(Emit) -> io::Result<()> + Send + 'static,
+    ) -> io::Result<()> {
+        if length <= LONGEST_DIRECT_READ && !self.is_behind() {
+            return read(&mut |event| self.log(thread, event));
+        }
+        self.drain(&thread.group());
+        self.switch_to(thread.id);
+        let ticket = self.writer.borrow_mut().append_later(move |emit| match read(emit) {
+            // A thread that is killed meanwhile never runs on what is missing.
+            Err(error) if is_gone(&error) => Ok(()),
+            outcome => outcome,
+        });
+        self.reads.set(thread.id, ticket);
+        Ok(())
+    }
+
+    /// The reading of what was logged for a thread, if the writer has yet to finish that.
+    pub fn take_pending(&self, thread: &Thread) -> Option<Pending> {
+        self.reads.remove(thread.id).and_then(pending)
+    }
+
+    /// Changes the thread's private memory, now and in replay.
+    pub fn poke(&self, thread: &Thread, address: Addr, bytes: &[u8]) -> io::Result<()> {
+        thread.space().memory.poke(address, bytes)?;
+        self.log(thread, &Event::Poke { address, bytes: Bytes(bytes) });
+        Ok(())
+    }
+
+    /// Has a file copied into the trace. It must not change until the ticket is done.
+    pub fn store(&self, id: ObjectId, file: File, size: u64) -> Ticket {
+        self.writer.borrow_mut().store(id, file, size)
+    }
+
+    /// Moves a group's published events to the trace. Its threads may be running.
+    pub fn drain(&self, group: &Group) {
+        let (from, to) = group.take_unread();
+        if from == to {
+            return;
+        }
+        if let Some(thread) = from.thread() {
+            self.switch_to(thread);
+        }
+        group.log.read(from, to, |events| {
+            self.writer.borrow_mut().append_encoded(events);
+            self.resident.borrow_mut().note_read(group.index(), events.len());
+        });
+        self.current.set(to.thread());
+    }
+
+    pub fn drain_all(&self) {
+        self.threads.groups().iter().for_each(|group| self.drain(group));
+    }
+
+    /// Drains the logs that are filling up, so that their groups need not wait for that when full.
+    pub fn drain_early(&self) {
+        for group in self.threads.groups() {
+            if group.unread_bytes() >= EARLY_DRAIN && !self.is_behind() {
+                self.drain(&group);
+            }
+        }
+    }
+
+    /// Empties the group's log, which nobody can be appending to.
+    pub fn recycle<T: InStop>(&self, turn: &Turn<T>) {
+        let group = turn.halted().thread().group();
+        self.drain(&group);
+        group.clear_log();
+    }
+
+    /// [`Self::recycle`], for a turn that has just begun.
+    pub fn recycled<T: InStop>(&self, turn: Turn<T>) -> Turn<T> {
+        self.recycle(&turn);
+        turn
+    }
+
+    fn switch_to(&self, thread: ThreadId) {
+        if self.current.replace(Some(thread)) != Some(thread) {
+            self.append(&Event::Switch(thread));
+        }
+    }
+
+    /// Hands over what is buffered, so that it soon survives the recorder's death.
+    pub fn flush(&self) {
+        self.writer.borrow_mut().flush();
+    }
+
+    /// Whether the writer has all that it can take. It wakes the recorder when that is over.
+    pub fn is_behind(&self) -> bool {
+        self.writer.borrow().is_behind()
+    }
+
+    /// Fails once the trace can no longer grow.
+    pub fn check(&self) -> Result<()> {
+        self.writer.borrow().failure().map_or(Ok(()), |why| Err(Failure::MustEnd(why)))
+    }
+
+    /// Tells the user something, once.
+    pub fn warn(&self, message: impl Into<String>) {
+        let message = message.into();
+        if self.warnings.borrow_mut().insert(message.clone()) {
+            let _ = writeln!(io::stderr(), "backspin: warning: {message}");
+        }
+    }
+
+    /// Logs the last event, with the reason if the program has not ended, and waits for the writer.
+    /// Returns the size of the trace, or why it is short.
+    pub fn finish(&self, early: Option<&str>) -> Result<u64, String> {
+        self.drain_all();
+        // With this, replay can tell how long any stretch may take.
+        self.append(&Event::Clock(self.began.elapsed().as_nanos() as u64));
+        self.append(&Event::End { early });
+        self.writer.borrow_mut().finish()
+    }
+}
+
+/// The wait for a job of the writer's, unless that is done already.
+pub fn pending(ticket: Ticket) -> Option<Pending> {
+    (!ticket.is_done()).then(|| Pending::until(move || ticket.is_done()))
+}
+
+/// Passes `take` each piece of `span` that fits an event, up to the first unreadable page.
+pub fn read_memory(task: Task, span: Span, mut take: impl FnMut(Addr, Bytes)) -> io::Result<()> {
+    let mut buffer = vec![0; span.length.min(MAX_PAYLOAD as u64) as usize];
+    let mut address = span.start;
+    while address < span.end() {
+        let wanted = (span.end() - address).min(buffer.len() as u64) as usize;
+        let length = task.read_some(address, &mut buffer[..wanted])?;
+        if length == 0 {
+            break;
+        }
+        take(address, Bytes(&buffer[..length]));
+        address = address + length as u64;
+    }
+    Ok(())
+}

@@ -1,0 +1,316 @@
+//! Logs changes to address spaces, and keeps all that is known about their contents in step.
+
+use std::fs::{self, Metadata};
+use std::io;
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use linux_raw_sys::general::{PROT_EXEC, PROT_WRITE};
+use rrpage::layout::RESERVED;
+use trace_format::{Backing, Event, HLT, Span, ThreadId};
+
+use super::objects::{Object, Objects};
+use super::outsiders::Outsiders;
+use super::sites::Sites;
+use super::stack::Stacks;
+use super::views::{View, Views};
+use crate::procfs::maps::{self, Mapping};
+use crate::record::chaos::ChaosTraps;
+use crate::record::failure::{Failure, Result};
+use crate::record::files::FileId;
+use crate::record::instructions::Instructions;
+use crate::record::journal::Journal;
+use crate::record::model::{AtRest, Continuation, Next, Owner, Space, Thread, Threads, Turn};
+use crate::record::schedule::Groups;
+use crate::record::table::Table;
+
+/// How an object is mapped.
+#[derive(Clone, Copy)]
+pub struct Placement {
+    pub range: Span,
+    pub protection: u32,
+    pub offset: u64,
+    /// Stores through it, now or after an `mprotect`, reach the object.
+    pub writes_through: bool,
+}
+
+pub struct AddressSpaces {
+    journal: Rc<Journal>,
+    groups: Rc<Groups>,
+    instructions: Rc<Instructions>,
+    chaos_traps: Rc<ChaosTraps>,
+    objects: Objects,
+    views: Rc<Views>,
+    sites: Sites,
+    stacks: Stacks,
+    outsiders: Outsiders,
+    /// The mutable object that a thread has just mapped, and may not touch yet.
+    newly_mapped: Table<ThreadId, Rc<Object>>,
+}
+
+impl AddressSpaces {
+    pub fn new(
+        threads: Rc<Threads>,
+        journal: Rc<Journal>,
+        groups: Rc<Groups>,
+        instructions: Rc<Instructions>,
+        chaos_traps: Rc<ChaosTraps>,
+        objects: Objects,
+    ) -> Self {
+        let views = Rc::new(Views::new(threads.clone(), journal.clone()));
+        let sites = Sites::new(journal.clone(), views.clone(), chaos_traps.clone());
+        let outsiders = Outsiders::new(threads, journal.clone());
+        let (stacks, newly_mapped) = (Stacks::new(journal.clone()), Table::default());
+        Self {
+            journal,
+            groups,
+            instructions,
+            chaos_traps,
+            objects,
+            views,
+            sites,
+            stacks,
+            outsiders,
+            newly_mapped,
+        }
+    }
+
+    pub fn objects(&self) -> &Objects {
+        &self.objects
+    }
+
+    pub fn views(&self) -> &Views {
+        &self.views
+    }
+
+    pub fn sites(&self) -> &Sites {
+        &self.sites
+    }
+
+    pub fn stacks(&self) -> &Stacks {
+        &self.stacks
+    }
+
+    /// Logs an event that changes the address space.
+    pub fn log(&self, thread: &Thread, change: &Event) {
+        self.journal.log(thread, change);
+        if let Event::Unmap(range) | Event::Map { range, .. } = *change {
+            self.forget_range(thread, range);
+        }
+    }
+
+    pub fn log_zeros(&self, thread: &Thread, range: Span, protection: u32) {
+        self.log(thread, &Event::Map { range, protection, backing: Backing::Zeros });
+    }
+
+    /// For memory that may come to hold code which nobody has looked through.
+    pub fn note_protection(&self, thread: &Thread, protection: u32) {
+        if protection & PROT_EXEC != 0 {
+            self.instructions.expect_generated_code(thread);
+        }
+    }
+
+    /// Logs a view of an object that is not code from a file.
+    pub fn log_view(
+        &self,
+        thread: &Thread,
+        object: &Rc<Object>,
+        placement: Placement,
+    ) -> io::Result<()> {
+        self.add_view(thread, object, placement, false)
+    }
+
+    /// `link` leads to the file, and `name` is what to call it if `link` does not say.
+    pub fn log_file_view(
+        &self,
+        thread: &Thread,
+        (link, name): (&Path, Option<&Path>),
+        placement: Placement,
+        private: bool,
+    ) -> Result<()> {
+        let Placement { range, protection, offset, .. } = placement;
+        let (is_patched, is_writable) =
+            (private && protection & PROT_EXEC != 0, protection & PROT_WRITE != 0);
+        let object = self.object_for_file(link, name)?;
+        self.add_view(thread, &object, placement, is_patched && !is_writable)?;
+        if !is_patched {
+            return Ok(());
+        }
+        let hazards = object.hazards(link, self.instructions.cpu())?;
+        if !hazards.is_elf || is_writable {
+            self.instructions.expect_generated_code(thread);
+        }
+        for (address, bytes) in hazards.patches(range, offset) {
+            let mut original = [0; 2];
+            if bytes[0] == HLT
+                && thread.space().memory.peek(address, &mut original) == original.len()
+            {
+                thread.undo.traps().note(address, original);
+            }
+            self.journal.poke(thread, address, &bytes)?;
+        }
+        if !is_writable {
+            self.chaos_traps.set(thread, link, range, offset)?;
+        }
+        Ok(())
+    }
+
+    /// The object that has what the file holds now, unless it has to be copied afresh.
+    pub fn current_object(&self, status: &Metadata) -> io::Result<Option<Rc<Object>>> {
+        let Some(object) = self.objects.file(FileId::of(status)) else { return Ok(None) };
+        let is_current = if object.is_mutable() {
+            // While nobody had it mapped, anything may have happened to it.
+            self.views.is_in_use(&object)? && object.size() == status.size()
+        } else {
+            object.matches(status)
+        };
+        Ok(is_current.then_some(object))
+    }
+
+    pub(super) fn object_for_file(&self, link: &Path, name: Option<&Path>) -> Result<Rc<Object>> {
+        let shown = || fs::read_link(link).unwrap_or_else(|_| link.into());
+        let find_or_copy = || {
+            let status = fs::metadata(link)?;
+            if let Some(object) = self.current_object(&status)? {
+                return Ok(object);
+            }
+            if let Some(stale) = self.objects.file(FileId::of(&status))
+                && self.views.is_in_use(&stale)?
+            {
+                self.outsiders.warn_of_change(&shown());
+            }
+            self.objects.add_file(link, name)
+        };
+        find_or_copy().map_err(|error| {
+            Failure::from(error).context(format_args!("cannot copy the mapped file {:?}", shown()))
+        })
+    }
+
+    /// Logs an `mremap`.
+    pub fn log_move(
+        &self,
+        thread: &Thread,
+        from: Span,
+        to: Span,
+        keep_source: bool,
+    ) -> io::Result<()> {
+        if from.start == to.start && to.length > from.length {
+            // In replay, a stack's room to grow may lie there.
+            self.journal.log(thread, &Event::Unmap(Span::between(from.end(), to.end())));
+        }
+        self.journal.log(thread, &Event::Remap { from, to, keep_source });
+        let moved = self.views.at(&thread.space(), from.start);
+        if !keep_source {
+            self.forget_range(thread, from);
+        }
+        self.forget_range(thread, to);
+        moved.map_or(Ok(()), |view| {
+            self.views.add(thread, View { range: to, is_code: false, ..view })
+        })
+    }
+
+    /// Keeps a thread from running until the mutable object that it has just mapped is copied, and
+    /// all who use that object are in one group.
+    pub fn admit(&self, turn: Turn<AtRest>) -> io::Result<ControlFlow<Next, Turn<AtRest>>> {
+        let thread = turn.thread();
+        let Some(object) = self.newly_mapped.get(thread.id).map(|it| it.clone()) else {
+            return Ok(Continue(turn));
+        };
+        if let Some(copy) = object.pending_copy() {
+            return Ok(Break(Next::After(copy, Continuation::AtRest(turn.keep()))));
+        }
+        let Some(group) = self.views.other_group_using(&thread, &object)? else {
+            self.newly_mapped.remove(thread.id);
+            return Ok(Continue(turn));
+        };
+        Ok(Break(Next::WithBaton(Continuation::AtRest(self.groups.merge_into(turn, &group)))))
+    }
+
+    /// For the address space of a process that has ended.
+    pub fn warn_of_changed_files(&self, space: &Space) {
+        self.outsiders
+            .warn_of_changed_files(self.views.all(space).into_iter().map(|view| view.object));
+    }
+
+    fn add_view(
+        &self,
+        thread: &Thread,
+        object: &Rc<Object>,
+        placement: Placement,
+        is_code: bool,
+    ) -> io::Result<()> {
+        let Placement { range, protection, offset, writes_through } = placement;
+        // Natively, a private mapping too follows its file, until the program writes to the page.
+        let backing = if writes_through {
+            self.outsiders.warn_of_other_mappers(object);
+            object.make_mutable();
+            thread.space().slot.maps_shared.store(true, Relaxed);
+            Backing::Shared { object: object.id, offset }
+        } else {
+            Backing::Private { object: object.id, offset }
+        };
+        self.log(thread, &Event::Map { range, protection, backing });
+        if object.is_mutable() {
+            self.newly_mapped.set(thread.id, object.clone());
+        }
+        self.views.add(thread, View { range, object: object.clone(), is_code })
+    }
+
+    fn forget_range(&self, thread: &Thread, range: Span) {
+        let space = thread.space();
+        self.views.remove(&space, range);
+        self.sites.forget(&space, range);
+        self.chaos_traps.forget(&space, range);
+        thread.undo.traps().forget(range);
+        space.forget_resting_places(range);
+    }
+}
+
+impl Owner for AddressSpaces {
+    /// For the child of a fork. Replay's fork copies everything, so what the real one has dropped or
+    /// wiped is logged.
+    fn inherit(&self, parent: &Thread, child: &Thread) -> io::Result<()> {
+        if child.shares_space_with(parent) {
+            return Ok(());
+        }
+        let (old, new) = (parent.space(), child.space());
+        self.stacks.inherit(&old, &new);
+        self.views.inherit(&old, &new);
+        self.sites.inherit(&old, &new);
+        self.chaos_traps.inherit(&old, &new);
+        self.instructions.inherit(parent, child);
+        if !old.slot.has_fork_advice.load(Relaxed) {
+            return Ok(());
+        }
+        for (mapping, details) in maps::read_in_detail(parent.task())? {
+            if is_replayed(&mapping) && details.has_flag("dc") {
+                self.log(child, &Event::Unmap(mapping.range));
+            } else if details.has_flag("wf") {
+                self.log_zeros(child, mapping.range, mapping.protection);
+            }
+        }
+        Ok(())
+    }
+
+    fn forget(&self, thread: &Thread) {
+        self.newly_mapped.remove(thread.id);
+        self.views.forget(thread);
+    }
+
+    fn forget_space(&self, space: &Space) {
+        self.views.forget_space(space);
+        self.sites.forget_space(space);
+        self.stacks.forget_space(space);
+        self.chaos_traps.forget_space(space);
+    }
+}
+
+/// Replay lacks the recorder's own memory, and the kernel's data for the vDSO.
+pub fn is_replayed(mapping: &Mapping) -> bool {
+    let is_kernels =
+        mapping.name.to_str().is_some_and(|name| name.starts_with("[v") && name != "[vdso]");
+    !is_kernels && !mapping.range.overlaps(RESERVED)
+}

@@ -1,0 +1,74 @@
+//! The options of `record` that shape a recording.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use crate::counter::{self, Counter, Unusable};
+use crate::cpu::{Level, Shown};
+use crate::points::DirtyTracking;
+use crate::trace::Settings;
+use crate::units;
+
+#[derive(Clone, clap::Args)]
+pub struct Options {
+    /// Send every syscall the slow way, through ptrace
+    #[arg(short, long)]
+    pub(super) no_syscall_buffer: bool,
+    /// Store hashes of memory at each slow syscall and each signal, for replay to check
+    #[arg(long)]
+    pub(super) checksum: bool,
+    /// How to name the moment of a signal or a thread switch that falls between syscalls
+    #[arg(long, value_name = "KIND", default_value = "state")]
+    points: Points,
+    #[arg(skip)]
+    pub(super) counter: Option<Rc<dyn Counter>>,
+    /// How to find the pages that a thread has written [default: the fastest that works]
+    #[arg(long, value_name = "METHOD")]
+    pub(super) dirty_pages: Option<DirtyTracking>,
+    /// Show the program only this level's features, so that any CPU with them can replay it
+    #[arg(long, value_name = "LEVEL", value_parser = Level::parser())]
+    cpu: Option<Level>,
+    /// Stop recording, and let the program run on, before the trace exceeds SIZE (such as 500M)
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    max_size: Option<u64>,
+    /// Vary the schedule to bring races out
+    #[arg(long, value_name = "SEED", require_equals = true)]
+    chaos: Option<Option<u64>>,
+    /// Kill a run that takes longer than this, such as 90, 500ms or 2m, and count it as failed
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    pub(super) timeout: Option<Duration>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Points {
+    /// By registers and hashes of memory, which works anywhere
+    State,
+    /// By the CPU's count of retired conditional branches, which needs a PMU and no hashing
+    Rcb,
+}
+
+impl Options {
+    /// Finds and tests the branch counter, if these options ask for it.
+    pub fn find_counter(&mut self) -> Result<(), Unusable> {
+        self.counter = (self.points == Points::Rcb).then(counter::find).transpose()?;
+        Ok(())
+    }
+
+    /// Gives each run of a hunt a seed of its own.
+    pub fn vary_for_attempt(&mut self, number: u64) {
+        self.chaos = self.chaos.map(|seed| seed.map(|seed| seed.wrapping_add(number)));
+    }
+
+    pub(super) fn chaos_seed(&self) -> Option<u64> {
+        // A fresh one is short enough for any JSON reader.
+        self.chaos.map(|seed| seed.unwrap_or_else(|| fastrand::u64(..1 << 48)))
+    }
+
+    pub(super) fn cpu(&self) -> Shown {
+        Shown(self.cpu)
+    }
+
+    pub(super) fn trace_settings(&self) -> Settings {
+        Settings { cpu: self.cpu(), max_size: self.max_size }
+    }
+}

@@ -1,0 +1,264 @@
+//! Resumes every stop.
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::mem::offset_of;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use linux_raw_sys::general::{__NR_clone, __NR_clone3, SI_KERNEL};
+use trace_format::syscalls::{Handler, SlowCall};
+use trace_format::{Addr, Instruction, Registers};
+
+use super::release::Release;
+use crate::cpu::Shown;
+use crate::record::call::{Call, CloneRequest, is_in_syscall, restart};
+use crate::record::instructions::emulate;
+use crate::record::recorder::Foundation;
+use crate::record::signals::Disposition;
+use crate::record::stops::Polling;
+use crate::record::undo::{Entry, UndoLog};
+use crate::tracee::{Resume, Signal, Stop, Stopped, Task, Waited, is_gone};
+
+/// How soon a time limit, or a signal that is to be passed on, is noticed.
+const LONGEST_SLEEP: Duration = Duration::from_millis(10);
+
+pub struct PassThrough<'a> {
+    base: &'a Foundation,
+    undo: &'a UndoLog,
+    cpu: Shown,
+    /// When each task's last call began, in case it has to be restarted with the rest of its timeout.
+    calls_began: HashMap<Task, u64>,
+}
+
+impl<'a> PassThrough<'a> {
+    pub fn new(base: &'a Foundation, undo: &'a UndoLog, cpu: Shown) -> Self {
+        let threads = base.threads.filter(|_| true);
+        let calls_began =
+            threads.iter().map(|it| (it.task(), it.slot.wait_began.load(Relaxed))).collect();
+        Self { base, undo, cpu, calls_began }
+    }
+
+    /// Runs until the last task has ended.
+    pub fn run(mut self) -> io::Result<()> {
+        let (Foundation { stops, parent, .. }, mut polling) = (self.base, Polling::default());
+        self.begin();
+        while stops.collect()? && !parent.ends_container() {
+            self.claim_orphans();
+            if !stops.is_empty() {
+                while let Some((task, waited)) = stops.pop() {
+                    self.take(task, waited);
+                }
+                polling.expect_more(Instant::now());
+            } else if !polling.goes_on(Instant::now()) {
+                parent.sleep(LONGEST_SLEEP);
+            }
+            parent.enforce_time_limit(Instant::now());
+            parent.relay_signals(Instant::now());
+        }
+        Ok(())
+    }
+
+    fn begin(&mut self) {
+        let entries = self.undo.all();
+        // No thread may be released while another of its address space can still enter `rrpage`.
+        entries
+            .iter()
+            .for_each(|(task, entry)| Release::new(self.base, *task, entry).restore_surroundings());
+        self.base.threads.filter(|_| true).iter().for_each(|thread| thread.recall());
+        for (task, entry) in entries.iter().filter(|(task, _)| !self.base.stops.has_news_of(*task))
+        {
+            match entry.take_stranded() {
+                // If this fails it has been killed, and more will be heard of it.
+                Some(stopped) => {
+                    if let Ok(stop) = stopped.reason() {
+                        self.take(*task, Waited::Stopped(stopped, stop));
+                    }
+                }
+                None if entry.signals().owed() != 0 => entry.interrupt(*task),
+                None => {}
+            }
+        }
+    }
+
+    /// Lets the new tasks go on whose parents will never name them.
+    fn claim_orphans(&self) {
+        for task in self.base.stops.unclaimed() {
+            if self.undo.get(task).is_some() || !self.is_fork_unreleased() {
+                self.undo.open(task);
+                self.base.stops.requeue_newborn(task);
+            }
+        }
+    }
+
+    /// Whether a task may be born that has inherited the recorder's changes.
+    fn is_fork_unreleased(&self) -> bool {
+        let forks = |entry: &Entry| {
+            entry
+                .call_in_kernel()
+                .is_some_and(|it| it.row.handler() == Handler::Slow(SlowCall::Clone))
+        };
+        self.undo
+            .all()
+            .iter()
+            .any(|(_, entry)| !entry.is_restored() && !entry.has_named_child() && forks(entry))
+    }
+
+    fn take(&mut self, task: Task, waited: Waited) {
+        self.base.counters.count_stop("unrecorded");
+        let outcome = match waited {
+            Waited::Dead(_) => {
+                self.forget(task);
+                Ok(())
+            }
+            Waited::Stopped(stopped, Stop::Exiting) => {
+                self.forget(task);
+                stopped.let_die()
+            }
+            Waited::Stopped(stopped, stop) => self.on_stop(stopped, stop),
+        };
+        if let Err(error) = outcome
+            && !is_gone(&error)
+            && !task.is_zombie()
+            && !matches!(
+                task.poll().map(|it| it.map(|it| self.base.stops.push(task, it))),
+                Ok(Some(())) | Err(_)
+            )
+        {
+            let _ = writeln!(
+                io::stderr(),
+                "backspin: cannot restore thread {}, so its process is killed: {error}",
+                task.0
+            );
+            let _ = task.send(Signal::SIGKILL);
+        }
+    }
+
+    fn forget(&mut self, task: Task) {
+        self.undo.close(task);
+        self.calls_began.remove(&task);
+        self.base.threads.get(task).inspect(|thread| self.base.threads.remove(thread));
+    }
+
+    fn on_stop(&mut self, stopped: Stopped, stop: Stop) -> io::Result<()> {
+        let (task, parent) = (stopped.task(), &self.base.parent);
+        if stop == Stop::Exec
+            && let former = Task(stopped.event_message()? as i32)
+            && former != task
+        {
+            self.base.threads.rename(former, task);
+            self.base.stops.forget(former);
+            self.calls_began.remove(&former);
+        }
+        match stop {
+            Stop::GroupStop(_) | Stop::Interrupted => {
+                parent.note_job_control(task.0, stop != Stop::Interrupted)
+            }
+            Stop::Signal(_) => parent.note_arrival(&stopped.signal_info()?),
+            _ => {}
+        }
+        if let Some(entry) = self.undo.get(task) {
+            return self.release(stopped, stop, &entry);
+        }
+        let is_new = !self.calls_began.contains_key(&task);
+        match stop {
+            Stop::Interrupted | Stop::GroupStop(_) if is_new && self.is_fork_unreleased() => {
+                self.base.stops.keep_newborn(stopped, stop);
+                Ok(())
+            }
+            Stop::GroupStop(_) => stopped.resume(Resume::Listen),
+            Stop::Seccomp => {
+                self.calls_began.insert(task, restart::now());
+                keep_child_traced(&stopped)?;
+                stopped.resume(Resume::Continue)
+            }
+            Stop::Signal(Signal::SIGSEGV)
+                if emulate_trapped(self.cpu, &stopped).unwrap_or(false) =>
+            {
+                stopped.resume(Resume::Continue)
+            }
+            // Natively it would not have woken the thread.
+            Stop::Signal(signal)
+                if Disposition::of(signal, task)? == Disposition::Ignore
+                    && !stopped.is_32_bit()?
+                    && is_in_syscall(&stopped.registers()?) =>
+            {
+                let entry = self.undo.open(task);
+                entry.note_restored();
+                self.release(stopped, stop, &entry)
+            }
+            Stop::Signal(signal) => stopped.resume_with(Resume::Continue, signal),
+            _ => stopped.resume(Resume::Continue),
+        }
+    }
+
+    fn release(&mut self, stopped: Stopped, stop: Stop, entry: &Entry) -> io::Result<()> {
+        let task = stopped.task();
+        if stop == Stop::Spawned {
+            return self.on_unreleased_spawn(stopped, entry);
+        }
+        let began = *self.calls_began.entry(task).or_default();
+        if Release::new(self.base, task, entry).on_stop(stopped, stop, began)? {
+            self.undo.close(task);
+        }
+        Ok(())
+    }
+
+    fn on_unreleased_spawn(&self, parent: Stopped, entry: &Entry) -> io::Result<()> {
+        let (child, call) =
+            (Task(parent.event_message()? as i32), entry.call_in_kernel().map(|it| it.clone()));
+        if let Some(call) = call.filter(|_| !entry.is_restored() && !entry.has_named_child())
+            && let Some(request) = CloneRequest::read(parent.task(), &call)?
+            && self.base.stops.await_newborn(child)?.is_some()
+        {
+            self.undo.open_for_child(child, entry, &call, &request);
+        }
+        parent.resume(Resume::ToSyscallExit)
+    }
+}
+
+/// The flag that this clears stays cleared, which only the program's own registers could show.
+fn keep_child_traced(stopped: &Stopped) -> io::Result<()> {
+    let number = stopped.user_word(offset_of!(Registers, orig_rax))? as u32;
+    if ![__NR_clone, __NR_clone3].contains(&number) || stopped.is_32_bit()? {
+        return Ok(());
+    }
+    let mut registers = stopped.registers()?;
+    let mut call = Call::new(number, &registers);
+    // A process that is not dumpable keeps `clone3`'s flags from the tracer.
+    if let Ok(Some(request)) = CloneRequest::read(stopped.task(), &call)
+        && registers.rcx == registers.rip
+    {
+        request.keep_traced(stopped.task(), &mut call)?;
+        registers.set_syscall_args(call.kernel_args);
+        stopped.set_registers(&registers)?;
+    }
+    Ok(())
+}
+
+/// For a task whose traps could not be taken away. It works word by word, as that is the same for
+/// 32-bit tasks.
+fn emulate_trapped(cpu: Shown, task: &Stopped) -> io::Result<bool> {
+    if task.signal_info()?.code() != SI_KERNEL as i32 {
+        return Ok(false);
+    }
+    let ip = Addr(task.user_word(offset_of!(Registers, rip))?);
+    let mut code = [0; 3];
+    task.read_some(ip, &mut code)?;
+    let Some(kind) = Instruction::decode(&code) else { return Ok(false) };
+    let offsets = [
+        offset_of!(Registers, rax),
+        offset_of!(Registers, rbx),
+        offset_of!(Registers, rcx),
+        offset_of!(Registers, rdx),
+    ];
+    let mut values = [0; 4];
+    for (value, offset) in values.iter_mut().zip(offsets) {
+        *value = task.user_word(offset)?;
+    }
+    for (value, offset) in emulate(cpu, kind, values).into_iter().zip(offsets) {
+        task.set_user_word(offset, value)?;
+    }
+    task.set_user_word(offset_of!(Registers, rip), (ip + kind.length()).0)?;
+    Ok(true)
+}

@@ -1,0 +1,15 @@
+//! Lets the program run on once its trace has ended.
+//!
+//! The recorder's seccomp filter cannot be removed, and without a tracer it would fail every call. So
+//! this loop stays, and resumes each stop at once. There is no baton here: threads run in parallel, on
+//! the cores that the program chose.
+//!
+//! Each task is *released* at its next stop: all that the undo log lists for it is put back. Its
+//! affinity and its code need no stop, and are put back at once. A thread is interrupted only if it is
+//! owed a signal. Any other stops by itself before it can notice a difference, at a syscall, at a trap,
+//! or at the end of the call that it is in. So the end of a trace cuts no call short.
+
+mod main_loop;
+mod release;
+
+pub use main_loop::PassThrough;

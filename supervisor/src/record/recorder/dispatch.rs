@@ -1,0 +1,264 @@
+//! Finds the cause of a stop, and so its owner.
+
+use std::time::Instant;
+
+use linux_raw_sys::general::{SI_KERNEL, TRAP_TRACE};
+use rrpage::layout::IMAGE;
+use trace_format::{Addr, Event, Registers};
+
+use super::owners::{Foundation, Owners};
+use crate::record::call::is_in_syscall;
+use crate::record::failure::{Failure, Result};
+use crate::record::instructions::instruction_at;
+use crate::record::model::{Continuation, Halted, Next, State, Turn};
+use crate::record::signals::Disposition;
+use crate::record::trapping::forced;
+use crate::tracee::{Signal, SignalInfo, Stop};
+
+pub struct Dispatch<'a> {
+    base: &'a Foundation,
+    owners: &'a Owners,
+}
+
+impl<'a> Dispatch<'a> {
+    pub fn new(base: &'a Foundation, owners: &'a Owners) -> Self {
+        Self { base, owners }
+    }
+
+    /// `before` is the state that the thread was in until this stop.
+    pub fn on_stop(&self, mut halted: Halted, stop: Stop, before: State) -> Result<Next> {
+        let (Owners { syscalls, scheduler, execs, exits, .. }, thread) =
+            (self.owners, &halted.thread());
+        if stop == Stop::Exec {
+            thread.undo.note_exec();
+        }
+        exits.settle_foreseen(thread, stop == Stop::Exec);
+        if matches!(stop, Stop::Interrupted | Stop::GroupStop(_)) {
+            return self.on_pause(halted, stop, before);
+        }
+        let string_end = thread.undo.remove_patch(&thread.space().memory)?;
+        let backend = self.base.trapping.backend();
+        if backend.is_entry(&halted, stop)? {
+            if stop != Stop::Seccomp {
+                self.base.counters.count_stop("outer seccomp filter");
+            }
+            backend.enter(&mut halted, stop)?;
+            return syscalls.on_entry(halted);
+        }
+        match stop {
+            _ if backend.is_idle_stop(&halted, &thread.undo, stop)? => {
+                Ok(scheduler.carry_on(halted)?)
+            }
+            Stop::SyscallExit => syscalls.on_exit(halted),
+            Stop::Exec => {
+                self.base.counters.count_stop("execve");
+                syscalls.note_exec(thread);
+                execs.on_exec(halted)
+            }
+            _ => self.on_signal(halted, stop, before, string_end),
+        }
+    }
+
+    /// For the stops that the thread did not ask for: the recorder's interrupts, and job control.
+    fn on_pause(&self, halted: Halted, stop: Stop, before: State) -> Result<Next> {
+        let (Owners { syscalls, scheduler, signals, points, .. }, thread) =
+            (self.owners, &halted.thread());
+        let job_stopped = stop != Stop::Interrupted;
+        self.base.counters.count_stop(if job_stopped { "job control" } else { "interrupt" });
+        if scheduler.note_job_control(thread, job_stopped) {
+            self.base.parent.note_job_control(thread.process.pid, job_stopped);
+        }
+        let must_rest = job_stopped || scheduler.is_suspended(thread);
+        if syscalls.is_finishing_write(thread) {
+            return if must_rest { syscalls.cut_write_short(halted) } else { Next::resume(halted) };
+        }
+        let registers = halted.registers()?;
+        if before == State::JobStopped {
+            let moved = || Failure::must_end("it moved while job control had stopped it");
+            let at_rest = halted.still_at_rest(&registers).map_err(|_| moved())?;
+            if job_stopped {
+                at_rest.listen()?;
+                return Ok(Next::Resumed);
+            }
+            return Ok(Next::WithBaton(Continuation::AtRest(at_rest)));
+        }
+        if !thread.undo.has_not_run(&registers) && forced::is_pending(&halted, Signal::FAULTS)? {
+            return Next::resume(halted);
+        }
+        thread.undo.remove_patch(&thread.space().memory)?;
+        if IMAGE.contains(registers.ip()) {
+            // It may hold the baton or an output lock, which other processes need.
+            return if must_rest {
+                syscalls.take_over(halted, &registers)
+            } else {
+                syscalls.resume_undisturbed(halted, stop, registers)
+            };
+        }
+        if self.base.trapping.backend().has_unreported_entry(&halted, &registers)? {
+            return Next::resume(halted);
+        }
+        let turn = match Turn::of_running(halted)?.still_at_rest(&registers) {
+            Ok(turn) => {
+                if !job_stopped {
+                    syscalls.undo_eintr(&turn, stop, registers)?;
+                }
+                return Ok(Next::Proceed(turn));
+            }
+            Err(turn) => turn,
+        };
+        let is_signal_due =
+            !job_stopped && signals.deadline(thread).is_some_and(|due| due <= Instant::now());
+        let is_due = scheduler.preempts(&turn, registers.ip()) || is_signal_due;
+        let is_urgent = scheduler.is_suspended(thread) || self.base.parent.has_timed_out();
+        if is_urgent || (is_due && (job_stopped || !points.postpones(thread, registers.ip()))) {
+            return self.name_point(turn, registers.ip());
+        }
+        Ok(scheduler.carry_on(turn.keep())?)
+    }
+
+    /// Brings a thread to rest between syscalls, here or very soon after.
+    fn name_point(&self, turn: Turn, ip: Addr) -> Result<Next> {
+        let (Owners { points, spaces, signals, .. }, thread) = (self.owners, &turn.thread());
+        if spaces.sites().is_stub(&thread.space(), ip) || points.must_run_on(&turn, ip)? {
+            // Even under job control: these few instructions are the way to a place to stop.
+            return Next::resume(turn.keep());
+        }
+        signals.note_progress(thread);
+        Ok(Next::Proceed(points.name(turn, ip)?))
+    }
+
+    /// `string_end` is where the thread had a trap after a string instruction.
+    fn on_signal(
+        &self,
+        mut halted: Halted,
+        stop: Stop,
+        before: State,
+        string_end: Option<Addr>,
+    ) -> Result<Next> {
+        let (Owners { syscalls, signals, .. }, thread) = (self.owners, &halted.thread());
+        let (info, registers) = (halted.signal_info()?, halted.registers()?);
+        if let (State::EnteringHandler(signal), true) = (before, info.is_handler_entry()) {
+            self.base.counters.count_stop("signal");
+            return Ok(Next::Proceed(signals.log_handler_entry(
+                Turn::of_running(halted)?,
+                signal,
+                &registers,
+            )?));
+        }
+        signals.count(thread, &info);
+        // A thread that was to enter a handler has had no room for the frame.
+        let has_run = !matches!(before, State::EnteringHandler(_) | State::InCall)
+            && !thread.undo.has_not_run(&registers);
+        // A crash handler may queue itself a signal that looks like a fault. That comes in a syscall.
+        if info.is_fault() && has_run && !is_in_syscall(&registers) {
+            return self.on_fault(halted, info, registers, string_end);
+        }
+        // A trap's signal merges with one that was blocked and pending.
+        if info.signal() == Signal::SIGSEGV
+            && has_run
+            && forced::is_blocked(thread, Signal::SIGSEGV)
+            && let Some(kind) = instruction_at(thread, registers.ip())
+        {
+            forced::undo(&mut halted, thread, Signal::SIGSEGV)?;
+            halted.send(Signal::SIGSEGV)?;
+            return self.on_instruction(halted, kind, registers);
+        }
+
+        self.base.counters.count_stop("signal");
+        if let Some(info) = signals.unload_carrier(&halted, &info)? {
+            let moved = |_| Failure::must_end("it moved before its deferred signal came back");
+            return Ok(signals.deliver(
+                Turn::of_running(halted)?.still_at_rest(&registers).map_err(moved)?,
+                info,
+            )?);
+        }
+        self.base.parent.note_arrival(&info);
+        match signals.note_arrival(thread, &info)? {
+            Disposition::Ignore if syscalls.is_finishing_write(thread) => Next::resume(halted),
+            Disposition::Ignore => syscalls.resume_undisturbed(halted, stop, registers),
+            _ if syscalls.is_finishing_write(thread) => {
+                signals.keep_for_rest(thread, info);
+                syscalls.cut_write_short(halted)
+            }
+            Disposition::Stop => {
+                halted.resume_with(info.signal())?;
+                Ok(Next::Resumed)
+            }
+            Disposition::Handle | Disposition::Kill if IMAGE.contains(registers.ip()) => {
+                signals.keep_for_rest(thread, info);
+                syscalls.take_over(halted, &registers)
+            }
+            Disposition::Handle | Disposition::Kill => {
+                Ok(signals.receive(Turn::of_running(halted)?, info, &registers)?)
+            }
+        }
+    }
+
+    fn on_fault(
+        &self,
+        mut halted: Halted,
+        info: SignalInfo,
+        mut registers: Registers,
+        string_end: Option<Addr>,
+    ) -> Result<Next> {
+        let (Owners { syscalls, scheduler, signals, spaces, chaos_traps, .. }, thread) =
+            (self.owners, &halted.thread());
+        let (signal, ip, counters) = (info.signal(), registers.ip(), &self.base.counters);
+        if signal == Signal::SIGTRAP && info.code() == TRAP_TRACE as i32 {
+            return Err(Failure::must_end("it sets the trap flag"));
+        }
+        if IMAGE.contains(ip) {
+            counters.count_stop("bad pointer");
+            match signal {
+                Signal::SIGSEGV => forced::undo(&mut halted, thread, signal)?,
+                Signal::SIGBUS => thread.undo.signals().note_trap(),
+                _ => {
+                    return Err(Failure::MustEnd(format!(
+                        "{signal} in rrpage, at {ip}; please report this, and record with -n meanwhile"
+                    )));
+                }
+            }
+            return syscalls.take_over(halted, &registers);
+        }
+        if signal == Signal::SIGSEGV && info.code() == SI_KERNEL as i32 {
+            if string_end == Some(ip) {
+                counters.count_stop("interrupt");
+                forced::undo(&mut halted, thread, signal)?;
+                return self.name_point(Turn::of_running(halted)?, ip);
+            }
+            if let Some(hits) = chaos_traps.spring(thread, ip)? {
+                counters.count_stop("chaos");
+                forced::undo(&mut halted, thread, signal)?;
+                if scheduler.delays_at_trap(thread, hits) {
+                    return self.name_point(Turn::of_running(halted)?, ip);
+                }
+                return Ok(scheduler.carry_on(halted)?);
+            }
+            if let Some(kind) = instruction_at(thread, ip) {
+                return self.on_instruction(halted, kind, registers);
+            }
+        }
+
+        counters.count_stop("fault");
+        registers.rip = spaces.sites().origin(&thread.space(), ip).unwrap_or(ip).0;
+        let turn = Turn::of_running(halted)?.rest_with(&registers)?;
+        self.base
+            .journal
+            .log(thread, &Event::Fault { signal: signal.0, registers: registers.normalized() });
+        Ok(signals.deliver(turn, info)?)
+    }
+
+    fn on_instruction(
+        &self,
+        halted: Halted,
+        kind: trace_format::Instruction,
+        registers: Registers,
+    ) -> Result<Next> {
+        self.owners.signals.note_progress(&halted.thread());
+        Ok(Next::Proceed(self.owners.instructions.run(
+            Turn::of_running(halted)?,
+            kind,
+            registers,
+        )?))
+    }
+}

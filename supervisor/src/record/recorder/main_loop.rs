@@ -1,0 +1,317 @@
+//! Waits for stops, and follows each thread until it runs again or has to wait.
+
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use linux_raw_sys::general::CLONE_VFORK;
+
+use super::clock::Clock;
+use super::dispatch::Dispatch;
+use super::owners::{Foundation, Owners};
+use super::waiting::Waiting;
+use crate::faults;
+use crate::record::failure::{Failure, Result};
+use crate::record::model::{AtRest, Continuation, Halted, Links, Next, State, Thread, Turn};
+use crate::record::parent::TimeLimit;
+use crate::record::pending::Pending;
+use crate::record::stops::Polling;
+use crate::tracee::{Signal, Stop, Task, Waited};
+
+pub struct Recorder<'a> {
+    base: &'a Foundation,
+    owners: Owners,
+    clock: Clock,
+    waiting: Waiting,
+}
+
+impl<'a> Recorder<'a> {
+    pub fn new(base: &'a Foundation, owners: Owners) -> Self {
+        Self { base, owners, clock: Clock::new(), waiting: Waiting::default() }
+    }
+
+    /// Records until the last task has ended. After a failure, every stop is in the undo log.
+    pub fn run(self) -> Result<()> {
+        let (Foundation { stops, journal, parent, .. }, mut polling) =
+            (self.base, Polling::default());
+        self.adopt_root()
+            .map_err(|failure| failure.context("cannot prepare the program for recording"))?;
+        self.release_waiting()?;
+        while stops.collect()? && !parent.ends_container() {
+            journal.check()?;
+            let has_work = !stops.is_empty() && !journal.is_behind();
+            if !has_work && !polling.goes_on(Instant::now()) {
+                parent.sleep(self.clock.until_next_tick());
+            }
+            while !journal.is_behind() && self.take_stop()? {}
+            self.keep_time(Instant::now())?;
+            self.release_waiting()?;
+            if has_work {
+                polling.expect_more(Instant::now());
+            }
+        }
+        Ok(())
+    }
+
+    fn adopt_root(&self) -> Result<()> {
+        let Foundation { stops, threads, .. } = self.base;
+        let group =
+            threads.add_group().ok_or_else(|| Failure::must_end("there is no room for a group"))?;
+        let (space, descriptors) =
+            (threads.new_space(stops.root(), None)?, self.owners.outputs.first_descriptors()?);
+        let thread = threads.add(stops.root(), None, Links { space, descriptors, group })?;
+        let halted =
+            Halted::new(thread.clone(), stops.take_newborn(stops.root()).ok_or(Failure::Died)?);
+        self.deal_with(&thread, || self.owners.execs.start_first(halted))
+    }
+
+    /// Deals with the next stop or death, and says whether there was one.
+    fn take_stop(&self) -> Result<bool> {
+        let Foundation { stops, threads, .. } = self.base;
+        self.follow_exec_to_leader()?;
+        let Some((task, waited)) = stops.pop() else { return Ok(false) };
+        match (threads.get(task), waited) {
+            (None, Waited::Dead(_)) => threads.forget_unadopted(task),
+            // Its parent may have been killed too, and then will never report it.
+            (None, Waited::Stopped(stopped, Stop::Exiting)) => {
+                drop(faults::uncounted(|| stopped.let_die()))
+            }
+            (None, Waited::Stopped(stopped, stop)) => stops.keep_newborn(stopped, stop),
+            (Some(thread), Waited::Dead(status)) => {
+                self.owners.exits.settle_foreseen(&thread, true);
+                self.bury(&thread, status);
+            }
+            (Some(thread), Waited::Stopped(stopped, stop)) => {
+                let before = thread.state();
+                let was_waiting = before == State::Halted && self.waiting.remove(&thread);
+                let halted = Halted::new(thread.clone(), stopped);
+                self.deal_with(&thread, || match stop {
+                    Stop::Spawned => self.on_spawn(halted),
+                    Stop::Exiting => self.on_exit_stop(halted, before, was_waiting),
+                    _ => Dispatch::new(self.base, &self.owners).on_stop(halted, stop, before),
+                })?;
+            }
+        }
+        Ok(true)
+    }
+
+    /// If the next stop is that of a thread which has taken its leader's id, buries the rest of its process.
+    fn follow_exec_to_leader(&self) -> Result<()> {
+        let Foundation { stops, threads, .. } = self.base;
+        let renamed = match stops.peek().as_deref() {
+            Some((leader, Waited::Stopped(stopped, stop))) => {
+                self.owners.execs.former_id(stopped, *stop)?.zip(Some(*leader))
+            }
+            _ => None,
+        };
+        let Some((former, leader)) = renamed else { return Ok(()) };
+        for other in threads.filter(|it| it.process.pid == leader.0 && it.task() != former) {
+            self.bury(&other, 0);
+        }
+        threads.rename(former, leader);
+        if former != leader {
+            stops.forget(former);
+        }
+        Ok(())
+    }
+
+    fn on_spawn(&self, parent: Halted) -> Result<Next> {
+        self.base.counters.count_stop("new thread or process");
+        let turn = Turn::of_running(parent)?;
+        let is_vfork = self.owners.births.expects(&turn.thread(), CLONE_VFORK);
+        self.adopt(&turn, Task(turn.event_message()? as i32))?;
+        // After `vfork`, the parent sleeps in the kernel until its child has finished with the memory.
+        if is_vfork { turn.release() } else { turn.keep() }.resume_in_call()?;
+        Ok(Next::Resumed)
+    }
+
+    fn adopt(&self, parent: &Halted, task: Task) -> Result<()> {
+        let Owners { births, scheduler, .. } = &self.owners;
+        let is_vfork = births.expects(&parent.thread(), CLONE_VFORK);
+        let Some(newborn) = births.adopt(parent, task)? else { return Ok(()) };
+        let child = newborn.thread();
+        scheduler.note_job_control(&child, newborn.is_job_stopped());
+        scheduler.groups().place_child(&parent.thread(), &child, is_vfork);
+        self.deal_with(&child, || births.start(&parent.thread(), newborn))
+    }
+
+    fn on_exit_stop(&self, halted: Halted, before: State, was_waiting: bool) -> Result<Next> {
+        let (Owners { births, exits, signals, syscalls, .. }, thread) =
+            (&self.owners, &halted.thread());
+        self.base.counters.count_stop("exit");
+        halted.note_exit_stop();
+        exits.settle_foreseen(thread, false);
+        let status = halted.exit_status()?;
+        thread.undo.remove_patch(&thread.space().memory)?;
+        if let Some(child) = births.unreported_child(&halted)? {
+            self.adopt(&halted, child)?;
+        }
+        births.expect_no_more(thread);
+        syscalls.log_last_call(&halted)?;
+        let was_held =
+            was_waiting || matches!(before, State::EnteringHandler(_) | State::JobStopped);
+        Ok(exits.on_exit_stop(halted, status, !was_held && !signals.is_doomed(thread))?)
+    }
+
+    /// Follows a thread from its `first` step on. It may be killed at any point, which is no failure.
+    fn deal_with(&self, thread: &Rc<Thread>, first: impl FnOnce() -> Result<Next>) -> Result<()> {
+        let Err(failure) = first().and_then(|next| self.follow(next)) else {
+            if self.owners.signals.deadline(thread).is_some() || thread.state() == State::Dying {
+                self.clock.hurry();
+            }
+            return Ok(());
+        };
+        let (stops, task) = (&self.base.stops, thread.task());
+        match task.poll() {
+            Ok(waited) => waited.into_iter().for_each(|waited| stops.push(task, waited)),
+            Err(_) if stops.has_news_of(task) => {}
+            // It was reaped while code was being injected.
+            Err(_) => {
+                stops.forget(task);
+                self.bury(thread, Signal::SIGKILL.0.into());
+                return Ok(());
+            }
+        }
+        // Death can also show as a missing file in `/proc`, or as memory that cannot be read.
+        if stops.has_news_of_death(task)
+            || thread.was_killed_in_stop().unwrap_or(matches!(failure, Failure::Died))
+        {
+            return Ok(());
+        }
+        Err(failure.context(format_args!("cannot record thread {}", task.0)))
+    }
+
+    fn follow(&self, mut next: Next) -> Result<()> {
+        loop {
+            next = match next {
+                Next::Resumed => return Ok(()),
+                Next::Proceed(turn) => self.proceed(turn)?,
+                Next::WithBaton(continuation) => match self.take_turn(continuation)? {
+                    Continue(next) => next,
+                    Break(continuation) => break self.waiting.add(None, continuation),
+                },
+                Next::After(pending, continuation) => {
+                    break self.waiting.add(Some(pending), continuation);
+                }
+                Next::Gone(thread, status) => {
+                    self.bury(&thread, status);
+                    return Ok(());
+                }
+            }
+        }
+        self.clock.hurry();
+        Ok(())
+    }
+
+    /// Goes on with a thread if it gets the baton, and else gives it back.
+    fn take_turn(&self, continuation: Continuation) -> Result<ControlFlow<Continuation, Next>> {
+        let (journal, Owners { syscalls, exits, .. }) = (&self.base.journal, &self.owners);
+        Ok(Continue(match continuation {
+            Continuation::AtRest(at_rest) => match Turn::take(at_rest) {
+                Ok(turn) => Next::Proceed(journal.recycled(turn)),
+                Err(at_rest) => return Ok(Break(Continuation::AtRest(at_rest))),
+            },
+            Continuation::Syscall(halted) => match Turn::take(halted) {
+                Ok(turn) => syscalls.go_on(journal.recycled(turn))?,
+                Err(halted) => return Ok(Break(Continuation::Syscall(halted))),
+            },
+            Continuation::Exit(halted) => match Turn::take(halted) {
+                Ok(turn) => exits.log_exit(journal.recycled(turn))?,
+                Err(halted) => return Ok(Break(Continuation::Exit(halted))),
+            },
+            Continuation::Death(halted) => exits.let_die(halted)?,
+        }))
+    }
+
+    /// Asks each owner in turn what it has in store for a thread at rest, and lets it run if that is all.
+    fn proceed(&self, turn: Turn<AtRest>) -> Result<Next> {
+        let Owners { points, spaces, signals, scheduler, instructions, exits, .. } = &self.owners;
+        let thread = &turn.thread();
+        points.note_rest(&turn);
+        thread.slot.mark_done();
+        if let Some(reading) = self.base.journal.take_pending(thread) {
+            return Ok(Next::After(reading, Continuation::AtRest(turn.keep())));
+        }
+        let turn = match spaces.admit(turn)? {
+            Continue(turn) => turn,
+            Break(next) => return Ok(next),
+        };
+        if let Some(info) = signals.take_kept(thread) {
+            return Ok(signals.deliver(turn, info)?);
+        }
+        let mut turn = match scheduler.admit(turn)? {
+            Continue(turn) => turn,
+            Break(next) => return Ok(next),
+        };
+        instructions.prepare_to_run(&mut turn)?;
+        signals.prepare_to_run(&turn)?;
+        exits.prepare_to_run(&turn)?;
+        Next::resume(turn.run())
+    }
+
+    fn release_waiting(&self) -> Result<()> {
+        // One thread's turn can end in a handoff to another that waits.
+        while !self.base.journal.is_behind() {
+            let ready = self.waiting.take_ready();
+            if ready.is_empty() {
+                break;
+            }
+            for continuation in ready {
+                let (halted, thread) = (continuation.halted(), continuation.halted().thread());
+                // One that was killed meanwhile would be resumed from its exit stop, unseen.
+                if thread.state() != State::AtExit && halted.is_exiting() {
+                    self.waiting.add(Some(Pending::until(|| false)), continuation);
+                } else {
+                    self.deal_with(&thread, || Ok(Next::WithBaton(continuation)))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn keep_time(&self, now: Instant) -> Result<()> {
+        let Foundation { slots, journal, parent, threads, .. } = self.base;
+        let Owners { scheduler, signals, spaces, births, exits, .. } = &self.owners;
+        slots.arena().clock.store(journal.elapsed(now).as_nanos() as u64, Relaxed);
+        if !self.clock.is_tick_due(now) {
+            return Ok(());
+        }
+        if parent.enforce_time_limit(now) == TimeLimit::JustReached {
+            threads.filter(|it| it.state() == State::Running).iter().for_each(|it| it.interrupt());
+        }
+        let mut is_urgent = parent.relay_signals(now) | self.waiting.has_pending();
+        // Stops pile up while the writer is behind, and the rest would only add to them.
+        if !journal.is_behind() {
+            if self.clock.take_flush(now) {
+                journal.drain_all();
+                spaces.objects().retire_unused();
+                journal.flush();
+                if let Some(Task(pid)) = births.orphan() {
+                    return Err(Failure::MustEnd(format!(
+                        "the parent of process {pid} was killed as it forked"
+                    )));
+                }
+            }
+            journal.drain_early();
+            for (thread, deadline) in signals.deadlines() {
+                is_urgent = true;
+                if now >= deadline && !scheduler.is_job_stopped(&thread) {
+                    thread.interrupt();
+                }
+            }
+            let (is_any_dying, dead) = exits.dying();
+            dead.iter().for_each(|(thread, status)| self.bury(thread, *status));
+            is_urgent |= is_any_dying | scheduler.tick(now);
+        }
+        self.clock.schedule_tick(now, is_urgent);
+        Ok(())
+    }
+
+    fn bury(&self, thread: &Thread, status: i32) {
+        self.waiting.remove(thread);
+        self.owners.births.expect_no_more(thread);
+        self.owners.exits.bury(thread, status);
+        self.owners.syscalls.forget(thread);
+    }
+}

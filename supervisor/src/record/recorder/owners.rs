@@ -1,0 +1,155 @@
+//! Makes the owners. Each is given only owners that are made before it, so none can reach back up.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use trace_format::Event;
+
+use crate::record::chaos::{Chaos, ChaosTraps};
+use crate::record::instructions::Instructions;
+use crate::record::journal::Journal;
+use crate::record::lifecycle::{Births, Execs, Exits};
+use crate::record::memory::{AddressSpaces, NewPrograms, Objects};
+use crate::record::model::{Owner, Slots, Threads};
+use crate::record::options::Options;
+use crate::record::outputs::{Outputs, Streams};
+use crate::record::parent::Parent;
+use crate::record::points::Points;
+use crate::record::schedule::{Groups, Scheduler};
+use crate::record::seccomp::Filters;
+use crate::record::signals::Signals;
+use crate::record::stats::Counters;
+use crate::record::stops::Stops;
+use crate::record::syscalls::{Families, Routing, Syscalls};
+use crate::record::trapping::Trapping;
+
+/// What outlasts the recorder, should that fail.
+pub struct Foundation {
+    pub slots: Rc<Slots>,
+    pub stops: Rc<Stops>,
+    pub parent: Rc<Parent>,
+    pub threads: Rc<Threads>,
+    pub journal: Rc<Journal>,
+    pub trapping: Rc<Trapping>,
+    pub counters: Rc<Counters>,
+}
+
+/// Those that the recorder dispatches to. No owner ever sees this.
+pub struct Owners {
+    pub(super) points: Rc<Points>,
+    pub(super) scheduler: Rc<Scheduler>,
+    pub(super) chaos_traps: Rc<ChaosTraps>,
+    pub(super) instructions: Rc<Instructions>,
+    pub(super) signals: Rc<Signals>,
+    pub(super) spaces: Rc<AddressSpaces>,
+    pub(super) outputs: Rc<Outputs>,
+    pub(super) births: Rc<Births>,
+    pub(super) execs: Execs,
+    pub(super) exits: Rc<Exits>,
+    pub(super) syscalls: Syscalls,
+}
+
+impl Owners {
+    pub fn new(options: &Options, streams: Streams, base: &Foundation) -> Self {
+        let (slots, stops, threads) =
+            (|| base.slots.clone(), || base.stops.clone(), || base.threads.clone());
+        let (journal, trapping, counters) =
+            (|| base.journal.clone(), || base.trapping.clone(), || base.counters.clone());
+        let chaos = options.chaos_seed().map(|seed| {
+            journal().append(&Event::Chaos { seed });
+            Rc::new(RefCell::new(Chaos::new(seed)))
+        });
+
+        let points = Rc::new(Points::new(options, journal(), counters()));
+        let groups = Rc::new(Groups::new(threads(), journal()));
+        let chaos_traps = Rc::new(ChaosTraps::new(chaos.clone()));
+        let scheduler =
+            Rc::new(Scheduler::new(threads(), journal(), groups.clone(), points.clone(), chaos));
+        let instructions = Rc::new(Instructions::new(
+            options.cpu(),
+            threads(),
+            journal(),
+            groups.clone(),
+            counters(),
+        ));
+        let signals = Rc::new(Signals::new(threads(), stops(), journal(), points.clone()));
+        let outputs = Rc::new(Outputs::new(streams, slots(), threads(), journal()));
+        let objects = Objects::new(slots(), threads(), journal());
+        let spaces = AddressSpaces::new(
+            threads(),
+            journal(),
+            groups.clone(),
+            instructions.clone(),
+            chaos_traps.clone(),
+            objects,
+        );
+        let spaces = Rc::new(spaces);
+        let filters = Rc::new(Filters::new(threads(), signals.clone(), spaces.clone()));
+
+        let all: Vec<Rc<dyn Owner>> = vec![
+            points.clone(),
+            groups.clone(),
+            scheduler.clone(),
+            signals.clone(),
+            spaces.clone(),
+            filters.clone(),
+        ];
+        let exits =
+            Rc::new(Exits::new(threads(), journal(), spaces.clone(), counters(), all.clone()));
+        let births = Rc::new(Births::new(
+            threads(),
+            stops(),
+            journal(),
+            trapping(),
+            spaces.clone(),
+            exits.clone(),
+            all,
+        ));
+        let programs = NewPrograms::new(journal(), spaces.clone());
+        let execs = Execs::new(
+            threads(),
+            journal(),
+            trapping(),
+            groups,
+            instructions.clone(),
+            programs,
+            exits.clone(),
+        );
+
+        let families = Families::new(
+            threads(),
+            journal(),
+            scheduler.clone(),
+            signals.clone(),
+            spaces.clone(),
+            outputs.clone(),
+            filters.clone(),
+            births.clone(),
+            exits.clone(),
+        );
+        let syscalls = Syscalls::new(
+            families,
+            Routing::new(spaces.clone(), counters()),
+            journal(),
+            points.clone(),
+            scheduler.clone(),
+            signals.clone(),
+            filters,
+            outputs.clone(),
+            counters(),
+        );
+        Self {
+            points,
+            scheduler,
+            chaos_traps,
+            instructions,
+            signals,
+            spaces,
+            outputs,
+            births,
+            execs,
+            exits,
+            syscalls,
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! Collecting the stops of all tasks.
+
+mod polling;
+mod queue;
+
+pub use polling::Polling;
+pub use queue::Stops;

@@ -1,0 +1,168 @@
+//! The stops that the kernel has reported and that nobody has dealt with yet.
+//!
+//! All stops are collected before any is dealt with, so that no task starves. A new task's first stop
+//! may come before its parent has said that it exists. That stop is kept aside until then.
+
+use std::cell::{Cell, Ref, RefCell};
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::io;
+
+use rustix::io::Errno;
+
+use crate::tracee::{Stop, Stopped, Task, Waited, is_gone};
+
+pub struct Stops {
+    queue: RefCell<VecDeque<(Task, Waited)>>,
+    newborn: RefCell<HashMap<Task, (Stopped, Stop)>>,
+    /// Every task that has stopped at least once, and has not been reaped.
+    tasks: RefCell<BTreeSet<Task>>,
+    root: Task,
+    root_status: Cell<Option<i32>>,
+}
+
+impl Stops {
+    /// `root` is at the end of its first `exec`.
+    pub fn new(root: Stopped) -> Self {
+        let task = root.task();
+        Self {
+            queue: RefCell::default(),
+            newborn: HashMap::from([(task, (root, Stop::Exec))]).into(),
+            tasks: BTreeSet::from([task]).into(),
+            root: task,
+            root_status: Cell::default(),
+        }
+    }
+
+    pub fn root(&self) -> Task {
+        self.root
+    }
+
+    /// The `wait` status of the program's first process, once it has ended.
+    pub fn root_status(&self) -> Option<i32> {
+        self.root_status.get()
+    }
+
+    pub fn tasks(&self) -> Ref<'_, BTreeSet<Task>> {
+        self.tasks.borrow()
+    }
+
+    /// For a task whose death no wait will report.
+    pub fn forget(&self, task: Task) {
+        self.tasks.borrow_mut().remove(&task);
+        self.newborn.borrow_mut().remove(&task);
+    }
+
+    /// Takes every stop there is. Returns false once no task is left.
+    pub fn collect(&self) -> io::Result<bool> {
+        loop {
+            match Task::poll_any() {
+                Ok(Some((task, waited))) => self.push(task, waited),
+                Ok(None) => return Ok(true),
+                Err(error) if Errno::from_io_error(&error) == Some(Errno::CHILD) => {
+                    return Ok(!self.is_empty());
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    pub fn push(&self, task: Task, waited: Waited) {
+        self.forget(task);
+        match waited {
+            Waited::Stopped(..) => drop(self.tasks.borrow_mut().insert(task)),
+            Waited::Dead(status) if task == self.root => {
+                self.root_status.update(|it| it.or(Some(status)))
+            }
+            Waited::Dead(_) => {}
+        }
+        let mut queue = self.queue.borrow_mut();
+        // A signal goes ahead of any call that would change its action.
+        if matches!(waited, Waited::Stopped(_, Stop::Signal(_))) {
+            queue.push_front((task, waited));
+        } else {
+            queue.push_back((task, waited));
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.queue.borrow().is_empty()
+    }
+
+    /// The stop that [`Self::pop`] gives next. It stays queued, should looking at it fail.
+    pub fn peek(&self) -> Option<Ref<'_, (Task, Waited)>> {
+        Ref::filter_map(self.queue.borrow(), VecDeque::front).ok()
+    }
+
+    pub fn pop(&self) -> Option<(Task, Waited)> {
+        self.queue.borrow_mut().pop_front()
+    }
+
+    pub fn has_news_of(&self, task: Task) -> bool {
+        self.queue.borrow().iter().any(|(other, _)| *other == task)
+    }
+
+    /// Whether the queue has the end of the thread with this id. An `exec` ends its leader.
+    pub fn has_news_of_death(&self, task: Task) -> bool {
+        let is_end = |it: &Waited| {
+            matches!(it, Waited::Dead(_) | Waited::Stopped(_, Stop::Exiting | Stop::Exec))
+        };
+        self.queue.borrow().iter().any(|(other, waited)| *other == task && is_end(waited))
+    }
+
+    /// Whether a task that is `wanted` has stopped for a signal, and waits to be dealt with.
+    pub fn has_signal_for(&self, wanted: impl Fn(Task) -> bool) -> io::Result<bool> {
+        self.collect()?;
+        let is_signal = |waited: &Waited| matches!(waited, Waited::Stopped(_, Stop::Signal(_)));
+        Ok(self.queue.borrow().iter().any(|(task, waited)| is_signal(waited) && wanted(*task)))
+    }
+
+    pub fn keep_newborn(&self, stopped: Stopped, stop: Stop) {
+        self.newborn.borrow_mut().insert(stopped.task(), (stopped, stop));
+    }
+
+    /// Waits for a new task's first stop, which is never far off, and keeps it aside. Returns `None`
+    /// for a task that was killed first.
+    pub fn await_newborn(&self, task: Task) -> io::Result<Option<Stop>> {
+        if let Some((_, stop)) = self.newborn.borrow().get(&task) {
+            return Ok(Some(*stop));
+        }
+        let position = self.queue.borrow().iter().position(|(other, _)| *other == task);
+        let queued = position.and_then(|position| self.queue.borrow_mut().remove(position));
+        match queued.map_or_else(|| task.wait(), |(_, waited)| Ok(waited)) {
+            Ok(Waited::Stopped(stopped, stop @ (Stop::Interrupted | Stop::GroupStop(_)))) => {
+                self.tasks.borrow_mut().insert(task);
+                self.keep_newborn(stopped, stop);
+                return Ok(Some(stop));
+            }
+            Ok(waited) => self.push(task, waited),
+            Err(error) if is_gone(&error) || Errno::from_io_error(&error) == Some(Errno::CHILD) => {
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(None)
+    }
+
+    pub fn newborn(&self, task: Task) -> Option<Ref<'_, Stopped>> {
+        Ref::filter_map(self.newborn.borrow(), |all| all.get(&task).map(|(stopped, _)| stopped))
+            .ok()
+    }
+
+    pub fn take_newborn(&self, task: Task) -> Option<Stopped> {
+        self.newborn.borrow_mut().remove(&task).map(|(stopped, _)| stopped)
+    }
+
+    /// The new tasks that are alive, and that no parent has named.
+    pub fn unclaimed(&self) -> Vec<Task> {
+        let newborn = self.newborn.borrow();
+        let alive = newborn.iter().filter(|(_, (it, _))| !it.is_exiting());
+        alive.map(|(task, _)| *task).collect()
+    }
+
+    /// Queues a first stop that was kept aside.
+    pub fn requeue_newborn(&self, task: Task) {
+        let first = self.newborn.borrow_mut().remove(&task);
+        first
+            .into_iter()
+            .for_each(|(stopped, stop)| self.push(task, Waited::Stopped(stopped, stop)));
+    }
+}

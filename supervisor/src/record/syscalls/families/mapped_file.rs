@@ -1,0 +1,91 @@
+//! What a call that changes a file has to do if the file is mapped.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use trace_format::Event;
+use trace_format::syscalls::Wait;
+
+use crate::record::call::Call;
+use crate::record::files::FileId;
+use crate::record::journal::Journal;
+use crate::record::memory::{AddressSpaces, Change};
+use crate::record::model::Thread;
+use crate::record::syscalls::family::Verdict;
+
+/// Finding out whether a file is still mapped is slow, so a stream of writes asks only so often.
+const WRITES_PER_CHECK: u32 = 64;
+
+pub struct MappedFile {
+    journal: Rc<Journal>,
+    spaces: Rc<AddressSpaces>,
+    /// The object that the call changes, and a link to its file.
+    target: Option<(Rc<Change>, PathBuf)>,
+}
+
+impl MappedFile {
+    pub fn new(journal: Rc<Journal>, spaces: Rc<AddressSpaces>) -> Self {
+        Self { journal, spaces, target: None }
+    }
+
+    /// Makes the file the call's target if it is mapped.
+    pub fn aim(
+        &mut self,
+        thread: &Thread,
+        call: &mut Call,
+        file: FileId,
+        link: PathBuf,
+    ) -> io::Result<Verdict> {
+        let (objects, views) = (self.spaces.objects(), self.spaces.views());
+        self.target = None;
+        let object = objects.file(file);
+        if let Some(pending) =
+            objects.pending_mapping(file).or_else(|| object.as_ref()?.pending_copy())
+        {
+            return Ok(Verdict::Await(pending));
+        }
+        let Some(object) = object else { return Ok(Verdict::Run) };
+        if object.count_write().is_multiple_of(WRITES_PER_CHECK) && !views.is_in_use(&object)? {
+            objects.forget_file(file);
+            return Ok(Verdict::Run);
+        }
+        object.make_mutable();
+        if let Some(group) = views.other_group_using(thread, &object)? {
+            return Ok(Verdict::Join(group));
+        }
+        // Memory changes while the call runs, so no other thread may.
+        call.wait = Wait::Never;
+        self.target = Some((views.note_change(thread, object), link));
+        Ok(Verdict::Run)
+    }
+
+    pub fn is_aimed(&self) -> bool {
+        self.target.is_some()
+    }
+
+    /// After the call. Returns the file and its size, if there is a target.
+    pub fn log_size(&self, thread: &Thread) -> io::Result<Option<(File, u64)>> {
+        let Some((change, link)) = &self.target else { return Ok(None) };
+        let (object, file) = (&change.object, File::open(link)?);
+        let status = file.metadata()?;
+        if status.len() != object.size() {
+            self.journal.log(thread, &Event::ObjectResize { id: object.id, size: status.len() });
+        }
+        object.restamp(&status);
+        Ok(Some((file, status.len())))
+    }
+
+    pub fn log_contents(&self, thread: &Thread, file: File, part: Range<u64>) -> io::Result<()> {
+        let Some(id) = self.target.as_ref().map(|(change, _)| change.object.id) else {
+            return Ok(());
+        };
+        self.journal.log_file(thread, file, part, move |offset, bytes| Event::ObjectWrite {
+            id,
+            offset,
+            bytes,
+        })
+    }
+}

@@ -1,0 +1,28 @@
+//! The irregular syscalls, with a file for each family.
+//!
+//! To add one, give its row a [`SlowCall`] of its own, write its [`Family`], and name that in the
+//! one `match` of [`Families::of`].
+//!
+//! [`SlowCall`]: trace_format::syscalls::SlowCall
+//! [`Family`]: super::family::Family
+
+mod affinity;
+mod clone;
+mod descriptors;
+mod exec;
+mod exit;
+mod file_change;
+mod limits;
+mod mapped_file;
+mod mapping;
+mod mmap;
+mod plain;
+mod ptrace;
+mod registry;
+mod remote_write;
+mod seccomp;
+mod settings;
+mod shm;
+mod signal;
+
+pub use registry::Families;

@@ -1,0 +1,139 @@
+//! Makes the family for each handler, and gives it the owners that it needs.
+#![deny(clippy::wildcard_enum_match_arm)]
+
+use std::rc::Rc;
+
+use trace_format::syscalls::{FileCall, Handler, MemoryCall, SignalCall, SlowCall};
+
+use super::affinity::{GetAffinity, SetAffinity};
+use super::clone::Spawn;
+use super::descriptors::ChangeDescriptors;
+use super::exec::Exec;
+use super::exit::{Exit, SetTidAddress};
+use super::file_change::{ChangeFile, ResizeFile};
+use super::limits::{AddressSpaceLimit, LockAll, SetLimit};
+use super::mapped_file::MappedFile;
+use super::mapping::ChangeMappings;
+use super::mmap::Mmap;
+use super::plain::{Plain, Refuse};
+use super::ptrace::{Ptrace, Tracers, Wait4};
+use super::remote_write::RemoteWrite;
+use super::seccomp::Seccomp;
+use super::settings::{Dumpable, SetName, SetSegmentBase};
+use super::shm::{Shmat, Shmdt};
+use super::signal::{SetTimer, Sigaction, Sigprocmask, Sigreturn};
+use crate::record::journal::Journal;
+use crate::record::lifecycle::{Births, Exits, LastCall};
+use crate::record::memory::AddressSpaces;
+use crate::record::model::{Thread, Threads};
+use crate::record::outputs::Outputs;
+use crate::record::schedule::Scheduler;
+use crate::record::seccomp::Filters;
+use crate::record::signals::Signals;
+use crate::record::syscalls::family::Family;
+
+pub struct Families {
+    threads: Rc<Threads>,
+    journal: Rc<Journal>,
+    scheduler: Rc<Scheduler>,
+    signals: Rc<Signals>,
+    spaces: Rc<AddressSpaces>,
+    outputs: Rc<Outputs>,
+    filters: Rc<Filters>,
+    births: Rc<Births>,
+    exits: Rc<Exits>,
+    tracers: Rc<Tracers>,
+}
+
+impl Families {
+    #[allow(clippy::too_many_arguments, reason = "it names each owner that some family needs")]
+    pub fn new(
+        threads: Rc<Threads>,
+        journal: Rc<Journal>,
+        scheduler: Rc<Scheduler>,
+        signals: Rc<Signals>,
+        spaces: Rc<AddressSpaces>,
+        outputs: Rc<Outputs>,
+        filters: Rc<Filters>,
+        births: Rc<Births>,
+        exits: Rc<Exits>,
+    ) -> Self {
+        let tracers = Rc::new(Tracers::new(threads.clone(), journal.clone(), scheduler.clone()));
+        Self {
+            threads,
+            journal,
+            scheduler,
+            signals,
+            spaces,
+            outputs,
+            filters,
+            births,
+            exits,
+            tracers,
+        }
+    }
+
+    pub fn of(&self, handler: Handler) -> Box<dyn Family> {
+        let (threads, journal) = (|| self.threads.clone(), || self.journal.clone());
+        let (spaces, signals, exits) =
+            (|| self.spaces.clone(), || self.signals.clone(), || self.exits.clone());
+        let mapped = || MappedFile::new(journal(), spaces());
+        let remote = || RemoteWrite::new(threads(), journal());
+        match handler {
+            Handler::Plain | Handler::Wake | Handler::Slow(SlowCall::RestartSyscall) => {
+                Box::new(Plain(journal()))
+            }
+            Handler::Wait4 => Box::new(Wait4(self.tracers.clone())),
+            Handler::File(FileCall::Change { fd, change }) => {
+                Box::new(ChangeFile::new(fd, change, mapped(), remote(), self.outputs.clone()))
+            }
+            Handler::File(FileCall::Resize { directory, path }) => {
+                Box::new(ResizeFile { directory, path, mapped: mapped() })
+            }
+            Handler::Descriptor(call) => Box::new(ChangeDescriptors(call, threads())),
+            Handler::Memory(call) => {
+                let change = ChangeMappings::new(call, journal(), spaces());
+                if call == MemoryCall::Mmap {
+                    Box::new(Mmap::new(change, journal(), spaces()))
+                } else {
+                    Box::new(change)
+                }
+            }
+            Handler::Signal(SignalCall::Sigaction) => Box::new(Sigaction::default()),
+            Handler::Signal(SignalCall::Sigprocmask) => Box::new(Sigprocmask),
+            Handler::Signal(SignalCall::SetTimer(setting)) => {
+                Box::new(SetTimer(setting, signals()))
+            }
+            Handler::Slow(SlowCall::Sigreturn) => Box::new(Sigreturn(signals())),
+            Handler::Slow(SlowCall::Refuse { errno, reason, quiet }) => {
+                Box::new(Refuse { errno, reason, quiet, journal: journal() })
+            }
+            Handler::Slow(SlowCall::Shmat) => Box::new(Shmat(journal(), spaces())),
+            Handler::Slow(SlowCall::Shmdt) => Box::new(Shmdt(spaces())),
+            Handler::Slow(SlowCall::Clone) => Box::new(Spawn::new(self.births.clone())),
+            Handler::Slow(SlowCall::Exec) => Box::new(Exec::new(exits())),
+            Handler::Slow(SlowCall::Exit) => Box::new(Exit(LastCall::Exit, exits())),
+            Handler::Slow(SlowCall::ExitGroup) => Box::new(Exit(LastCall::ExitGroup, exits())),
+            Handler::Slow(SlowCall::SetTidAddress) => Box::new(SetTidAddress(exits())),
+            Handler::Slow(SlowCall::SetSegmentBase) => Box::new(SetSegmentBase),
+            Handler::Slow(SlowCall::SetName) => Box::new(SetName(journal())),
+            Handler::Slow(SlowCall::Dumpable) => Box::new(Dumpable),
+            Handler::Slow(SlowCall::SetLimit) => Box::new(SetLimit(spaces())),
+            Handler::Slow(SlowCall::AddressSpaceLimit) => {
+                Box::new(AddressSpaceLimit::new(threads(), journal()))
+            }
+            Handler::Slow(SlowCall::LockAll) => Box::new(LockAll),
+            Handler::Slow(SlowCall::GetAffinity) => Box::new(GetAffinity(threads(), journal())),
+            Handler::Slow(SlowCall::SetAffinity) => {
+                Box::new(SetAffinity(threads(), self.scheduler.clone()))
+            }
+            Handler::Slow(SlowCall::Seccomp) => Box::new(Seccomp(self.filters.clone(), journal())),
+            Handler::Slow(SlowCall::Ptrace) => Box::new(Ptrace(self.tracers.clone())),
+            Handler::Slow(SlowCall::ProcessVmWritev) => Box::new(remote()),
+        }
+    }
+
+    pub fn forget(&self, thread: &Thread) {
+        self.tracers.forget(thread);
+    }
+}

@@ -1,0 +1,92 @@
+//! `shmat` and `shmdt`: System V shared memory.
+
+use std::io;
+use std::rc::Rc;
+
+use syscalls::Sysno;
+use trace_format::{Addr, Bytes, Event, PAGE_SIZE, Span};
+
+use crate::procfs::maps::{self, Mapping};
+use crate::record::call::Call;
+use crate::record::failure::{Failure, Result};
+use crate::record::journal::Journal;
+use crate::record::memory::{AddressSpaces, Placement};
+use crate::record::model::Turn;
+use crate::record::syscalls::family::Family;
+
+pub struct Shmat(pub Rc<Journal>, pub Rc<AddressSpaces>);
+
+impl Family for Shmat {
+    fn after(&mut self, turn: &mut Turn, call: &Call, result: i64) -> Result<()> {
+        let (Self(journal, spaces), thread) = (self, &turn.thread());
+        let Ok(start) = u64::try_from(result).map(Addr) else { return Ok(()) };
+        let mapping = maps::read_in_detail(thread.task())?
+            .into_iter()
+            .find(|(it, _)| it.range.start == start);
+        let (Mapping { range, protection, .. }, details) =
+            mapping.ok_or_else(|| Failure::must_end("an attached segment is not mapped"))?;
+        spaces.note_protection(thread, protection);
+        let segment = call.args[0] as u32;
+        let object = match spaces.objects().segment(segment) {
+            Some(object) if spaces.views().is_in_use(&object)? => object,
+            _ => {
+                let object = spaces.objects().add_segment(segment, range.length);
+                let pages = if details.is_partly_swapped {
+                    (0..range.length).step_by(PAGE_SIZE as usize).collect()
+                } else {
+                    pages_in_memory(turn, range)?
+                };
+                for offset in pages {
+                    let page: [u8; PAGE_SIZE as usize] = turn.read_value(start + offset)?;
+                    if page != [0; _] {
+                        journal.append(&Event::ObjectWrite {
+                            id: object.id,
+                            offset,
+                            bytes: Bytes(&page),
+                        });
+                    }
+                }
+                object
+            }
+        };
+        Ok(spaces.log_view(
+            thread,
+            &object,
+            Placement { range, protection, offset: 0, writes_through: true },
+        )?)
+    }
+}
+
+pub struct Shmdt(pub Rc<AddressSpaces>);
+
+impl Family for Shmdt {
+    fn after(&mut self, turn: &mut Turn, call: &Call, result: i64) -> Result<()> {
+        let (thread, start) = (&turn.thread(), Addr(call.args[0]));
+        let views = self.0.views().all(&thread.space());
+        let Some(first) = views.iter().find(|view| result == 0 && view.range.start == start) else {
+            return Ok(());
+        };
+        let whole = Span { start, length: first.object.size() };
+        for view in views
+            .iter()
+            .filter(|it| Rc::ptr_eq(&it.object, &first.object) && whole.overlaps(it.range))
+        {
+            self.0.log(thread, &Event::Unmap(view.range));
+        }
+        Ok(())
+    }
+}
+
+/// The offsets of the pages that shared memory has. Reading any other would allocate it.
+fn pages_in_memory(turn: &mut Turn, range: Span) -> io::Result<Vec<u64>> {
+    let (scratch, mut offsets) = (turn.thread().slot.scratch(), Vec::new());
+    for first in (0..range.length).step_by((scratch.length * PAGE_SIZE) as usize) {
+        let count = scratch.length.min((range.length - first) / PAGE_SIZE);
+        turn.inject(Sysno::mincore, &[range.start.0 + first, count * PAGE_SIZE, scratch.start.0])?;
+        let mut states = vec![0; count as usize];
+        turn.read(scratch.start, &mut states)?;
+        let present = (0..).zip(states).filter(|(_, state)| state & 1 != 0);
+        offsets.extend(present.map(|(page, _)| first + page * PAGE_SIZE));
+    }
+    Ok(offsets)
+}

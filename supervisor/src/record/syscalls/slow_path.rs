@@ -1,0 +1,515 @@
+//! Takes a call through its steps.
+
+use std::io;
+use std::rc::Rc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+use linux_raw_sys::errno::{EFAULT, EINTR, ENOSYS};
+use linux_raw_sys::general::{__NR_exit, __NR_restart_syscall};
+use rrpage::layout::{IMAGE, RESERVED};
+use trace_format::syscalls::Wait;
+use trace_format::{Event, Registers, ThreadId};
+
+use super::families::Families;
+use super::family::{Ending, Verdict};
+use super::legacy;
+use super::routing::Routing;
+use super::stages::{Stage, Syscall};
+use crate::record::call::{
+    Abandoned, Call, Remainder, TaskMemory, VSYSCALL_PAGE, abandon, is_in_syscall, last_fast_call,
+    restart, rewound, writable_start,
+};
+use crate::record::failure::{Failure, Result};
+use crate::record::journal::Journal;
+use crate::record::model::{Continuation, Halted, Next, Thread, Turn};
+use crate::record::outputs::Outputs;
+use crate::record::points::Points;
+use crate::record::schedule::Scheduler;
+use crate::record::seccomp::{Filters, Objection};
+use crate::record::signals::{Disposition, Signals};
+use crate::record::stats::Counters;
+use crate::record::table::Table;
+use crate::record::undo::Position;
+use crate::tracee::{Resume, Stop, image};
+
+const RETRY_DELAY: Duration = Duration::from_millis(2);
+
+pub struct Syscalls {
+    families: Families,
+    routing: Routing,
+    journal: Rc<Journal>,
+    points: Rc<Points>,
+    scheduler: Rc<Scheduler>,
+    signals: Rc<Signals>,
+    filters: Rc<Filters>,
+    outputs: Rc<Outputs>,
+    counters: Rc<Counters>,
+    stages: Table<ThreadId, Stage>,
+}
+
+impl Syscalls {
+    #[allow(clippy::too_many_arguments, reason = "it names each owner that a call passes by")]
+    pub fn new(
+        families: Families,
+        routing: Routing,
+        journal: Rc<Journal>,
+        points: Rc<Points>,
+        scheduler: Rc<Scheduler>,
+        signals: Rc<Signals>,
+        filters: Rc<Filters>,
+        outputs: Rc<Outputs>,
+        counters: Rc<Counters>,
+    ) -> Self {
+        let stages = Table::default();
+        Self {
+            families,
+            routing,
+            journal,
+            points,
+            scheduler,
+            signals,
+            filters,
+            outputs,
+            counters,
+            stages,
+        }
+    }
+
+    /// For a thread in a seccomp stop.
+    pub fn on_entry(&self, halted: Halted) -> Result<Next> {
+        let thread = &halted.thread();
+        if self.is_finishing_write(thread) {
+            halted.resume_in_call()?;
+            return Ok(Next::Resumed);
+        }
+        let live = halted.registers()?;
+        if live.ip() == image::DOORBELL_RUNG {
+            return self.on_doorbell(halted, &live);
+        }
+        let (mut turn, registers) =
+            (Turn::of_running(halted)?, Registers { rax: live.orig_rax, ..live });
+        let mut call = Call::new(registers.rax as u32, &registers);
+        if registers.ip() < VSYSCALL_PAGE {
+            thread.undo.note(Position::At(Box::new(rewound(&registers))));
+        }
+        call.restarted = thread.undo.take_restart();
+        if call.restarted {
+            if thread.undo.interrupted_call().is_some_and(|it| it.registers.rip != registers.rip) {
+                return Err(Failure::must_end("the kernel did not restart an interrupted call"));
+            }
+            self.journal.log_registers(thread, &rewound(&registers));
+        }
+        // Only the `syscall` instruction leaves the return address in `rcx`.
+        if registers.rcx != registers.rip || registers.ip() >= VSYSCALL_PAGE {
+            return self.on_legacy_entry(turn, &call);
+        }
+        if self.routing.try_fast_path(&mut turn, &call)? {
+            return Next::resume(turn.keep());
+        }
+        self.counters.count_stop(call.row.name());
+        self.journal.recycle(&turn);
+        self.journal.log(thread, &call.enter_event());
+        self.points.log_checksum(thread)?;
+        if self.signals.go_before_call(thread) {
+            return self.rewind(turn, &registers);
+        }
+        self.judge(turn, call)
+    }
+
+    /// For a thread in a syscall-exit stop.
+    pub fn on_exit(&self, halted: Halted) -> Result<Next> {
+        let (thread, mut live) = (&halted.thread(), halted.registers()?);
+        match self.stages.remove(thread.id) {
+            Some(Stage::InKernel(syscall)) => {
+                self.counters.count_stop(syscall.call.row.name());
+                if syscall.family.ending() == Ending::AllRegisters {
+                    thread.undo.note(Position::Live);
+                    return Ok(self.await_baton(halted, Stage::Returned(syscall, live.into())));
+                }
+                if !is_in_syscall(&live) {
+                    live.orig_rax = syscall.call.number.into();
+                }
+                if restart::has_eintr(&live)
+                    && self.was_woken(thread, &syscall, Disposition::ignores_all_pending)?
+                {
+                    restart::undo_eintr(thread.task(), Stop::SyscallExit, &mut live)?;
+                }
+                self.conclude(halted, syscall, live)
+            }
+            Some(Stage::Remainder(syscall, remainder)) => {
+                let sum = remainder.with_piece(&live);
+                if Remainder::is_unhindered(&live) {
+                    thread.undo.note_woken();
+                } else if live.rax as i64 <= 0 {
+                    return Ok(self.await_completion(halted, syscall, sum));
+                }
+                self.conclude(halted, syscall, sum)
+            }
+            _ => Err(Failure::UnknownState(
+                thread.task(),
+                "a syscall ended that had not begun".into(),
+            )),
+        }
+    }
+
+    /// For a thread that has waited in the middle of a call, and now has the baton.
+    pub fn go_on(&self, turn: Turn) -> Result<Next> {
+        match self.stages.remove(turn.thread().id) {
+            Some(Stage::Entered(syscall)) => self.begin(turn, syscall),
+            Some(Stage::Returned(syscall, registers)) => self.complete(turn, *syscall, &registers),
+            Some(Stage::Abandoned(registers)) => self.rewind(turn, &registers),
+            _ => Err(Failure::must_end("it waited for a call that it is not in")),
+        }
+    }
+
+    /// Moves a thread that has stopped in `rrpage` back to the program's site, and brings it to rest
+    /// before or after its call. It stays in the stop that it is in.
+    pub fn take_over(&self, halted: Halted, live: &Registers) -> Result<Next> {
+        let (thread, group) = (&halted.thread(), halted.thread().group());
+        thread.slot.needs_help.store(false, SeqCst);
+        group.wake_holder();
+        let abandoned = abandon(&thread.slot, &group.log, live);
+        if !matches!(abandoned, Abandoned::Returned(..)) {
+            self.outputs.unlock(thread);
+        }
+        match abandoned {
+            Abandoned::Fresh(call) => {
+                let turn = Turn::of_running(halted)?;
+                self.journal.log(thread, &call.enter_event());
+                self.rewind(turn, &call.registers)
+            }
+            Abandoned::Entered(call) => {
+                Ok(self.await_baton(halted, Stage::Abandoned(call.registers.into())))
+            }
+            // No signal has stopped it, so a sibling took the one that woke it. Skipping the doorbell's
+            // call takes it to an exit stop, where that is undone as for a slow call.
+            Abandoned::Returned(call, registers)
+                if live.ip() == image::DOORBELL_RUNG
+                    && registers.rax as i64 == -i64::from(EINTR)
+                    && is_in_syscall(live) =>
+            {
+                thread.undo.note(Position::Returned(call.clone().into(), registers.into()));
+                thread.undo.note_woken();
+                halted.set_registers(&registers)?;
+                self.enter_kernel(halted, self.syscall(thread, call))
+            }
+            Abandoned::Returned(call, registers) => {
+                self.conclude(halted, self.syscall(thread, call), registers)
+            }
+            Abandoned::Done(registers) => {
+                Ok(Next::Proceed(Turn::of_running(halted)?.rest_with(&registers)?))
+            }
+        }
+    }
+
+    /// Lets a thread go on from a stop that it would not have had natively.
+    pub fn resume_undisturbed(
+        &self,
+        halted: Halted,
+        stop: Stop,
+        mut live: Registers,
+    ) -> Result<Next> {
+        let thread = &halted.thread();
+        thread.undo.take_woken();
+        if live.ip() == image::RECORD_RETURNED && is_in_syscall(&live) {
+            let mut call = last_fast_call(&thread.slot);
+            if Remainder::of(thread.task(), &call, &live)?.is_some() {
+                thread.undo.note_woken();
+                return self.take_over(halted, &live);
+            }
+            if restart::has_eintr(&live) {
+                call.kernel_args = live.syscall_args();
+                shorten_timeout(thread, &mut call)?;
+                live.set_syscall_args(call.kernel_args);
+            }
+        }
+        self.undo_eintr(&halted, stop, live)?;
+        Next::resume(halted)
+    }
+
+    /// For a thread that the recorder's interrupt or an ignored signal has stopped outside any slow call.
+    pub fn undo_eintr(&self, halted: &Halted, stop: Stop, mut live: Registers) -> io::Result<()> {
+        let thread = halted.thread();
+        thread.undo.take_woken();
+        if restart::undo_eintr(thread.task(), stop, &mut live)? {
+            halted.set_registers(&live)?;
+            if !IMAGE.contains(live.ip()) {
+                thread.undo.expect_restart();
+            }
+        }
+        Ok(())
+    }
+
+    pub fn is_finishing_write(&self, thread: &Thread) -> bool {
+        self.stages.get(thread.id).is_some_and(|stage| matches!(*stage, Stage::Remainder(..)))
+    }
+
+    /// Makes a write that was being finished return what it has written so far.
+    pub fn cut_write_short(&self, halted: Halted) -> Result<Next> {
+        match self.stages.remove(halted.thread().id) {
+            Some(Stage::Remainder(syscall, rest)) => {
+                Ok(self.await_completion(halted, syscall, rest.without_piece()))
+            }
+            _ => Err(Failure::must_end("it was finishing no write")),
+        }
+    }
+
+    /// For the call in which a thread was killed. It never returns, but the kernel may have done its work.
+    pub fn log_last_call(&self, halted: &Halted) -> Result<()> {
+        let (thread, live) = (&halted.thread(), halted.registers()?);
+        let unlogged = match self.stages.remove(thread.id) {
+            Some(Stage::Returned(syscall, registers)) => Some((syscall, *registers)),
+            Some(Stage::InKernel(syscall)) => Some((syscall, live)),
+            Some(Stage::Remainder(syscall, rest)) if is_in_syscall(&live) => {
+                Some((syscall, rest.with_piece(&live)))
+            }
+            Some(Stage::Remainder(syscall, rest)) => Some((syscall, rest.without_piece())),
+            Some(Stage::Entered(_) | Stage::Abandoned(_)) => None,
+            None => {
+                let returned = match &*thread.undo.position() {
+                    // It was killed while the recorder was dealing with the call's end.
+                    Position::Returned(call, registers) => Some(((**call).clone(), **registers)),
+                    Position::InCall(call) => Some(((**call).clone(), live)),
+                    _ if !IMAGE.contains(live.ip()) => None,
+                    _ => match abandon(&thread.slot, &thread.group().log, &live) {
+                        Abandoned::Returned(call, registers) => Some((call, registers)),
+                        _ => None,
+                    },
+                };
+                returned.map(|(call, registers)| (self.syscall(thread, call), registers))
+            }
+        };
+        if let Some((mut syscall, registers)) = unlogged.filter(|(_, it)| it.rax as i64 >= 0) {
+            syscall.family.after_death(halted, &syscall.call, registers.rax)?;
+        }
+        self.outputs.unlock(thread);
+        Ok(())
+    }
+
+    /// For a thread whose `exec` has succeeded.
+    pub fn note_exec(&self, thread: &Thread) {
+        self.stages.remove(thread.id);
+    }
+
+    pub fn forget(&self, thread: &Thread) {
+        self.stages.remove(thread.id);
+        self.outputs.unlock(thread);
+        self.families.forget(thread);
+    }
+
+    fn on_doorbell(&self, halted: Halted, live: &Registers) -> Result<Next> {
+        if halted.thread().slot.needs_help.load(SeqCst) {
+            self.counters.count_stop("full log");
+            return self.take_over(halted, live);
+        }
+        // It has passed the baton to a stopped thread, which the main loop now finds.
+        self.counters.count_stop("handoff");
+        Next::resume(halted)
+    }
+
+    fn on_legacy_entry(&self, mut turn: Turn, made: &Call) -> Result<Next> {
+        self.counters.count_stop("legacy syscall");
+        self.journal.recycle(&turn);
+        if made.registers.ip() >= VSYSCALL_PAGE {
+            self.journal.log(&turn.thread(), &made.enter_event());
+            let call = legacy::leave_vsyscall_page(&mut turn, &made.registers)?;
+            return self.judge(turn, call);
+        }
+        let Some(call) = legacy::translate(&self.journal, &turn, &made.registers) else {
+            return self.skip(turn, &made.registers, -i64::from(ENOSYS));
+        };
+        if self.signals.go_before_call(&turn.thread()) {
+            return self.rewind(turn, &made.registers);
+        }
+        legacy::enter_equivalent(&mut turn, &call)?;
+        self.judge(turn, call)
+    }
+
+    /// Puts a thread back before the call that it has entered with `registers`.
+    fn rewind(&self, turn: Turn, registers: &Registers) -> Result<Next> {
+        let (thread, registers) = (turn.thread(), rewound(registers));
+        thread.slot.has_declined.store(true, Relaxed);
+        self.outputs.unlock(&thread);
+        self.journal.log_registers(&thread, &registers);
+        Ok(Next::Proceed(turn.rest_with(&registers)?))
+    }
+
+    /// Ends a call that the thread has entered with `registers`, without the kernel's seeing it.
+    fn skip(&self, turn: Turn, registers: &Registers, result: i64) -> Result<Next> {
+        let thread = turn.thread();
+        let turn = turn.rest_with(&Registers { rax: result as u64, ..*registers })?;
+        thread.undo.cancel_restart();
+        self.outputs.unlock(&thread);
+        self.journal.log(&thread, &Event::Return(result));
+        Ok(Next::Proceed(turn))
+    }
+
+    fn judge(&self, mut turn: Turn, mut call: Call) -> Result<Next> {
+        let thread = &turn.thread();
+        if matches!(call.wait, Wait::Always | Wait::UntilReadable) {
+            // A signal must be able to end the wait.
+            thread.undo.signals().restore_mask(&turn)?;
+        }
+        // The filters have allowed the call that this resumes.
+        if call.number == __NR_restart_syscall {
+            if let Some(mut interrupted) = thread.undo.interrupted_call() {
+                interrupted.registers = call.registers;
+                let halted = self.scheduler.enter_call(turn, interrupted.wait, false);
+                return self.enter_kernel(halted, self.syscall(thread, interrupted));
+            }
+        } else if let Some(objection) = self.filters.judge(&mut turn, &call)? {
+            match objection {
+                Objection::Return(result) => return self.skip(turn, &call.registers, result),
+                Objection::Killed => return Err(Failure::Died),
+                Objection::KillThread => {
+                    let exiting =
+                        Registers { orig_rax: __NR_exit.into(), rdi: 0, ..call.registers };
+                    turn.set_registers(&exiting)?;
+                    call = Call::new(__NR_exit, &exiting);
+                }
+            }
+        }
+        self.begin(turn, self.syscall(thread, call))
+    }
+
+    fn begin(&self, mut turn: Turn, mut syscall: Box<Syscall>) -> Result<Next> {
+        let (thread, call) = (&turn.thread(), &mut syscall.call);
+        match syscall.family.before(&mut turn, call)? {
+            Verdict::Run => {}
+            Verdict::Return(result) => return self.skip(turn, &call.registers, result),
+            Verdict::Join(group) => {
+                let halted = self.scheduler.groups().merge_into(turn, &group);
+                return Ok(self.await_baton(halted, Stage::Entered(syscall)));
+            }
+            Verdict::Await(pending) => {
+                self.stages.set(thread.id, Stage::Entered(syscall));
+                return Ok(Next::After(pending, Continuation::Syscall(turn.release())));
+            }
+            Verdict::Later => {
+                self.scheduler.delay(thread, RETRY_DELAY);
+                return self.rewind(turn, &call.registers);
+            }
+        }
+        let space = thread.space();
+        if call.wait != Wait::Never
+            && (thread.group().size() > 1 || space.slot.maps_shared.load(Relaxed))
+        {
+            call.redirect_outputs(&mut turn, thread.slot.scratch(), &space.large_scratch)?;
+        } else {
+            call.leave_outputs_in_place(thread.task())?;
+        }
+        if call.restarted {
+            shorten_timeout(thread, call)?;
+        } else if call.row.timeout(&call.args).is_some() {
+            thread.slot.wait_began.store(restart::now(), Relaxed);
+        }
+        if call.kernel_args != call.args {
+            let mut registers = call.registers;
+            registers.set_syscall_args(call.kernel_args);
+            turn.set_registers(&registers)?;
+        }
+        let halted = self.scheduler.enter_call(turn, call.wait, self.outputs.is_writing(thread));
+        self.enter_kernel(halted, syscall)
+    }
+
+    fn enter_kernel(&self, halted: Halted, syscall: Box<Syscall>) -> Result<Next> {
+        let thread = halted.thread();
+        halted.resume_into(Resume::ToSyscallExit, Position::InCall(syscall.call.clone().into()))?;
+        thread.undo.cancel_restart();
+        let signals_before = self.signals.taken_by_process(&thread);
+        self.stages.set(thread.id, Stage::InKernel(Syscall { signals_before, ..*syscall }.into()));
+        Ok(Next::Resumed)
+    }
+
+    /// Completes a call that the kernel has left with these registers, or writes more of it first.
+    fn conclude(&self, halted: Halted, mut syscall: Box<Syscall>, left: Registers) -> Result<Next> {
+        let (thread, call) = (&halted.thread(), Box::new(syscall.call.clone()));
+        thread.undo.note(Position::Returned(call.clone(), left.into()));
+        let must_rest = self.signals.awaits_rest(thread) || self.scheduler.is_job_stopped(thread);
+        if !must_rest
+            && let Some((remainder, piece)) = Remainder::of(thread.task(), &call, &left)?
+            && self.was_woken(thread, &syscall, Disposition::has_pending)?
+        {
+            halted.set_registers(&piece)?;
+            halted.resume_into(
+                Resume::Continue,
+                Position::Remainder(call, remainder.clone().into()),
+            )?;
+            syscall.signals_before = self.signals.taken_by_process(thread);
+            self.stages.set(thread.id, Stage::Remainder(syscall, remainder.into()));
+            return Ok(Next::Resumed);
+        }
+        Ok(self.await_completion(halted, syscall, left))
+    }
+
+    /// Whether it is only tracing that has woken a thread in its call. `by_signals` says whether the
+    /// signals that are pending for it show so.
+    fn was_woken(
+        &self,
+        thread: &Thread,
+        syscall: &Syscall,
+        by_signals: fn(crate::tracee::Task) -> io::Result<bool>,
+    ) -> io::Result<bool> {
+        Ok(thread.undo.take_woken()
+            || by_signals(thread.task())?
+            || self.signals.sibling_took_one(thread, syscall.signals_before)?)
+    }
+
+    fn await_completion(&self, halted: Halted, syscall: Box<Syscall>, left: Registers) -> Next {
+        let undo = &halted.thread().undo;
+        undo.take_woken();
+        undo.note(Position::Returned(syscall.call.clone().into(), left.into()));
+        self.await_baton(halted, Stage::Returned(syscall, left.into()))
+    }
+
+    fn await_baton(&self, halted: Halted, stage: Stage) -> Next {
+        self.stages.set(halted.thread().id, stage);
+        Next::WithBaton(Continuation::Syscall(halted))
+    }
+
+    fn complete(&self, mut turn: Turn, syscall: Syscall, left: &Registers) -> Result<Next> {
+        let (thread, Syscall { call, mut family, .. }) = (&turn.thread(), syscall);
+        if family.ending() == Ending::AllRegisters {
+            family.after(&mut turn, &call, 0)?;
+            self.journal.log_all_registers(&turn, left)?;
+            return Ok(Next::Proceed(turn.rest_with(left)?));
+        }
+        let result = self.collect_outputs(thread, &call, left.rax as i64)?;
+        family.after(&mut turn, &call, result)?;
+        self.journal.log(thread, &Event::Return(result));
+        self.outputs.unlock(thread);
+        if family.ending() == Ending::ResultAndRegisters {
+            self.journal.log_registers(thread, &call.returning(left, result));
+        }
+        let registers = thread.undo.end_call(call, left, result);
+        Ok(Next::Proceed(turn.rest_after_call(&registers)?))
+    }
+
+    /// Puts a finished call's outputs in place and logs them. Returns the result for the program.
+    fn collect_outputs(&self, thread: &Thread, call: &Call, kernel_result: i64) -> io::Result<i64> {
+        let mut memory = TaskMemory::new(thread.task());
+        let (mut spans, result) = call.deliver_outputs(kernel_result, &mut memory);
+        let tried = memory.finish()?;
+        let faulted = result == -i64::from(EFAULT);
+        if faulted {
+            spans.extend(tried.into_iter().filter(|span| !RESERVED.contains(span.start)));
+        }
+        for span in spans {
+            let span = if faulted { writable_start(thread.task(), span)? } else { span };
+            self.journal.log_memory(thread, span)?;
+        }
+        Ok(result)
+    }
+
+    fn syscall(&self, thread: &Thread, call: Call) -> Box<Syscall> {
+        let (family, signals_before) =
+            (self.families.of(call.row.handler()), self.signals.taken_by_process(thread));
+        Box::new(Syscall { call, family, signals_before })
+    }
+}
+
+fn shorten_timeout(thread: &Thread, call: &mut Call) -> io::Result<()> {
+    let began = thread.slot.wait_began.load(Relaxed);
+    restart::shorten_timeout(thread.task(), call, began, thread.slot.spare.address())
+}

@@ -1,0 +1,24 @@
+//! The undo log: all that the recorder has changed in the program, kept so that it can be put back.
+//!
+//! The recorder may fail or panic at any operation, and the program must then run on as if it had
+//! never been recorded. So every change to a task goes through its [`Entry`], or is noted there with
+//! nothing fallible in between. At every moment the entry says:
+//!
+//! - where the thread really is, if its registers do not show that ([`Position`]);
+//! - its own signal mask, and the signals that were taken from it and are owed ([`HeldSignals`]);
+//! - its own affinity, and whether its `cpuid` faults;
+//! - the bytes of its code under the recorder's traps ([`Traps`]);
+//! - what a trap would make the kernel forget about its process ([`ProcessSettings`]).
+//!
+//! A stopped thread that the recorder drops without resuming it lands in its entry too. The owners
+//! decide what to change and when. The pass-through loop reads nothing of theirs, only this log.
+
+mod entry;
+mod log;
+mod process;
+mod signals;
+mod traps;
+
+pub use entry::{Entry, Position};
+pub use log::UndoLog;
+pub use process::Action;
