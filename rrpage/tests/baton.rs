@@ -18,7 +18,7 @@ use baton::{Baton, Holder};
 struct Arena;
 
 impl Arena {
-    const THREADS: usize = 64;
+    const THREADS: usize = 128;
 }
 
 #[derive(Default)]

@@ -4,6 +4,7 @@ mod container;
 mod cpus;
 mod faults;
 mod fuzz;
+mod injection;
 mod kernels;
 mod managing;
 mod packing;
