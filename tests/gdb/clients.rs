@@ -34,7 +34,10 @@ fn lldb() {
         &["continue", "stepping`add(number=1)"],
         &["bt", "`add", "`main", "libc.so.6`"],
         &["continue", "add(number=2)"],
+        &["expression square(square(3))", "= 81"],
+        &["expression (add(10), total)", "= 101"],
         &["step", "square(number=2)"],
+        &["expression square(total + 1)", "= 4"],
         &["finish", "Return value", "= 4"],
         &["breakpoint delete 1"],
         &["watchpoint set variable total"],
@@ -172,6 +175,8 @@ fn delve() {
         &["continue", "has exited"],
         &["rewind"],
         &["print 500 + n", "(dlv) 503"],
+        &["next"],
+        &["call main.times(12, 12)", "Values returned", ": 144"],
         &["clearall"],
         &["rewind", "_rt0_amd64_linux"],
         &["exit"],
@@ -182,7 +187,7 @@ fn delve() {
         ip link set lo up
         setting=/proc/sys/kernel/perf_event_paranoid
         echo 1 >stand-in; test ! -e $setting || mount --bind stand-in $setting
-        go build squares.go
+        go build -gcflags='-N -l' squares.go
         TERM=dumb dlv exec --backend rr --check-go-version=false --allow-non-terminal-interactive \
             ./squares <script 2>&1";
     let namespaces = ["-Urmnpf", "--mount-proc", "--kill-child"];

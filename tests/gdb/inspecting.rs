@@ -1,6 +1,6 @@
 //! Threads, registers and memory.
 
-use super::{debug, recorded};
+use super::{debug, debug_with, recorded};
 use crate::harness::Sandbox;
 
 #[test]
@@ -125,4 +125,42 @@ fn a_static_program_is_debugged() {
             &["print own_variable", "= 41"],
         ],
     );
+}
+
+#[test]
+fn the_end_of_a_crash_is_shown_as_it_was_in_the_run() {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("identity", &["-O0"]);
+    sandbox.shell("ln -s identity linked");
+    let time = sandbox.record(&[], &["./linked", "an argument"]).exits_with(139).stdout;
+    let time: u64 = time.trim().parse().unwrap();
+    let outputs = debug_with(
+        &sandbox,
+        &["-e"],
+        &[
+            &["print (long)time(0)"],
+            &["elapsed-time", "Elapsed Time (s): "],
+            &["when-time", "Wall-clock time: "],
+            &["backtrace 1", "crash"],
+            &["print $_siginfo.si_signo", "= 11"],
+            &["info threads", "\"linked\"", "* 2", "\"given\""],
+            &["print knows_its_ids()", "= 1"],
+            &["print knows_the_time()", "= 1"],
+            &["info proc", "cmdline = './linked an argument'", "exe = '", "/identity'"],
+            &["info proc mappings", "[heap]", "[stack]"],
+            &["info proc status", "Name:\tlinked", "Threads:\t2"],
+            &["gcore core", "Saved corefile"],
+            &["continue", "SIGSEGV killed the program"],
+            &["backtrace 1", "crash"],
+        ],
+    );
+    let last_word = |step: usize| outputs[step].rsplit(' ').next().unwrap();
+    let shown = sandbox.shell(&format!("date -d {} +%s", last_word(2))).stdout;
+    for seconds in [last_word(0), shown.trim()] {
+        assert!(seconds.parse::<u64>().unwrap().abs_diff(time) < 30, "{outputs:?}, not {time}");
+    }
+    assert!((0.04..100.0).contains(&last_word(1).parse::<f64>().unwrap()), "{outputs:?}");
+    assert!(sandbox.path("core").metadata().unwrap().len() < 50 << 20);
+    let core = sandbox.shell("gdb -batch identity core -ex backtrace -ex 'print ids[0] > 0'");
+    assert!(["crash (", "$1 = 1"].iter().all(|text| core.stdout.contains(text)), "{core}");
 }

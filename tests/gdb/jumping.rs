@@ -5,7 +5,7 @@ use super::{debug, debug_with, recorded};
 use crate::harness::{Run, Sandbox};
 
 /// The rows of `backspin ps`.
-fn processes(sandbox: &Sandbox) -> Vec<Vec<String>> {
+pub(super) fn processes(sandbox: &Sandbox) -> Vec<Vec<String>> {
     let listing = sandbox.backspin(&["ps"]).run().succeeds().stdout;
     let rows = listing.strip_prefix("PID\tPPID\tEXIT\tCMD\n").unwrap().lines();
     rows.map(|row| row.split('\t').map(Into::into).collect()).collect()

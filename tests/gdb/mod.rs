@@ -1,5 +1,6 @@
 //! Real debuggers on real recordings.
 
+mod catching;
 mod clients;
 mod commands;
 mod connecting;

@@ -1,6 +1,7 @@
 //! Breakpoint conditions, and watchpoints beyond the debug registers.
 
 use super::{debug, recorded};
+use crate::harness::Sandbox;
 
 /// With a stop for each of the millions of hits, these would run out of time.
 #[test]
@@ -113,4 +114,90 @@ fn a_string_instruction_that_faults_has_still_stored() {
             ],
         );
     }
+}
+
+/// There are more breakpoints than debug registers.
+#[test]
+fn a_program_that_reads_its_code_sees_no_breakpoint() {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("reads_code", &["-O0"]);
+    let sum = sandbox.record(&[], &["./reads_code", "sum"]).succeeds().stdout;
+    let names = ["first", "second", "third", "fourth", "fifth", "sixth"];
+    for count in [1, names.len()] {
+        let breaks: Vec<_> = names[..count].iter().map(|name| format!("break {name}")).collect();
+        let mut steps: Vec<_> = breaks.iter().map(|command| vec![&**command]).collect();
+        steps.push(vec!["continue", sum.trim(), "first (number=-6)"]);
+        steps.extend(names[1..count].iter().map(|name| vec!["continue", name]));
+        steps.push(vec!["continue", "exited with 0"]);
+        steps.push(vec!["reverse-continue", names[count - 1]]);
+        debug(&sandbox, &steps.iter().map(Vec::as_slice).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn a_breakpoint_leaves_what_else_lies_at_its_address_alone() {
+    let sandbox = recorded("reads_code");
+    for count in [1, 8] {
+        let breaks: Vec<_> = (1..=count).map(|at| format!("break *0x3000000{at:x}")).collect();
+        let mut steps = vec![
+            vec!["tbreak generated_code_is_ready"],
+            vec!["continue", "earlier 1111111111111111"],
+        ];
+        steps.extend(breaks.iter().map(|command| vec![&**command]));
+        steps.extend(vec![vec!["reverse-continue", "Breakpoint", "0x000000003"]; count]);
+        steps.extend([vec!["break *asks"], vec!["reverse-continue", "cpuid"]]);
+        steps.extend([vec!["reverse-continue", "No more"], vec!["continue", "cpuid"]]);
+        steps.extend(vec![vec!["continue", "Breakpoint", "0x000000003"]; count]);
+        steps.push(vec!["continue", "data 0", "exited with 0"]);
+        debug(&sandbox, &steps.iter().map(Vec::as_slice).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn a_watchpoint_sees_stores_through_another_view() {
+    debug(
+        &recorded("views"),
+        &[
+            &["tbreak begin"],
+            &["continue"],
+            &["watch -l shown[1]"],
+            &["continue", "New value = 1", "scribble"],
+            &["continue", "New value = 2", "scribble"],
+            &["continue", "exited with 0"],
+            &["reverse-continue", "New value = 1", "scribble"],
+            &["reverse-continue", "New value = 0", "scribble"],
+        ],
+    );
+}
+
+#[test]
+fn a_watchpoint_stops_inside_a_long_string_instruction() {
+    let filled = |text| ["printf \"{%d, %d, %d}\", from[999], from[1001], from[30001]", text];
+    debug(
+        &recorded("views"),
+        &[
+            &["tbreak begin"],
+            &["continue"],
+            &["watch from[1000]"],
+            &["watch from[30000]"],
+            &["continue", "from[1000]", "New value = 7"],
+            &filled("{7, 0, 0}"),
+            &["checkpoint"],
+            &["continue", "from[30000]", "New value = 7"],
+            &filled("{7, 7, 0}"),
+            &["reverse-continue", "from[30000]", "New value = 0"],
+            &["reverse-continue", "from[1000]", "New value = 0"],
+            &filled("{7, 0, 0}"),
+            &["delete"],
+            &["rwatch from[4000]"],
+            &["continue", "Value = 7", "rep movsq"],
+            &["printf \"{%d, %d}\", to[4000], to[4008]", "{7, 0}"],
+            &["stepi"],
+            &["print/d to[65535]", "= 7"],
+            &["restart 1"],
+            &filled("{7, 0, 0}"),
+            &["delete"],
+            &["continue", "exited with 0"],
+        ],
+    );
 }

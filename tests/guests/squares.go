@@ -8,7 +8,12 @@ import (
 
 //go:noinline
 func square(n int, results chan int) {
-	results <- n * n
+	results <- times(n, n)
+}
+
+//go:noinline
+func times(a, b int) int {
+	return a * b
 }
 
 func main() {

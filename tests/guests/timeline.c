@@ -1,5 +1,13 @@
-/* A short run with every sort of moment in it, to be stepped through from `begin` to its crash. */
+/* A short run with every sort of moment in it, to be stepped through from `begin` to its crash.
+   With -DLIBRARY=N, it is one of the libraries that the run loads in turn. */
+#ifdef LIBRARY
+void in_library(void (*add)(long *, long), long *counter) {
+    for (int lap = 0; lap < 3; lap++)
+        add(counter, LIBRARY);
+}
+#else
 #include "guest.h"
+#include <dlfcn.h>
 #include <semaphore.h>
 #include <x86intrin.h>
 
@@ -25,6 +33,35 @@ static int ends[2];
 
 __attribute__((noinline)) static void begin(void) {
     __asm__ volatile("");
+}
+
+/* The loader runs too many instructions to step through, so its work lies between these two. */
+void enter_loader(void), leave_loader(void);
+__asm__(".text; enter_loader: ret; leave_loader: ret");
+
+static void use_library(const char *path) {
+    static void *library;
+    enter_loader();
+    if (library)
+        dlclose(library);
+    library = dlopen(path, RTLD_NOW);
+    void (*function)(void *, long *) = dlsym(library, "in_library");
+    leave_loader();
+    function(add, &watched.counters[1]);
+}
+
+/* The instructions of the two versions start at different places. */
+static void use_generated_code(void) {
+    static const char versions[2][12] = {
+        "\x48\xb8\x11\x11\x11\x11\x11\x11\x11\x11\xff\xe2", /* movabs $…, %rax; jmp *%rdx */
+        "\x90\x90\x31\xc0\x90\xff\xc0\x90\x90\x90\xff\xe2", /* nop, xor and inc; jmp *%rdx */
+    };
+    char *code = mmap(NULL, PAGE, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    for (int round = 0; round < 4; round++) {
+        memcpy(code, versions[round % 2], sizeof *versions);
+        ((void (*)(long *, long, void *))code)(&watched.counters[0], round, add);
+    }
+    munmap(code, PAGE);
 }
 
 static void on_signal(int signal, siginfo_t *info, void *context) {
@@ -66,7 +103,7 @@ static void *work(void *argument) {
 }
 
 int main(void) {
-    SAY("%p %p %p %p %p %p", begin, &watched, load, store, add, fill);
+    SAY("%p %p %p %p %p %p %p %p", begin, &watched, load, store, add, fill, enter_loader, leave_loader);
     spinner = pthread_self();
     handle(SIGUSR2, on_signal, 0);
     handle(SIGUSR1, on_signal, 0);
@@ -78,6 +115,9 @@ int main(void) {
         sem_wait(&is_parked);
     }
     begin();
+    use_library("./1.so");
+    use_generated_code();
+    use_library("./2.so");
     *(volatile char *)guarded = 1;
     sem_post(&may_go[0]);
     /* Only preemption ends this. */
@@ -87,3 +127,4 @@ int main(void) {
     add(&watched.counters[3], 1);
     return *(volatile int *)NULL;
 }
+#endif

@@ -18,6 +18,7 @@ use trace_format::{Addr, Event, ProcessId};
 
 use super::alarm::{Alarm, Interrupted};
 use super::arming::{DebugRegisters, InsertedBreakpoints};
+use super::catches::Syscalls;
 use super::observer::{Claim, TrapObserver};
 use super::stop::{Stop, StopReason};
 use super::timeline::{Moment, Timeline};
@@ -237,9 +238,10 @@ impl<'a> Run<'a> {
         horizon: u64,
     ) -> Result<Option<StopReason>> {
         if !event.is_stop() {
-            // An effect may change the very code that would hold an `int3`. So while there are
-            // traps, it is played alone, and no thread runs in its batch.
-            let horizon = if traps.is_empty() { horizon } else { 0 };
+            // An effect may change the very code that would hold an `int3`, or be part of a call that
+            // is caught. So while there are traps, it is played alone, and no thread runs in its batch.
+            let is_free = traps.is_empty() && traps.catches.syscalls == Syscalls::None;
+            let horizon = if is_free { horizon } else { 0 };
             self.play(traps, horizon, false, &InsertedBreakpoints::default())?;
             return Ok(traps.changed_by(event).map(StopReason::Watchpoint));
         }

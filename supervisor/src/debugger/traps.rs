@@ -3,6 +3,7 @@
 //! This is the list that the client has asked for. `arming.rs` puts it into a running task.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::path::PathBuf;
 
 use blake3::{Hash, Hasher};
@@ -30,7 +31,8 @@ pub struct Traps {
     /// In order of address.
     breakpoints: Vec<Addr>,
     conditions: Vec<Condition>,
-    /// The code that each breakpoint was put into. Other code may lie there at other moments.
+    /// The code that each breakpoint was first put into. Other code may lie there at other moments,
+    /// also when the client takes the breakpoint out and puts it back, so this outlasts it.
     code: BTreeMap<Addr, Surroundings>,
     watchpoints: Vec<Watchpoint>,
     /// The parts of watchpoints whose memory may also be mapped elsewhere.
@@ -51,10 +53,9 @@ struct SharedPart {
     offsets: Span,
 }
 
-fn surroundings(address: Addr, space: &AddressSpace) -> Surroundings {
+fn surroundings(address: Addr, space: &AddressSpace) -> Option<Surroundings> {
     let mut code = [0; size_of::<Surroundings>()];
-    read_memory(space, address - address.0 % code.len() as u64, &mut code);
-    code
+    (read_memory(space, address - address.0 % code.len() as u64, &mut code) > 0).then_some(code)
 }
 
 /// The part of `inner` that lies in `outer`, moved so that the start of `outer` comes to be `to`.
@@ -125,7 +126,9 @@ impl Traps {
     ) {
         self.conditions.retain(|other| other.address() != address);
         self.conditions.extend(conditions);
-        self.code.insert(address, surroundings(address, space));
+        if let Entry::Vacant(room) = self.code.entry(address) {
+            surroundings(address, space).map(|code| room.insert(code));
+        }
         if let Err(place) = self.breakpoints.binary_search(&address)
             && !RESERVED.contains(address)
         {
@@ -136,12 +139,15 @@ impl Traps {
     pub fn remove_breakpoint(&mut self, address: Addr) {
         self.breakpoints.retain(|other| *other != address);
         self.conditions.retain(|other| other.address() != address);
-        self.code.remove(&address);
     }
 
     /// In other code than it was meant for, an `int3` might land inside an instruction, or in data.
     pub fn allows_int3(&self, breakpoint: Addr, space: &AddressSpace) -> bool {
-        !self.forbids_int3 && self.code.get(&breakpoint) == Some(&surroundings(breakpoint, space))
+        !self.forbids_int3
+            && self
+                .code
+                .get(&breakpoint)
+                .is_some_and(|code| Some(*code) == surroundings(breakpoint, space))
     }
 
     pub fn remove_watchpoint(&mut self, watchpoint: Watchpoint) {

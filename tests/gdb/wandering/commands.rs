@@ -16,6 +16,8 @@ pub struct Command {
     pub breakpoints: BTreeMap<u64, Vec<Condition>>,
     pub watchpoints: Vec<Watchpoint>,
     pub passes_signals: bool,
+    /// The numbers of the syscalls to catch.
+    pub syscalls: Vec<u64>,
 }
 
 /// That a bit of a word is set.
@@ -46,7 +48,8 @@ impl Command {
             2 => Some(any(random).thread.clone()),
             _ => None,
         };
-        let count = random.u8(..3);
+        // At times there are more than the debug registers hold.
+        let count = random.choice([0, 0, 1, 1, 2, 2, 7]).unwrap();
         let breakpoint = |_| {
             let (address, count) = (any(random).ip, random.u8(..3));
             (address, (0..count).map(|_| Condition::random(random)).collect())
@@ -55,7 +58,14 @@ impl Command {
         let count = random.choice([0, 0, 0, 1, 1, 2, 7]).unwrap();
         let watchpoints = (0..count).map(|_| Watchpoint::random(random, log.addresses)).collect();
         let (backward, passes_signals) = (random.bool(), random.u8(..4) == 0);
-        Self { backward, step, breakpoints, watchpoints, passes_signals }
+        let count = if step.is_none() { random.u8(..3) } else { 0 };
+        let syscalls = (0..count).map(|_| random.choice(&log.syscalls).unwrap().number).collect();
+        Self { backward, step, breakpoints, watchpoints, passes_signals, syscalls }
+    }
+
+    pub fn catch_packet(&self) -> String {
+        let numbers: String = self.syscalls.iter().map(|number| format!(";{number:x}")).collect();
+        format!("QCatchSyscalls:{}{numbers}", u8::from(!numbers.is_empty()))
     }
 
     /// What follows `Z` and `z` for each trap, and what follows that after `Z`.

@@ -3,6 +3,7 @@
 use super::Addresses;
 use super::commands::{Command, Condition};
 
+const RAX: usize = 0;
 const RCX: usize = 2;
 const RDI: usize = 5;
 
@@ -39,25 +40,41 @@ pub enum Role {
     Resumes,
     /// It is about to run `rdtsc`, which is an event: its turn may end once that is done.
     ReadsClock,
+    MakesSyscall,
+    /// What it runs from here to its next entry is not in the log.
+    EntersLoader,
     /// It loses its turn, or is about to get a signal from another thread.
     Preempted,
     GetsSignal,
 }
 
+/// A stop at the start or the end of a syscall.
+#[derive(Debug, PartialEq)]
+pub struct Caught {
+    pub number: u64,
+    pub is_return: bool,
+    pub state: State,
+}
+
 pub struct Log {
+    pub syscalls: Vec<Caught>,
     pub entries: Vec<(Role, State)>,
     pub addresses: Addresses,
 }
 
 impl Log {
-    pub fn new(mut entries: Vec<(Role, State)>, addresses: Addresses) -> Self {
+    pub fn new(
+        mut entries: Vec<(Role, State)>,
+        syscalls: Vec<Caught>,
+        addresses: Addresses,
+    ) -> Self {
         entries.sort_by_key(|(role, state)| (state.event, *role != Role::GetsSignal));
         for index in 1..entries.len() {
             if entries[index].0 == Role::Resumes {
                 entries[index].1.watched = entries[index - 1].1.watched.clone();
             }
         }
-        Self { entries, addresses }
+        Self { syscalls, entries, addresses }
     }
 
     pub fn state(&self, at: usize) -> &State {
@@ -74,7 +91,7 @@ impl Log {
     }
 
     fn runs(&self, at: usize) -> bool {
-        matches!(self.entries[at].0, Role::Runs | Role::Resumes | Role::ReadsClock)
+        !matches!(self.entries[at].0, Role::Preempted | Role::GetsSignal)
     }
 
     fn is_breakpoint(&self, at: usize, command: &Command) -> bool {
@@ -96,8 +113,62 @@ impl Log {
         self.runs(at) && overlapping.any(|it| it.reads && reads || it.writes && writes)
     }
 
-    /// Where a command from entry `from` stops, unless it leaves the log.
+    /// Checks that each `syscall` instruction that stepping met was caught, with its number.
+    pub fn check_syscalls(&self) {
+        let made = self.entries.iter().filter(|(role, _)| *role == Role::MakesSyscall);
+        assert!(made.clone().count() > 20);
+        for (_, before) in made {
+            let is_it = |it: &Caught| {
+                (it.state.event, it.state.ip, it.number, it.is_return)
+                    == (before.event + 1, before.ip + 2, before.register(RAX), false)
+            };
+            assert!(self.syscalls.iter().any(is_it), "{before:x?} was not caught");
+        }
+    }
+
+    /// The syscalls that a command stops at on its way. It is `None` if one returns so close to an
+    /// end of the way that the log cannot tell on which side.
+    pub fn syscalls_between(
+        &self,
+        from: usize,
+        to: usize,
+        command: &Command,
+    ) -> Option<Vec<&Caught>> {
+        let [first, last] = [from.min(to), from.max(to)].map(|at| self.state(at).event);
+        let wanted = self.syscalls.iter().filter(|it| command.syscalls.contains(&it.number));
+        if wanted.clone().any(|it| it.is_return && [first, last].contains(&it.state.event)) {
+            return None;
+        }
+        let mut passed: Vec<_> =
+            wanted.filter(|it| (first + 1..=last).contains(&it.state.event)).collect();
+        if command.backward {
+            passed.reverse();
+        }
+        Some(passed)
+    }
+
+    /// Where a command from entry `from` stops, unless the log cannot tell.
     pub fn expect(&self, from: usize, command: &Command) -> Option<usize> {
+        let to = self.next_stop(from, command)?;
+        let way = &self.entries[from.min(to)..from.max(to)];
+        let loading = way.iter().find(|(role, _)| *role == Role::EntersLoader);
+        // The loader calls into the C library, where it would meet breakpoints that the log lacks.
+        let is_unsure = |(_, state): &(Role, State)| {
+            command.step.as_ref() == Some(&state.thread)
+                || command.breakpoints.keys().any(|address| self.is_in_c_library(*address))
+        };
+        (!loading.is_some_and(is_unsure)).then_some(to)
+    }
+
+    /// The rest is the executable, and short functions, loaded or generated, that call its `add`.
+    fn is_in_c_library(&self, address: u64) -> bool {
+        let near = |other: u64, distance| address.abs_diff(other) < distance;
+        let is_caller =
+            |pair: &[(Role, State)]| pair[1].1.ip == self.addresses.add && near(pair[0].1.ip, 64);
+        !near(self.addresses.add, 1 << 20) && !self.entries.windows(2).any(is_caller)
+    }
+
+    fn next_stop(&self, from: usize, command: &Command) -> Option<usize> {
         let entries = &self.entries;
         let is_stepped = |at: usize| command.step.as_ref() == Some(&entries[at].1.thread);
         if command.backward {

@@ -1,11 +1,12 @@
 //! Steps every thread forward and logs its states. Then random commands, in both directions and with
-//! random breakpoints, conditions, watchpoints and signals to pass, must stop where the log says.
+//! random breakpoints, conditions, watchpoints, syscalls to catch and signals to pass, must stop
+//! where the log says. The guest loads libraries at one address in turn, and rewrites generated code.
 
 mod commands;
 mod log;
 
 use self::commands::Command;
-use self::log::{Log, Role, State};
+use self::log::{Caught, Log, Role, State};
 use super::connecting::{Client, serve};
 use crate::harness::Sandbox;
 
@@ -23,11 +24,13 @@ struct Addresses {
     store: u64,
     add: u64,
     fill: u64,
+    enter_loader: u64,
+    leave_loader: u64,
 }
 
 struct Session {
     client: Client,
-    watched: u64,
+    addresses: Addresses,
     latest_stop: String,
 }
 
@@ -59,15 +62,44 @@ impl Session {
             event: digits.fold(0, |number, pair| 10 * number + u64::from(pair[1] - b'0')),
             ip: u64::from_str_radix(field(&reply, ";10:"), 16).unwrap().swap_bytes(),
             registers: self.client.ask("g"),
-            watched: self.client.ask(&format!("m{:x},{WATCHED_BYTES:x}", self.watched)),
+            watched: self.client.ask(&format!("m{:x},{WATCHED_BYTES:x}", self.addresses.watched)),
         })
+    }
+
+    fn go_to(&mut self, address: u64, packet: &str) -> State {
+        self.tell(&format!("Z0,{address:x},1"));
+        let state = self.go(packet).unwrap();
+        self.tell(&format!("z0,{address:x},1"));
+        state
+    }
+
+    /// The state at a stop for a syscall, if the latest stop was one.
+    fn caught(&self, state: &Option<State>) -> Option<Caught> {
+        let (_, rest) = self.latest_stop.split_once("syscall_")?;
+        let number = u64::from_str_radix(field(rest, ":"), 16).unwrap();
+        Some(Caught { number, is_return: rest.starts_with("return"), state: state.clone()? })
+    }
+
+    /// Every stop for a syscall from here to the end.
+    fn catch_all(&mut self) -> Vec<Caught> {
+        self.tell("QCatchSyscalls:1");
+        let mut all = Vec::new();
+        while let state @ Some(_) = self.go("vCont;c") {
+            all.extend(self.caught(&state));
+        }
+        self.tell("QCatchSyscalls:0");
+        all
     }
 
     /// One thread's states from here to the end.
     fn step_through(&mut self, thread: &str, first: Option<State>) -> Vec<(Role, State)> {
         let mut states = Vec::from_iter(first);
         while let Some(state) = self.go(&format!("vCont;s:{thread};c")) {
+            let enters_loader = state.ip == self.addresses.enter_loader;
             states.extend((state.thread == thread).then_some(state));
+            if enters_loader {
+                states.push(self.go_to(self.addresses.leave_loader, "vCont;c"));
+            }
         }
         let mut log = Vec::new();
         for (index, state) in states.iter().enumerate() {
@@ -75,6 +107,9 @@ impl Session {
             let is_event = ["0f05", "0f31"].contains(&&*code);
             match states.get(index + 1) {
                 _ if state.signal.is_some() => log.push((Role::GetsSignal, state.clone())),
+                _ if state.ip == self.addresses.enter_loader => {
+                    log.push((Role::EntersLoader, state.clone()));
+                }
                 Some(next) if !is_event && next.signal.as_deref() == Some(SIGUSR2_STOP) => {
                     log.push((Role::Preempted, state.clone()));
                 }
@@ -82,6 +117,7 @@ impl Session {
                     log.push((Role::Preempted, state.clone()));
                     log.push((Role::Resumes, State { event: next.event, ..state.clone() }));
                 }
+                _ if code == "0f05" => log.push((Role::MakesSyscall, state.clone())),
                 _ if code == "0f31" => log.push((Role::ReadsClock, state.clone())),
                 _ => log.push((Role::Runs, state.clone())),
             }
@@ -92,46 +128,56 @@ impl Session {
 
 fn wander(options: &[&str], seed: u64) {
     let sandbox = Sandbox::new();
+    for library in [1, 2] {
+        sandbox.add_guest("timeline", &["-shared", "-fPIC", &format!("-DLIBRARY={library}")]);
+        sandbox.shell(&format!("mv timeline {library}.so"));
+    }
     sandbox.add_guest("timeline", &["-Wl,-z,now"]);
     let recording = sandbox.record(options, &["./timeline"]).exits_with(139);
     let mut words = recording.stdout.split_whitespace();
-    let [begin, watched, load, store, add, fill] =
-        [(); 6].map(|()| u64::from_str_radix(&words.next().unwrap()[2..], 16).unwrap());
+    let [begin, watched, load, store, add, fill, enter_loader, leave_loader] =
+        [(); 8].map(|()| u64::from_str_radix(&words.next().unwrap()[2..], 16).unwrap());
     let (_server, line) = serve(&sandbox, &[]);
+    let addresses = Addresses { watched, load, store, add, fill, enter_loader, leave_loader };
     let mut session =
-        Session { client: Client::connect(&line), watched, latest_stop: String::new() };
+        Session { client: Client::connect(&line), addresses, latest_stop: String::new() };
 
-    let to_begin = |session: &mut Session, packet| {
-        session.tell(&format!("Z0,{begin:x},1"));
-        let state = session.go(packet).unwrap();
-        session.tell(&format!("z0,{begin:x},1"));
-        state
-    };
-    let first = to_begin(&mut session, "vCont;c");
+    let first = session.go_to(begin, "vCont;c");
     let mut entries = Vec::new();
     for thread in session.client.ask("qfThreadInfo")[1..].split(',') {
         let is_first = thread == first.thread;
         entries.extend(session.step_through(thread, is_first.then(|| first.clone())));
-        assert_eq!(to_begin(&mut session, "bc"), first);
+        assert_eq!(session.go_to(begin, "bc"), first);
     }
-    let log = Log::new(entries, Addresses { watched, load, store, add, fill });
+    let syscalls = session.catch_all();
+    assert_eq!(session.go_to(begin, "bc"), first);
+    let log = Log::new(entries, syscalls, addresses);
+    log.check_syscalls();
     let count = |wanted| log.entries.iter().filter(|(role, _)| *role == wanted).count();
     let (runs, preemptions) = (count(Role::Runs), count(Role::Preempted));
     assert!(runs > 1000 && preemptions > 0, "{runs} instructions, {preemptions} preemptions");
     assert_eq!(count(Role::GetsSignal), 5);
 
-    let (mut random, mut at) = (fastrand::Rng::with_seed(seed), 0);
+    let (mut random, mut at, mut caught) = (fastrand::Rng::with_seed(seed), 0, 0);
     for _ in 0..COMMANDS {
-        let (command, expected) = loop {
+        let (command, expected, syscalls) = loop {
             let command = Command::random(&mut random, &log, at);
-            if let Some(expected) = log.expect(at, &command) {
-                break (command, expected);
+            if let Some(expected) = log.expect(at, &command)
+                && let Some(syscalls) = log.syscalls_between(at, expected, &command)
+            {
+                break (command, expected, syscalls);
             }
         };
         let traps = command.traps(log.addresses);
         traps.iter().for_each(|(trap, conditions)| session.tell(&format!("Z{trap}{conditions}")));
         session
             .tell(&format!("QPassSignals:{}", if command.passes_signals { SIGNALS } else { "" }));
+        session.tell(&command.catch_packet());
+        for syscall in &syscalls {
+            let state = session.go(if command.backward { "bc" } else { "vCont;c" });
+            assert_eq!(session.caught(&state).as_ref(), Some(*syscall), "{command:x?} from {at}");
+        }
+        caught += syscalls.len();
         let found = match (command.backward, &command.step) {
             (false, None) => session.go("vCont;c"),
             (false, Some(thread)) => session.go(&format!("vCont;s:{thread};c")),
@@ -154,6 +200,7 @@ fn wander(options: &[&str], seed: u64) {
         assert_eq!(stop.contains("watch:"), is_watched, "{command:x?} from {at} gave {stop}");
         at = expected;
     }
+    assert!(caught > 0);
 }
 
 #[test]

@@ -70,9 +70,9 @@ pub fn answer(session: &mut Session, link: &mut Link, packet: &[u8]) -> Option<V
             ("H", request) => choose_thread(session, request),
             // It would drop the conditions.
             ("Z", request) if request.contains(';') => add_conditional_breakpoint(session, request),
-            ("M", request) if is_allocated(session, request) => return None,
+            ("M" | "X", request) if is_allocated(session, request) => return None,
             // Its errors carry no text.
-            ("G" | "P" | "M", _) if !session.accepts_writes() => {
+            ("G" | "P" | "M" | "X", _) if !session.accepts_writes() => {
                 Some("E.a replay cannot be changed".into())
             }
             ("_", request) => allocate(session, request),
@@ -98,7 +98,7 @@ fn follow_process(session: &mut Session, packet: &str) -> Option<String> {
     }
     let ended = session.switch_to_addressed().err()?;
     match packet.split_at_checked(1)? {
-        ("m", _) => Some("E.the process has ended".into()),
+        ("m", _) => Some("E01".into()),
         (first, _) if first == "b" || resumed.is_some() => {
             session.let_go(ended);
             Some(stop_replies::exit(session, ended))

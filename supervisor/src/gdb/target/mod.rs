@@ -55,11 +55,6 @@ impl Target for Session {
     fn use_rle(&self) -> bool {
         false
     }
-
-    /// Clients then write memory with `M` alone, which the adapter refuses outside a call.
-    fn use_x_upcase_packet(&self) -> bool {
-        false
-    }
 }
 
 /// Copies the piece of a document that a client asks for, and returns the piece's length.
