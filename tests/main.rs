@@ -25,6 +25,7 @@ mod lanes;
 mod moments;
 mod points;
 mod programs;
+mod seccomp;
 mod shape;
 mod signals;
 mod timeline;

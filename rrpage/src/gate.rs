@@ -27,19 +27,24 @@ global_asm!(
     "    ret",
     ".popsection",
     ".pushsection .rr.page, \"ax\"",
+    // Under a filter of the program's, a call from here runs only if the supervisor lets it.
+    ".globl rr_injected",
     "rr_untraced:",
     "    syscall",
+    "rr_injected:",
     "    jmp rbx",
-    ".globl rr_syscall",
+    ".globl rr_syscall, rr_syscall_made",
     "rr_syscall:",
     "    syscall",
+    "rr_syscall_made:",
     "    ret",
     ".popsection",
     private = const PRIVATE.start.0 - ENTRY.0,
     getpid = const linux_raw_sys::general::__NR_getpid,
 );
 
-/// Makes a syscall of `rrpage`'s own, which the supervisor does not see.
+/// Makes a syscall of `rrpage`'s own, which the supervisor does not see. The program's filters judge
+/// it, unless `seccomp_filter::prefix` lists it.
 ///
 /// # Safety
 /// The call must be sound with these arguments: it may write only memory that the caller may write.

@@ -3,21 +3,23 @@
 use core::mem::offset_of;
 
 use linux_raw_sys::ptrace::{
-    BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, seccomp_data,
-    sock_filter,
+    BPF_ABS, BPF_ALU, BPF_AND, BPF_IMM, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W,
+    seccomp_data, sock_filter,
 };
 
 use crate::Program;
 
 /// A 32-bit word of the kernel's description of a syscall.
+#[derive(Clone, Copy)]
 pub enum Field {
     Number,
     Architecture,
     /// Half of the address just after the syscall instruction.
     AddressLow,
     AddressHigh,
-    /// The low half of the first argument.
-    FirstArgument,
+    /// Half of the argument at this position.
+    ArgumentLow(usize),
+    ArgumentHigh(usize),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -26,14 +28,21 @@ pub struct Label(u8);
 struct Jump {
     from: usize,
     to: Label,
-    if_equal: bool,
+    branch: Branch,
+}
+
+#[derive(Clone, Copy)]
+enum Branch {
+    IfEqual,
+    UnlessEqual,
+    Always,
 }
 
 #[derive(Default)]
 pub struct Assembler {
     program: Program,
     labels: u8,
-    unresolved: heapless::Vec<Jump, 16>,
+    unresolved: heapless::Vec<Jump, 48>,
 }
 
 impl Assembler {
@@ -47,8 +56,12 @@ impl Assembler {
         let here = self.program.len();
         for jump in self.unresolved.iter().filter(|jump| jump.to == label) {
             let instruction = &mut self.program[jump.from];
-            let branch = if jump.if_equal { &mut instruction.jt } else { &mut instruction.jf };
-            *branch = (here - jump.from - 1) as u8;
+            let skip = (here - jump.from - 1) as u8;
+            match jump.branch {
+                Branch::IfEqual => instruction.jt = skip,
+                Branch::UnlessEqual => instruction.jf = skip,
+                Branch::Always => (instruction.jt, instruction.jf) = (skip, skip),
+            }
         }
         self.unresolved.retain(|jump| jump.to != label);
     }
@@ -57,11 +70,16 @@ impl Assembler {
         let offset = match field {
             Field::Number => offset_of!(seccomp_data, nr),
             Field::Architecture => offset_of!(seccomp_data, arch),
-            Field::FirstArgument => offset_of!(seccomp_data, args),
+            Field::ArgumentLow(position) => offset_of!(seccomp_data, args) + 8 * position,
+            Field::ArgumentHigh(position) => offset_of!(seccomp_data, args) + 8 * position + 4,
             Field::AddressLow => offset_of!(seccomp_data, instruction_pointer),
             Field::AddressHigh => offset_of!(seccomp_data, instruction_pointer) + 4,
         };
         self.emit(BPF_LD | BPF_W | BPF_ABS, offset as u32);
+    }
+
+    pub fn load_constant(&mut self, value: u32) {
+        self.emit(BPF_LD | BPF_IMM, value);
     }
 
     pub fn and(&mut self, mask: u32) {
@@ -69,11 +87,15 @@ impl Assembler {
     }
 
     pub fn jump_if_equal(&mut self, value: u32, to: Label) {
-        self.jump(value, to, true);
+        self.jump(value, to, Branch::IfEqual);
     }
 
     pub fn jump_unless_equal(&mut self, value: u32, to: Label) {
-        self.jump(value, to, false);
+        self.jump(value, to, Branch::UnlessEqual);
+    }
+
+    pub fn jump_always(&mut self, to: Label) {
+        self.jump(0, to, Branch::Always);
     }
 
     pub fn give(&mut self, verdict: u32) {
@@ -85,8 +107,8 @@ impl Assembler {
         self.program
     }
 
-    fn jump(&mut self, value: u32, to: Label, if_equal: bool) {
-        let jump = Jump { from: self.program.len(), to, if_equal };
+    fn jump(&mut self, value: u32, to: Label, branch: Branch) {
+        let jump = Jump { from: self.program.len(), to, branch };
         assert!(self.unresolved.push(jump).is_ok(), "too many open jumps");
         self.emit(BPF_JMP | BPF_JEQ | BPF_K, value);
     }

@@ -4,6 +4,7 @@
 #![no_std]
 
 mod assembler;
+mod prefix;
 
 use linux_raw_sys::errno::EPERM;
 use linux_raw_sys::general as kernel;
@@ -14,13 +15,23 @@ use linux_raw_sys::ptrace::{
 
 use assembler::{Assembler, Field};
 pub use linux_raw_sys::ptrace::sock_filter;
+pub use prefix::{IMAGE_FLAGS, IMAGE_PROTECTION, Places, is_system_clock, prefix};
 
-pub type Program = heapless::Vec<sock_filter, 32>;
+pub type Program = heapless::Vec<sock_filter, 80>;
 
-/// The message of a seccomp stop at an x86-64 syscall.
-pub const NATIVE_ABI: u32 = 0;
-/// The message of a seccomp stop at an i386 or x32 syscall.
-pub const FOREIGN_ABI: u32 = 1;
+// The messages of seccomp stops. They are unlike any that a program's own filter would give.
+/// At an x86-64 syscall.
+pub const NATIVE_ABI: u32 = 0xb5a0;
+/// At an i386 or x32 syscall.
+pub const FOREIGN_ABI: u32 = 0xb5a1;
+/// At a call that only the supervisor may ask for.
+pub const INJECTED: u32 = 0xb5a2;
+/// At a call that strict mode forbids.
+pub const NOT_STRICT: u32 = 0xb5a3;
+
+/// All that a thread in strict mode may call.
+pub const STRICT_CALLS: [u32; 4] =
+    [kernel::__NR_read, kernel::__NR_write, kernel::__NR_exit, kernel::__NR_rt_sigreturn];
 
 const PAGE_MASK: u32 = !0xfff;
 
@@ -56,10 +67,28 @@ pub fn replay(rr_page: u64) -> Program {
         code.jump_if_equal(number, allow);
     }
     code.jump_unless_equal(kernel::__NR_prctl, refuse);
-    code.load(Field::FirstArgument);
+    code.load(Field::ArgumentLow(0));
     code.jump_if_equal(PR_SET_SYSCALL_USER_DISPATCH, allow);
     code.bind(refuse);
     code.give(SECCOMP_RET_ERRNO | EPERM);
+    code.bind(allow);
+    code.give(SECCOMP_RET_ALLOW);
+    code.finish()
+}
+
+/// Stands in for strict mode, which the kernel denies to a thread that has a filter. No verdict kills
+/// with `SIGKILL` as that mode does, so that is left to the tracer. Without one, the call fails.
+pub fn strict() -> Program {
+    let mut code = Assembler::default();
+    let [allow, forbid] = [code.label(), code.label()];
+    code.load(Field::Architecture);
+    code.jump_unless_equal(AUDIT_ARCH_X86_64, forbid);
+    code.load(Field::Number);
+    for number in STRICT_CALLS {
+        code.jump_if_equal(number, allow);
+    }
+    code.bind(forbid);
+    code.give(SECCOMP_RET_TRACE | NOT_STRICT);
     code.bind(allow);
     code.give(SECCOMP_RET_ALLOW);
     code.finish()

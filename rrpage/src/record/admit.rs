@@ -123,7 +123,8 @@ pub(super) fn admit(
         }
         Handler::File(FileCall::Resize { directory, path }) => {
             let directory = directory.map_or(AT_FDCWD as u64, argument);
-            !is_watched(kernel::identify_path(directory, Addr(argument(path))))
+            !thread.allowed.needs_verdict(linux_raw_sys::general::__NR_newfstatat)
+                && !is_watched(kernel::identify_path(directory, Addr(argument(path))))
         }
         Handler::Memory(MemoryCall::Mmap | MemoryCall::Mprotect) => {
             args[2] as u32 & PROT_EXEC == 0 || arena.space_of(thread).generates_code.load(Relaxed)

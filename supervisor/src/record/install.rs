@@ -4,9 +4,7 @@ use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use linux_raw_sys::general::{
-    __NR_mmap, MAP_ANONYMOUS, MAP_FIXED_NOREPLACE, MAP_PRIVATE, PROT_EXEC, PROT_READ, PROT_WRITE,
-};
+use linux_raw_sys::general::{__NR_mmap, MAP_ANONYMOUS, MAP_PRIVATE, PROT_READ, PROT_WRITE};
 use linux_raw_sys::net::{AF_UNIX, SOCK_STREAM};
 use rrpage::layout::{ARENA, IMAGE, PRIVATE};
 use rustix::io::Errno;
@@ -67,19 +65,19 @@ pub fn has_image(memory: &Memory) -> bool {
 
 /// There is no `rrpage` to inject through yet, so the call is made from the program's first page.
 pub fn map_image(stopped: &mut Stopped, memory: &Memory) -> io::Result<()> {
-    // mov eax, NUMBER; syscall; mov rdi, rax; syscall
-    let code = [&[0xb8][..], &__NR_mmap.to_le_bytes(), &[0x0f, 0x05, 0x48, 0x89, 0xc7, 0x0f, 0x05]]
-        .concat();
+    // mov eax, NUMBER; syscall; mov r9, rax; and the call again, which only stops the task. As it is
+    // like the first, no filter refuses it.
+    let call = [&[0xb8][..], &__NR_mmap.to_le_bytes(), &[0x0f, 0x05]].concat();
+    let code = [&call[..], &[0x49, 0x89, 0xc1], &call].concat();
     let start = stopped.registers()?.ip().page_down();
     let mut original = vec![0; code.len()];
     stopped.read(start, &mut original)?;
     let length = PRIVATE.start + PAGE_SIZE - IMAGE.start;
-    let (protection, flags) =
-        (PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE);
+    let (protection, flags) = (seccomp_filter::IMAGE_PROTECTION, seccomp_filter::IMAGE_FLAGS);
     faults::as_one(|| {
         memory.poke(start, &code)?;
         let result = stopped.run_to_syscall(start + code.len() as u64, |registers| {
-            registers.rip = start.0;
+            (registers.rip, registers.rax) = (start.0, __NR_mmap.into());
             registers.set_syscall_args([
                 IMAGE.start.0,
                 length,
@@ -90,7 +88,7 @@ pub fn map_image(stopped: &mut Stopped, memory: &Memory) -> io::Result<()> {
             ]);
         });
         memory.poke(start, &original)?;
-        if result? != IMAGE.start.0 {
+        if result?.r9 != IMAGE.start.0 {
             return Err(io::Error::other(format!(
                 "cannot map the recorder's code in it at {}",
                 IMAGE.start

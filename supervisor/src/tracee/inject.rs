@@ -1,9 +1,11 @@
 //! Making a stopped task run a syscall, or a routine of `rrpage`, for the supervisor.
 
 use std::io;
+use std::mem::offset_of;
 use std::time::Duration;
 
 use linux_raw_sys::errno::ESRCH;
+use linux_raw_sys::general::__NR_restart_syscall;
 use syscalls::Sysno;
 use trace_format::{Addr, Registers};
 
@@ -35,7 +37,7 @@ impl Stopped {
     /// Runs the task from the registers that `prepare` sets until it rings the doorbell, and
     /// returns its `rdi` there. It leaves the task as [`Self::inject`] does.
     pub fn run_to_doorbell(&mut self, prepare: impl FnOnce(&mut Registers)) -> io::Result<u64> {
-        self.run_to_syscall(image::DOORBELL_RUNG, prepare)
+        self.run_to_syscall(image::DOORBELL_RUNG, prepare).map(|registers| registers.rdi)
     }
 
     /// Takes the task to a [`Stop::Seccomp`], as [`Self::inject`] does, and does nothing else.
@@ -43,20 +45,41 @@ impl Stopped {
         self.run_to_doorbell(|registers| registers.rip = image::DOORBELL.0).map(drop)
     }
 
-    /// Like [`Self::run_to_doorbell`], up to the `syscall` instruction that ends at `end`.
+    /// Like [`Self::run_to_doorbell`], up to the `syscall` instruction that ends at `end`. It
+    /// returns the registers there.
     pub fn run_to_syscall(
         &mut self,
         end: Addr,
         prepare: impl FnOnce(&mut Registers),
-    ) -> io::Result<u64> {
+    ) -> io::Result<Registers> {
         faults::as_one(|| self.run_and_restore(end, prepare))
+    }
+
+    /// For a task in a [`Stop::Seccomp`], which needs no `rrpage` for this: runs a call in place of
+    /// the one that it has entered, and gives the result. The task ends up past the call, with the
+    /// registers that it had.
+    pub fn run_instead(&mut self, call: Sysno, args: [u64; 6]) -> io::Result<i64> {
+        let saved = self.registers()?;
+        let mut registers = Registers { orig_rax: call.id() as u64, ..saved };
+        registers.set_syscall_args(args);
+        self.set_registers(&registers)?;
+        if self.run_with_wait(Resume::ToSyscallExit, wait_unless_killed)? == Stop::Exiting {
+            return Err(self.leave_exit_stop());
+        }
+        let result = self.registers()?.rax as i64;
+        self.set_registers(&saved).map(|()| result)
+    }
+
+    /// Makes the call of a [`Stop::Seccomp`] fail with `ENOSYS`, in a task of either width.
+    pub fn skip_syscall(&self) -> io::Result<()> {
+        self.set_user_word(offset_of!(Registers, orig_rax), Registers::NO_SYSCALL)
     }
 
     fn run_and_restore(
         &mut self,
         end: Addr,
         prepare: impl FnOnce(&mut Registers),
-    ) -> io::Result<u64> {
+    ) -> io::Result<Registers> {
         let saved = self.registers()?;
         let mask = self.signal_mask()?;
         let mut registers = saved.normalized();
@@ -69,9 +92,15 @@ impl Stopped {
         let result = loop {
             match self.run_with_wait(Resume::Continue, wait_unless_killed)? {
                 Stop::Seccomp => {
-                    let registers = self.registers()?;
-                    if registers.ip() == end {
-                        break Ok(registers.rdi);
+                    let made = self.registers()?;
+                    if made.ip() == end {
+                        break Ok(made);
+                    }
+                    // The program may have changed the code, to get a call past its filters.
+                    let is_asked_for = made.orig_rax == registers.rax
+                        && made.syscall_args() == registers.syscall_args();
+                    if !is_asked_for && made.orig_rax != u64::from(__NR_restart_syscall) {
+                        self.skip_syscall()?;
                     }
                 }
                 Stop::Signal(signal) if self.signal_info()?.is_fault() => {

@@ -26,7 +26,6 @@ use crate::sys::ptrace::{self, Command, Item};
 /// `offsetof(struct user, u_debugreg)`.
 const DEBUG_REGISTERS: usize = 848;
 
-static EVERY_SYSCALL_STOPS: AtomicBool = AtomicBool::new(false);
 static EXITS_STOP: AtomicBool = AtomicBool::new(false);
 static STOPS_SEEN: AtomicU64 = AtomicU64::new(0);
 
@@ -160,15 +159,6 @@ impl Task {
     pub fn stops_seen() -> u64 {
         STOPS_SEEN.load(Relaxed)
     }
-
-    /// From now on, every task makes a [`Stop::SyscallExit`] at both ends of every syscall.
-    pub fn make_every_syscall_stop() {
-        EVERY_SYSCALL_STOPS.store(true, Relaxed);
-    }
-
-    pub fn stop_at_every_syscall() -> bool {
-        EVERY_SYSCALL_STOPS.load(Relaxed)
-    }
 }
 
 impl Deref for Stopped {
@@ -191,7 +181,6 @@ impl Stopped {
     /// Resumes from a [`Stop::Signal`], delivering `signal`.
     pub fn resume_with(self, how: Resume, signal: Signal) -> io::Result<()> {
         let command = match how {
-            Resume::Continue if Task::stop_at_every_syscall() => Command::Syscall,
             Resume::Continue => Command::Continue,
             Resume::ToSyscallExit => Command::Syscall,
             Resume::Step => Command::Step,

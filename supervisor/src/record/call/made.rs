@@ -13,7 +13,7 @@ use trace_format::{Addr, Event, Registers, Span};
 
 use super::memory::TaskMemory;
 use super::scratch::{LargeScratch, Lease};
-use crate::tracee::{Stopped, Task};
+use crate::tracee::{Stopped, Task, image};
 
 /// An `orig_rax` that means "in no syscall", as the kernel reads only its low half. Every entry to
 /// the kernel overwrites it, so a thread that still has it has run no instruction since.
@@ -153,6 +153,13 @@ impl Call {
             syscalls::finish(self.row, &self.args, plan, result, memory, &mut |it| spans.push(it))
         });
         (spans, if delivered.is_ok() { result } else { -i64::from(EFAULT) })
+    }
+
+    /// The registers that the kernel has left, at the program's site even if the call was vouched for.
+    pub fn left(&self, live: &Registers) -> Registers {
+        let rip = if live.ip() == image::INJECTED { self.registers.rip } else { live.rip };
+        let orig_rax = if is_in_syscall(live) { live.orig_rax } else { self.number.into() };
+        Registers { rip, orig_rax, ..*live }
     }
 
     /// The registers with which the program sees it end, from those that the kernel has left.

@@ -27,6 +27,8 @@ const LONGEST_WRITE: i64 = 0x7fff_f000;
 pub struct Remainder {
     /// The registers with which the write would return now.
     returning: Registers,
+    /// Those with which the piece is made.
+    piece: Registers,
 }
 
 impl Remainder {
@@ -53,7 +55,12 @@ impl Remainder {
         let mut piece =
             Registers { rip: registers.rip - 2, rax: number.into(), ..registers.normalized() };
         piece.set_syscall_args([fd.into(), rest.start.0, rest.length, MSG_NOSIGNAL.into(), 0, 0]);
-        Ok(Some((Self { returning: Registers { orig_rax: UNMOVED, ..*registers } }, piece)))
+        Ok(Some((Self { returning: Registers { orig_rax: UNMOVED, ..*registers }, piece }, piece)))
+    }
+
+    /// The registers with which the thread enters the kernel for this piece.
+    pub fn entering(&self) -> Registers {
+        Registers { rip: self.returning.rip, orig_rax: self.piece.rax, ..self.piece }
     }
 
     /// The registers with which the write returns if this piece is never begun.

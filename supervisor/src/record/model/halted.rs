@@ -9,7 +9,7 @@ use trace_format::Registers;
 use super::thread::{State, Thread};
 use crate::faults;
 use crate::record::call::UNMOVED;
-use crate::record::undo::Position;
+use crate::record::undo::{Position, TrapMethod};
 use crate::tracee::{Resume, Signal, Stop, Stopped};
 
 /// Resuming consumes it. One that is dropped instead, as an error or a panic does, leaves its stop
@@ -106,6 +106,9 @@ impl Halted {
         signal: Signal,
         position: Option<Position>,
     ) -> io::Result<Rc<Thread>> {
+        let stops_at_calls = self.thread.undo.trap_method() == TrapMethod::SyscallStops;
+        let how =
+            if how == Resume::Continue && stops_at_calls { Resume::ToSyscallExit } else { how };
         faults::as_one(|| self.stopped.take().map_or(Ok(()), |it| it.resume_with(how, signal)))?;
         let thread = self.thread();
         position.into_iter().for_each(|position| thread.undo.note(position));

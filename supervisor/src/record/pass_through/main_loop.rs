@@ -1,8 +1,9 @@
 //! Resumes every stop.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::{self, Write};
 use std::mem::offset_of;
+use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -10,15 +11,17 @@ use linux_raw_sys::general::{__NR_clone, __NR_clone3, SI_KERNEL};
 use trace_format::syscalls::{Handler, SlowCall};
 use trace_format::{Addr, Instruction, Registers};
 
+use super::filters;
 use super::release::Release;
 use crate::cpu::Shown;
 use crate::record::call::{Call, CloneRequest, is_in_syscall, restart};
 use crate::record::instructions::emulate;
 use crate::record::recorder::Foundation;
+use crate::record::seccomp::Trapped;
 use crate::record::signals::Disposition;
 use crate::record::stops::Polling;
-use crate::record::undo::{Entry, UndoLog};
-use crate::tracee::{Resume, Signal, Stop, Stopped, Task, Waited, is_gone};
+use crate::record::undo::{Entry, Position, UndoLog};
+use crate::tracee::{Memory, Resume, Signal, Stop, Stopped, Task, Waited, is_gone};
 
 /// How soon a time limit, or a signal that is to be passed on, is noticed.
 const LONGEST_SLEEP: Duration = Duration::from_millis(10);
@@ -29,6 +32,8 @@ pub struct PassThrough<'a> {
     cpu: Shown,
     /// When each task's last call began, in case it has to be restarted with the rest of its timeout.
     calls_began: HashMap<Task, u64>,
+    /// The tasks that have called `exec` since the trace ended.
+    left_their_spaces: HashSet<Task>,
 }
 
 impl<'a> PassThrough<'a> {
@@ -36,7 +41,7 @@ impl<'a> PassThrough<'a> {
         let threads = base.threads.filter(|_| true);
         let calls_began =
             threads.iter().map(|it| (it.task(), it.slot.wait_began.load(Relaxed))).collect();
-        Self { base, undo, cpu, calls_began }
+        Self { base, undo, cpu, calls_began, left_their_spaces: HashSet::new() }
     }
 
     /// Runs until the last task has ended.
@@ -137,10 +142,11 @@ impl<'a> PassThrough<'a> {
     fn forget(&mut self, task: Task) {
         self.undo.close(task);
         self.calls_began.remove(&task);
+        self.left_their_spaces.remove(&task);
         self.base.threads.get(task).inspect(|thread| self.base.threads.remove(thread));
     }
 
-    fn on_stop(&mut self, stopped: Stopped, stop: Stop) -> io::Result<()> {
+    fn on_stop(&mut self, mut stopped: Stopped, stop: Stop) -> io::Result<()> {
         let (task, parent) = (stopped.task(), &self.base.parent);
         if stop == Stop::Exec
             && let former = Task(stopped.event_message()? as i32)
@@ -155,6 +161,10 @@ impl<'a> PassThrough<'a> {
                 parent.note_job_control(task.0, stop != Stop::Interrupted)
             }
             Stop::Signal(_) => parent.note_arrival(&stopped.signal_info()?),
+            Stop::Exec => drop(self.left_their_spaces.insert(task)),
+            Stop::Seccomp if self.answers_for_filters(&mut stopped)? => {
+                return stopped.resume(Resume::Continue);
+            }
             _ => {}
         }
         if let Some(entry) = self.undo.get(task) {
@@ -190,6 +200,30 @@ impl<'a> PassThrough<'a> {
             Stop::Signal(signal) => stopped.resume_with(Resume::Continue, signal),
             _ => stopped.resume(Resume::Continue),
         }
+    }
+
+    /// Deals with a seccomp stop if it concerns the program's own filters, and says whether it has.
+    fn answers_for_filters(&self, stopped: &mut Stopped) -> io::Result<bool> {
+        let (task, why) = (stopped.task(), Trapped::of(stopped)?);
+        if why.is_refused() {
+            return filters::refuse(stopped, why).map(|()| true);
+        }
+        // A task that is not released yet will make the call again once it is.
+        let is_released =
+            |it: Rc<Entry>| it.is_restored() && matches!(*it.position(), Position::Live);
+        if why != Trapped::Native || !self.undo.get(task).is_none_or(is_released) {
+            return Ok(false);
+        }
+        let Some(request) = filters::request(stopped)? else { return Ok(false) };
+        // A process that is no longer dumpable can be reached only through the recorder's handle.
+        let recorded =
+            self.base.threads.get(task).filter(|_| !self.left_their_spaces.contains(&task));
+        match (Memory::open(task), recorded) {
+            (Ok(memory), _) => filters::install(stopped, &memory, request)?,
+            (Err(_), Some(thread)) => filters::install(stopped, &thread.space().memory, request)?,
+            (Err(_), None) => {}
+        }
+        Ok(true)
     }
 
     fn release(&mut self, stopped: Stopped, stop: Stop, entry: &Entry) -> io::Result<()> {

@@ -9,6 +9,7 @@
 //! owed a signal. Any other stops by itself before it can notice a difference, at a syscall, at a trap,
 //! or at the end of the call that it is in. So the end of a trace cuts no call short.
 
+mod filters;
 mod main_loop;
 mod release;
 

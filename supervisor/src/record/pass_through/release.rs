@@ -7,6 +7,7 @@ use linux_raw_sys::general::__NR_restart_syscall;
 use rrpage::layout::IMAGE;
 use trace_format::{Addr, Registers};
 
+use super::filters::may_have_own_filter;
 use crate::record::call::{
     Abandoned, Call, HandleMemory, Remainder, VSYSCALL_PAGE, abandon, is_in_syscall, restart,
     rewound,
@@ -15,7 +16,7 @@ use crate::record::install;
 use crate::record::model::Thread;
 use crate::record::recorder::Foundation;
 use crate::record::signals::Disposition;
-use crate::record::trapping::{Trapping, forced};
+use crate::record::trapping::{backend_of, forced};
 use crate::record::undo::{Entry, Position};
 use crate::tracee::{Memory, Resume, Signal, SignalInfo, Stop, Stopped, Task, is_gone};
 
@@ -25,14 +26,13 @@ const BELOW_RED_ZONE: u64 = 128 + 16;
 pub struct Release<'a> {
     task: Task,
     entry: &'a Entry,
-    trapping: &'a Trapping,
     /// A task that the recorder never adopted has none, and has never run.
     thread: Option<Rc<Thread>>,
 }
 
 impl<'a> Release<'a> {
     pub fn new(base: &'a Foundation, task: Task, entry: &'a Entry) -> Self {
-        Self { task, entry, trapping: &base.trapping, thread: base.threads.get(task) }
+        Self { task, entry, thread: base.threads.get(task) }
     }
 
     /// Puts back what needs no stop: the task's affinity and its code.
@@ -60,7 +60,7 @@ impl<'a> Release<'a> {
             self.restore_surroundings();
         }
         let live = stopped.registers()?;
-        let is_entry = self.trapping.backend().is_entry(&stopped, stop)?
+        let is_entry = backend_of(self.entry).is_entry(&stopped, stop)?
             && is_in_syscall(&live)
             && !IMAGE.contains(live.ip());
         if let Some(how) = self.way_past(&stopped, stop, &live, is_entry)? {
@@ -99,6 +99,7 @@ impl<'a> Release<'a> {
         entry.signals().restore_mask(&stopped)?;
         if let Some(call) = write
             && let Ok(Some((remainder, piece))) = Remainder::of(self.task, &call, &registers)
+            && (piece.rax == u64::from(call.number) || !may_have_own_filter(self.task))
         {
             stopped.set_registers(&piece)?;
             entry.note(Position::Remainder(call.into(), remainder.into()));
@@ -186,8 +187,8 @@ impl<'a> Release<'a> {
                 return Ok((*live, None));
             }
             Position::InCall(call) => {
-                let orig_rax = if is_in_syscall(live) { live.orig_rax } else { call.number.into() };
-                (*call, Registers { orig_rax, ..*live })
+                let left = call.left(live);
+                (*call, left)
             }
             Position::Returned(call, left) => (*call, *left),
             Position::Remainder(call, rest) if stop == Stop::SyscallExit => {
@@ -272,7 +273,7 @@ impl<'a> Release<'a> {
             if !install::has_image(memory) {
                 install::map_image(stopped, memory)?;
             }
-            self.trapping.backend().disarm(stopped)?;
+            backend_of(self.entry).disarm(stopped)?;
             self.entry.restore_settings(stopped)
         });
         self.entry.note_restored();

@@ -11,8 +11,10 @@ use crate::record::call::is_in_syscall;
 use crate::record::failure::{Failure, Result};
 use crate::record::instructions::instruction_at;
 use crate::record::model::{Continuation, Halted, Next, State, Turn};
+use crate::record::seccomp::Trapped;
 use crate::record::signals::Disposition;
-use crate::record::trapping::forced;
+use crate::record::trapping::{backend_of, forced};
+use crate::record::undo::TrapMethod;
 use crate::tracee::{Signal, SignalInfo, Stop};
 
 pub struct Dispatch<'a> {
@@ -37,10 +39,16 @@ impl<'a> Dispatch<'a> {
             return self.on_pause(halted, stop, before);
         }
         let string_end = thread.undo.remove_patch(&thread.space().memory)?;
-        let backend = self.base.trapping.backend();
+        if stop == Stop::Seccomp
+            && thread.undo.trap_method() != TrapMethod::Filter
+            && Trapped::of(&halted)?.is_refused()
+        {
+            return Err(Failure::must_end("it made a syscall from the recorder's own code"));
+        }
+        let backend = backend_of(&thread.undo);
         if backend.is_entry(&halted, stop)? {
             if stop != Stop::Seccomp {
-                self.base.counters.count_stop("outer seccomp filter");
+                self.base.counters.count_stop("other seccomp filter");
             }
             backend.enter(&mut halted, stop)?;
             return syscalls.on_entry(halted);
@@ -94,7 +102,7 @@ impl<'a> Dispatch<'a> {
                 syscalls.resume_undisturbed(halted, stop, registers)
             };
         }
-        if self.base.trapping.backend().has_unreported_entry(&halted, &registers)? {
+        if backend_of(&thread.undo).has_unreported_entry(&halted, &registers)? {
             return Next::resume(halted);
         }
         let turn = match Turn::of_running(halted)?.still_at_rest(&registers) {

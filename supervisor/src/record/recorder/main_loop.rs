@@ -244,6 +244,7 @@ impl<'a> Recorder<'a> {
             Continue(turn) => turn,
             Break(next) => return Ok(next),
         };
+        self.base.trapping.prepare_to_run(&mut turn)?;
         instructions.prepare_to_run(&mut turn)?;
         signals.prepare_to_run(&turn)?;
         exits.prepare_to_run(&turn)?;

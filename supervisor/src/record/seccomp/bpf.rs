@@ -1,13 +1,13 @@
 //! The part of classic BPF that seccomp accepts.
 
 use linux_raw_sys::ptrace::*;
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// How many 32-bit words the kernel's description of a call has.
 pub const WORDS: usize = size_of::<seccomp_data>() / 4;
 
 /// The kernel's `sock_filter`.
-#[derive(Clone, Copy, FromBytes, IntoBytes)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Encoded {
     code: u16,
@@ -38,6 +38,12 @@ enum Instruction {
     /// Skips the first number of instructions if the test holds, else the second.
     Branch(fn(u32, u32) -> bool, Operand, [usize; 2]),
     Return(Operand),
+}
+
+impl From<&sock_filter> for Encoded {
+    fn from(it: &sock_filter) -> Self {
+        Self { code: it.code, if_true: it.jt, if_false: it.jf, constant: it.k }
+    }
 }
 
 impl Encoded {
@@ -127,10 +133,6 @@ impl Program {
             }
         }
         matches!(code.last(), Some(Instruction::Return(_))).then_some(Self(code))
-    }
-
-    pub fn length(&self) -> usize {
-        self.0.len()
     }
 
     /// Its verdict on a call whose description starts with `words`, unless it needs more of them.

@@ -4,10 +4,11 @@ use std::io;
 use std::rc::Rc;
 
 use linux_raw_sys::errno::ENOSYS;
-use linux_raw_sys::general::SYS_SECCOMP;
+use linux_raw_sys::general::{__NR_clock_getres, __NR_clock_gettime, SYS_SECCOMP};
 use linux_raw_sys::ptrace::*;
-use rrpage::record::SeccompData;
+use rrpage::record::{SeccompData, kernel_advice};
 use trace_format::ThreadId;
+use trace_format::syscalls::{Args, Handler, MemoryCall, Param, SlowCall, Timeout};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::bpf::{Program, WORDS};
@@ -17,14 +18,13 @@ use crate::record::memory::AddressSpaces;
 use crate::record::model::{Owner, Thread, Threads, Turn};
 use crate::record::signals::Signals;
 use crate::record::table::Table;
-use crate::record::trapping::has_inherited_filter;
+use crate::record::trapping::{has_inherited_filter, trap_ahead_of_filters};
 use crate::tracee::{Signal, SignalInfo};
 
 const MAX_ERRNO: u32 = 4095;
-/// The most instructions that a thread's filters may have, counting four more for each filter.
-const MAX_TOTAL_LENGTH: usize = 32768;
-/// The word of a description at which the site's address starts. The arguments follow it.
+/// The words of a description at which the site's address and the arguments start.
 const SITE: usize = 2;
+const ARGUMENTS: usize = 4;
 
 pub struct Filters {
     threads: Rc<Threads>,
@@ -41,6 +41,8 @@ pub enum Objection {
     KillThread,
     /// The process has been sent `SIGKILL`.
     Killed,
+    /// The program's listener is to decide.
+    Notify,
 }
 
 impl Filters {
@@ -52,10 +54,11 @@ impl Filters {
         let thread = &turn.thread();
         let Some(verdict) = self.verdict_against(thread, call) else { return Ok(None) };
         let (action, data) = (verdict & SECCOMP_RET_ACTION_FULL, verdict & SECCOMP_RET_DATA);
-        let is_strict = self.policies.row(thread.id).strict;
+        let Policy { strict: is_strict, has_listener, .. } = *self.policies.row(thread.id);
         Ok(Some(match action {
             SECCOMP_RET_ERRNO => Objection::Return(-i64::from(data.min(MAX_ERRNO))),
-            // The program has neither a tracer nor a listener of its own.
+            SECCOMP_RET_USER_NOTIF if has_listener => Objection::Notify,
+            // The program has no tracer of its own.
             SECCOMP_RET_TRACE | SECCOMP_RET_USER_NOTIF => Objection::Return(-i64::from(ENOSYS)),
             SECCOMP_RET_KILL_THREAD if !self.threads.siblings(thread).is_empty() => {
                 Objection::KillThread
@@ -89,13 +92,19 @@ impl Filters {
     fn verdict_against(&self, thread: &Thread, call: &Call) -> Option<u32> {
         let policy = self.policies.get(thread.id).filter(|policy| !policy.is_empty())?;
         let (words, mut read) = (describe(call), 0);
-        // Natively the vDSO makes no call.
-        if self.spaces.sites().is_in_vdso(&thread.space(), call.registers.ip()) {
-            read = 1 << SITE;
+        let reads_clock = [__NR_clock_gettime, __NR_clock_getres].contains(&call.number);
+        // Natively the vDSO makes no call. The kernel's prefix lets these through.
+        if self.spaces.sites().is_in_vdso(&thread.space(), call.registers.ip())
+            && (!reads_clock || seccomp_filter::is_system_clock(call.args[0]))
+        {
+            read = 1 << SITE | u32::from(reads_clock) << ARGUMENTS;
         } else {
             let verdict = policy.verdict(&words, &mut read)?;
-            if !matches!(verdict & SECCOMP_RET_ACTION_FULL, SECCOMP_RET_ALLOW | SECCOMP_RET_LOG) {
+            if !allows(verdict) {
                 return Some(verdict);
+            }
+            if read & changed_by_fast_path(call) != 0 {
+                return None;
             }
         }
         if call.i386_number.is_none() {
@@ -105,6 +114,21 @@ impl Filters {
             thread.slot.allowed.cache(call.number, data, relevant);
         }
         None
+    }
+
+    /// Whether the kernel would refuse a call that has been judged, in the form in which it gets it.
+    pub fn needs_vouching(&self, thread: &Thread, call: &Call) -> bool {
+        // These do not return where they were made, or not only there.
+        let moves = matches!(
+            call.row.handler(),
+            Handler::Slow(SlowCall::Clone | SlowCall::Exec | SlowCall::Sigreturn)
+        );
+        let Some(policy) = self.policies.get(thread.id).filter(|it| !it.is_empty() && !moves)
+        else {
+            return false;
+        };
+        let words = seccomp_data([call.number, AUDIT_ARCH_X86_64], call, &call.kernel_args);
+        !policy.verdict(&words, &mut 0).is_some_and(allows)
     }
 
     pub fn is_filtered(&self, thread: &Thread) -> bool {
@@ -119,34 +143,28 @@ impl Filters {
         self.policies.row(thread.id).no_new_privs = true;
     }
 
-    pub fn make_strict(&self, thread: &Thread) {
+    /// For a thread that the kernel has just given strict mode's filter.
+    pub fn note_strict(&self, thread: &Thread) {
         let mut policy = self.policies.row(thread.id);
         policy.strict = true;
         policy.publish(&thread.slot.allowed);
+        trap_ahead_of_filters(thread);
     }
 
-    pub fn has_room_for(&self, thread: &Thread, program: &Program) -> bool {
-        let older: usize =
-            self.policies.row(thread.id).filters.iter().map(|it| it.length() + 4).sum();
-        older + program.length() <= MAX_TOTAL_LENGTH
-    }
-
-    /// Adds a filter to the thread, or with `to_all` to its whole process. That fails, with the first
-    /// such thread, if one has a filter that this thread lacks.
-    pub fn add(&self, thread: &Thread, program: Program, to_all: bool) -> Result<(), Rc<Thread>> {
+    /// For a filter that the kernel has just added with these flags.
+    pub fn note_filter(&self, thread: &Thread, program: Program, flags: u32) {
         let mut policy = self.policies.row(thread.id).clone();
-        let siblings = if to_all { self.threads.siblings(thread) } else { Vec::new() };
-        if let Some(stray) = siblings.iter().find(|it| !policy.extends(&self.policies.row(it.id))) {
-            return Err(stray.clone());
-        }
         policy.filters.push(Rc::new(program));
+        policy.has_listener |= flags & SECCOMP_FILTER_FLAG_NEW_LISTENER != 0;
+        let to_all = flags & SECCOMP_FILTER_FLAG_TSYNC != 0;
+        let siblings = if to_all { self.threads.siblings(thread) } else { Vec::new() };
         for thread in siblings.iter().map(Rc::as_ref).chain([thread]) {
             let mut theirs = self.policies.row(thread.id);
-            theirs.filters.clone_from(&policy.filters);
-            theirs.no_new_privs |= policy.no_new_privs;
+            let no_new_privs = theirs.no_new_privs || policy.no_new_privs;
+            *theirs = Policy { no_new_privs, ..policy.clone() };
             theirs.publish(&thread.slot.allowed);
+            trap_ahead_of_filters(thread);
         }
-        Ok(())
     }
 }
 
@@ -162,14 +180,38 @@ impl Owner for Filters {
     }
 }
 
-/// The kernel's `seccomp_data`.
+fn allows(verdict: u32) -> bool {
+    matches!(verdict & SECCOMP_RET_ACTION_FULL, SECCOMP_RET_ALLOW | SECCOMP_RET_LOG)
+}
+
+/// A bit for each word of a call's description that the kernel may see changed on the fast path.
+fn changed_by_fast_path(call: &Call) -> u32 {
+    let is_advice = call.row.handler() == Handler::Memory(MemoryCall::Madvise);
+    // The fast path tries such advice from a site of its own, and then gives other advice.
+    let advice = (is_advice && kernel_advice(call.args[2]) != call.args[2]).then_some(2);
+    let timeout = call.row.timeout(&call.args).map(|timeout| match timeout {
+        Timeout::Milliseconds(position) | Timeout::Timespec(position) => position.into(),
+    });
+    let params = call.row.params().iter().enumerate();
+    let outputs = params.filter(|(_, it)| matches!(it, Param::Out(_))).map(|(at, _)| at);
+    let changed = outputs.chain(timeout).chain(advice);
+    changed.fold(0b11 << SITE, |all, position| all | 0b11 << (ARGUMENTS + 2 * position))
+}
+
+/// The call as the program made it.
 fn describe(call: &Call) -> [u32; WORDS] {
-    let mut words = [0; WORDS];
-    words[..2].copy_from_slice(&match call.i386_number {
+    let identity = match call.i386_number {
         Some(number) => [number, AUDIT_ARCH_I386],
         None => [call.number, AUDIT_ARCH_X86_64],
-    });
-    words[2..4].as_mut_bytes().copy_from_slice(call.registers.rip.as_bytes());
-    words[4..].as_mut_bytes().copy_from_slice(call.args.as_bytes());
+    };
+    seccomp_data(identity, call, &call.args)
+}
+
+/// The kernel's description of a call with this number and architecture.
+fn seccomp_data(identity: [u32; 2], call: &Call, args: &Args) -> [u32; WORDS] {
+    let mut words = [0; WORDS];
+    words[..SITE].copy_from_slice(&identity);
+    words[SITE..ARGUMENTS].as_mut_bytes().copy_from_slice(call.registers.rip.as_bytes());
+    words[ARGUMENTS..].as_mut_bytes().copy_from_slice(args.as_bytes());
     words
 }

@@ -6,11 +6,9 @@ use linux_raw_sys::ptrace::{
     AUDIT_ARCH_X86_64, SECCOMP_RET_ACTION_FULL, SECCOMP_RET_ALLOW, SECCOMP_RET_KILL_THREAD,
 };
 use rrpage::record::AllowedCalls;
-use syscalls::Sysno;
+use seccomp_filter::STRICT_CALLS;
 
 use super::bpf::Program;
-
-const STRICT_CALLS: [Sysno; 4] = [Sysno::read, Sysno::write, Sysno::exit, Sysno::rt_sigreturn];
 
 /// Threads inherit it, and keep it across `exec`.
 #[derive(Clone, Default)]
@@ -20,6 +18,8 @@ pub struct Policy {
     pub(super) filters: Vec<Rc<Program>>,
     /// The program has set `no_new_privs`. The real flag may be set for the recorder's filter.
     pub(super) no_new_privs: bool,
+    /// One of its filters has a listener.
+    pub(super) has_listener: bool,
 }
 
 impl Policy {
@@ -30,7 +30,7 @@ impl Policy {
     /// As [`Program::run`]. The severest action wins, and of equals the newest.
     pub(super) fn verdict(&self, words: &[u32], read: &mut u32) -> Option<u32> {
         if self.strict {
-            let allowed = STRICT_CALLS.iter().any(|call| call.id() as u32 == words[0]);
+            let allowed = STRICT_CALLS.contains(&words[0]);
             return Some(if allowed { SECCOMP_RET_ALLOW } else { SECCOMP_RET_KILL_THREAD });
         }
         let rank = |verdict: u32| (verdict & SECCOMP_RET_ACTION_FULL) as i32;
@@ -44,11 +44,5 @@ impl Policy {
     pub(super) fn publish(&self, allowed_calls: &AllowedCalls) {
         let verdict = |number| self.verdict(&[number, AUDIT_ARCH_X86_64], &mut 0);
         allowed_calls.reset(|number| verdict(number) != Some(SECCOMP_RET_ALLOW));
-    }
-
-    /// Whether this is `other` with nothing but more filters.
-    pub(super) fn extends(&self, other: &Self) -> bool {
-        let shared = self.filters.iter().zip(&other.filters).filter(|(a, b)| Rc::ptr_eq(a, b));
-        !other.strict && shared.count() == other.filters.len()
     }
 }

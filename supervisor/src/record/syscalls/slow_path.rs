@@ -26,7 +26,7 @@ use crate::record::model::{Continuation, Halted, Next, Thread, Turn};
 use crate::record::outputs::Outputs;
 use crate::record::points::Points;
 use crate::record::schedule::Scheduler;
-use crate::record::seccomp::{Filters, Objection};
+use crate::record::seccomp::{Filters, Objection, vouch_for};
 use crate::record::signals::{Disposition, Signals};
 use crate::record::stats::Counters;
 use crate::record::table::Table;
@@ -79,7 +79,9 @@ impl Syscalls {
     /// For a thread in a seccomp stop.
     pub fn on_entry(&self, halted: Halted) -> Result<Next> {
         let thread = &halted.thread();
-        if self.is_finishing_write(thread) {
+        if let Some(Stage::Remainder(_, rest)) = self.stages.get(thread.id).as_deref() {
+            // The filters have allowed the call, and may not allow the one that makes the piece.
+            halted.set_registers(&vouch_for(&rest.entering()))?;
             halted.resume_in_call()?;
             return Ok(Next::Resumed);
         }
@@ -127,9 +129,7 @@ impl Syscalls {
                     thread.undo.note(Position::Live);
                     return Ok(self.await_baton(halted, Stage::Returned(syscall, live.into())));
                 }
-                if !is_in_syscall(&live) {
-                    live.orig_rax = syscall.call.number.into();
-                }
+                live = syscall.call.left(&live);
                 if restart::has_eintr(&live)
                     && self.was_woken(thread, &syscall, Disposition::ignores_all_pending)?
                 {
@@ -362,6 +362,9 @@ impl Syscalls {
             match objection {
                 Objection::Return(result) => return self.skip(turn, &call.registers, result),
                 Objection::Killed => return Err(Failure::Died),
+                Objection::Notify => {
+                    return Err(Failure::must_end("its seccomp filter hands a call to a listener"));
+                }
                 Objection::KillThread => {
                     let exiting =
                         Registers { orig_rax: __NR_exit.into(), rdi: 0, ..call.registers };
@@ -404,10 +407,11 @@ impl Syscalls {
         } else if call.row.timeout(&call.args).is_some() {
             thread.slot.wait_began.store(restart::now(), Relaxed);
         }
-        if call.kernel_args != call.args {
+        let needs_vouching = self.filters.needs_vouching(thread, call);
+        if call.kernel_args != call.args || needs_vouching {
             let mut registers = call.registers;
             registers.set_syscall_args(call.kernel_args);
-            turn.set_registers(&registers)?;
+            turn.set_registers(&if needs_vouching { vouch_for(&registers) } else { registers })?;
         }
         let halted = self.scheduler.enter_call(turn, call.wait, self.outputs.is_writing(thread));
         self.enter_kernel(halted, syscall)

@@ -9,11 +9,6 @@ use crate::record::undo::Entry;
 use crate::tracee::{Stop, Stopped};
 
 pub trait Backend {
-    /// Switches it on for a new thread, or for one that has been through `exec`.
-    fn arm(&self, _: &mut Halted) -> io::Result<()> {
-        Ok(())
-    }
-
     /// Switches it off for good, as far as it can be.
     fn disarm(&self, _: &mut Stopped) -> io::Result<()> {
         Ok(())

@@ -19,12 +19,15 @@ const OPTION: u64 = PR_SET_SYSCALL_USER_DISPATCH as u64;
 
 pub struct Dispatch;
 
-impl Backend for Dispatch {
-    fn arm(&self, halted: &mut Halted) -> io::Result<()> {
+impl Dispatch {
+    /// Neither a new thread nor a new program inherits it.
+    pub fn arm(halted: &mut Halted) -> io::Result<()> {
         let args = [OPTION, PR_SYS_DISPATCH_ON.into(), IMAGE.start.0, IMAGE.length];
         halted.inject(Sysno::prctl, &args).map(drop)
     }
+}
 
+impl Backend for Dispatch {
     fn disarm(&self, stopped: &mut Stopped) -> io::Result<()> {
         stopped.inject(Sysno::prctl, &[OPTION, PR_SYS_DISPATCH_OFF.into()]).map(drop)
     }

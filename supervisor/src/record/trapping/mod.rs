@@ -6,10 +6,10 @@
 //! | back end | used | cost of a slow call |
 //! |---|---|---|
 //! | the seccomp filter | by default | two stops |
-//! | Syscall User Dispatch | under a filter that Backspin inherits | three stops |
+//! | Syscall User Dispatch | for a thread under any other filter | three stops |
 //! | ptrace's stop at every syscall | the same, before Linux 5.11 | four stops, and no fast path |
 //!
-//! An inherited filter, such as a container's, outranks the recorder's own. A call that it refuses
+//! Another filter, be it a container's or the program's, outranks the recorder's. A call that it refuses
 //! would make no stop and leave no event. The other two back ends catch a call ahead of seccomp, and
 //! take the thread to the doorbell's seccomp stop. The kernel consults every filter again when the
 //! thread is resumed, so a refusal becomes an ordinary result.
@@ -23,4 +23,4 @@ pub mod forced;
 mod select;
 mod syscall_stops;
 
-pub use select::{Trapping, has_inherited_filter};
+pub use select::{Trapping, backend_of, has_inherited_filter, trap_ahead_of_filters};

@@ -6,19 +6,13 @@ use linux_raw_sys::ptrace::PTRACE_EVENTMSG_SYSCALL_ENTRY;
 use rrpage::layout::IMAGE;
 
 use super::backend::Backend;
-use crate::record::model::{Halted, SlowPath};
+use crate::record::model::Halted;
 use crate::record::undo::{Entry, Position};
-use crate::tracee::{Stop, Stopped, Task};
+use crate::tracee::{Stop, Stopped};
 
 pub struct SyscallStops;
 
 impl Backend for SyscallStops {
-    fn arm(&self, halted: &mut Halted) -> io::Result<()> {
-        Task::make_every_syscall_stop();
-        halted.thread().set_slow_path(SlowPath::Always, true);
-        Ok(())
-    }
-
     fn is_entry(&self, stopped: &Stopped, stop: Stop) -> io::Result<bool> {
         Ok(stop == Stop::Seccomp
             || is_entering(stopped, stop)? && !IMAGE.contains(stopped.registers()?.ip()))

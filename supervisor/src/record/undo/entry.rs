@@ -39,6 +39,15 @@ pub enum Position {
     Remainder(Box<Call>, Box<Remainder>),
 }
 
+/// What makes a thread's syscalls stop it.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum TrapMethod {
+    #[default]
+    Filter,
+    Dispatch,
+    SyscallStops,
+}
+
 #[derive(Default)]
 pub struct Entry {
     position: RefCell<Position>,
@@ -52,6 +61,7 @@ pub struct Entry {
     /// The affinity that the program sees, while the real one is a single core.
     affinity: Cell<Option<CpuSet>>,
     cpuid_faults: Cell<bool>,
+    trap_method: Cell<TrapMethod>,
     /// Its instructions and its calls no longer trap, other than by the filter.
     is_restored: Cell<bool>,
     /// The child of the call that it is in has an entry already.
@@ -82,6 +92,7 @@ impl Entry {
             signals: self.signals.for_child(),
             affinity: self.affinity.clone(),
             cpuid_faults: self.cpuid_faults.clone(),
+            trap_method: self.trap_method.clone(),
             traps: traps.into(),
             process,
             ..Self::default()
@@ -242,12 +253,21 @@ impl Entry {
         Ok(())
     }
 
+    pub fn trap_method(&self) -> TrapMethod {
+        self.trap_method.get()
+    }
+
+    pub fn note_trap_method(&self, method: TrapMethod) {
+        self.trap_method.set(method);
+    }
+
     pub fn is_restored(&self) -> bool {
         self.is_restored.get()
     }
 
     pub fn note_restored(&self) {
         self.is_restored.set(true);
+        self.trap_method.take();
     }
 
     /// Puts back the settings that only the task itself can change.

@@ -6,7 +6,7 @@
 //!
 //! - where the thread really is, if its registers do not show that ([`Position`]);
 //! - its own signal mask, and the signals that were taken from it and are owed ([`HeldSignals`]);
-//! - its own affinity, and whether its `cpuid` faults;
+//! - its own affinity, whether its `cpuid` faults, and how its calls are trapped;
 //! - the bytes of its code under the recorder's traps ([`Traps`]);
 //! - what a trap would make the kernel forget about its process ([`ProcessSettings`]).
 //!
@@ -19,6 +19,6 @@ mod process;
 mod signals;
 mod traps;
 
-pub use entry::{Entry, Position};
+pub use entry::{Entry, Position, TrapMethod};
 pub use log::UndoLog;
 pub use process::Action;

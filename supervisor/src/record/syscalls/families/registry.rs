@@ -127,7 +127,7 @@ impl Families {
             Handler::Slow(SlowCall::SetAffinity) => {
                 Box::new(SetAffinity(threads(), self.scheduler.clone()))
             }
-            Handler::Slow(SlowCall::Seccomp) => Box::new(Seccomp(self.filters.clone(), journal())),
+            Handler::Slow(SlowCall::Seccomp) => Box::new(Seccomp(self.filters.clone())),
             Handler::Slow(SlowCall::Ptrace) => Box::new(Ptrace(self.tracers.clone())),
             Handler::Slow(SlowCall::ProcessVmWritev) => Box::new(remote()),
         }

@@ -3,38 +3,36 @@
 
 use std::rc::Rc;
 
-use linux_raw_sys::errno::{EACCES, EFAULT, EINVAL, ENOMEM, ESRCH};
-use linux_raw_sys::general::{__NR_seccomp, CAP_SYS_ADMIN};
+use linux_raw_sys::errno::{EACCES, EFAULT, EINVAL};
+use linux_raw_sys::general::{__NR_prctl, CAP_SYS_ADMIN};
 use linux_raw_sys::prctl::{PR_GET_NO_NEW_PRIVS, PR_GET_SECCOMP, PR_SET_NO_NEW_PRIVS};
 use linux_raw_sys::ptrace::{
-    BPF_MAXINSNS, SECCOMP_FILTER_FLAG_LOG as LOG, SECCOMP_FILTER_FLAG_NEW_LISTENER as NEW_LISTENER,
-    SECCOMP_FILTER_FLAG_SPEC_ALLOW as SPEC_ALLOW, SECCOMP_FILTER_FLAG_TSYNC as TSYNC,
-    SECCOMP_FILTER_FLAG_TSYNC_ESRCH as TSYNC_ESRCH,
-    SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV as WAIT_KILLABLE, SECCOMP_MODE_DISABLED,
-    SECCOMP_MODE_FILTER, SECCOMP_MODE_STRICT, SECCOMP_SET_MODE_FILTER,
+    BPF_MAXINSNS, SECCOMP_FILTER_FLAG_NEW_LISTENER, SECCOMP_MODE_DISABLED, SECCOMP_MODE_FILTER,
+    SECCOMP_SET_MODE_FILTER,
 };
-use trace_format::Addr;
+use rustix::io::Errno;
+use syscalls::Sysno;
+use trace_format::{Addr, Registers};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::record::call::Call;
-use crate::record::failure::{Result, refusable};
-use crate::record::journal::Journal;
-use crate::record::model::{Thread, Turn};
-use crate::record::seccomp::{Encoded, Filters, Program};
+use crate::record::failure::{Failure, Result, refusable};
+use crate::record::model::Turn;
+use crate::record::seccomp::{self, Encoded, Filters, Program, Request};
 use crate::record::syscalls::family::{Family, Verdict};
+use crate::record::undo::Position;
 use crate::tracee::Task;
 
-pub struct Seccomp(pub Rc<Filters>, pub Rc<Journal>);
+pub struct Seccomp(pub Rc<Filters>);
 
 impl Family for Seccomp {
     fn before(&mut self, turn: &mut Turn, call: &mut Call) -> Result<Verdict> {
         let (thread, [command, second, third, fourth, fifth, _]) = (&turn.thread(), call.args);
-        if call.number == __NR_seccomp {
-            return match (command as u32, second as u32) {
-                (SECCOMP_SET_MODE_FILTER, flags) => self.add_filter(thread, flags, Addr(third)),
-                (_, 0) if third == 0 => Ok(self.make_strict(thread)),
-                _ => Ok(Verdict::fail(EINVAL)),
-            };
+        match Request::of(call.number, call.args) {
+            Some(Request::Strict) => return self.make_strict(turn, call),
+            Some(Request::Filter(flags, at)) => return self.add_filter(turn, call, flags, at),
+            None if call.number != __NR_prctl => return Ok(Verdict::fail(EINVAL)),
+            None => {}
         }
         let rest_is_zero = third | fourth | fifth == 0;
         Ok(match command as u32 {
@@ -52,58 +50,63 @@ impl Family for Seccomp {
                 Verdict::Return(SECCOMP_MODE_FILTER.into())
             }
             PR_GET_SECCOMP => Verdict::Return(SECCOMP_MODE_DISABLED.into()),
-            _ if second == u64::from(SECCOMP_MODE_STRICT) => self.make_strict(thread),
-            _ if second == u64::from(SECCOMP_MODE_FILTER) => {
-                self.add_filter(thread, 0, Addr(third))?
-            }
             _ => Verdict::fail(EINVAL),
         })
     }
 }
 
 impl Seccomp {
-    fn add_filter(&self, thread: &Thread, flags: u32, address: Addr) -> Result<Verdict> {
-        let has = |flag| flags & flag != 0;
-        if has(!(TSYNC | LOG | SPEC_ALLOW | NEW_LISTENER | TSYNC_ESRCH | WAIT_KILLABLE))
-            || has(TSYNC) && has(NEW_LISTENER) && !has(TSYNC_ESRCH)
-            || has(WAIT_KILLABLE) && !has(NEW_LISTENER)
+    fn add_filter(&self, turn: &mut Turn, call: &Call, flags: u32, at: Addr) -> Result<Verdict> {
+        let thread = &turn.thread();
+        // The kernel gets as far as the null filter only if it knows the flags.
+        let probe = [SECCOMP_SET_MODE_FILTER.into(), flags.into()];
+        if let Err(errno) = refusable(turn.inject(Sysno::seccomp, &probe))?
+            && errno != Errno::FAULT
         {
-            return Ok(Verdict::fail(EINVAL));
+            return Ok(Verdict::fail(errno.raw_os_error() as u32));
         }
         let may_filter =
             self.0.has_no_new_privs(thread) || thread.task().has_capability(CAP_SYS_ADMIN)?;
-        let program = match read_program(thread.task(), address, may_filter)? {
-            Ok(program) => program,
+        let filter = match read_filter(thread.task(), at, may_filter)? {
+            Ok(filter) => filter,
             Err(errno) => return Ok(Verdict::fail(errno)),
         };
-        if has(NEW_LISTENER) {
-            self.1.warn(
-                "refused the program's seccomp filter: it asks for a listener, which only the \
-                 kernel can provide",
-            );
-            return Ok(Verdict::fail(EINVAL));
+        let Some(program) = Program::new(&filter) else { return Ok(Verdict::fail(EINVAL)) };
+        if !seccomp::fits(&filter) {
+            return Err(Failure::must_end("its seccomp filter leaves no room for Backspin's part"));
         }
-        if !self.0.has_room_for(thread, &program) {
-            return Ok(Verdict::fail(ENOMEM));
+        let result = install(turn, call, flags, &filter)?;
+        // Any other positive result names a thread that could not be given the filter.
+        if result == 0 || result > 0 && flags & SECCOMP_FILTER_FLAG_NEW_LISTENER != 0 {
+            self.0.note_filter(thread, program, flags);
         }
-        Ok(match self.0.add(thread, program, has(TSYNC)) {
-            Ok(()) => Verdict::Return(0),
-            Err(_) if has(TSYNC_ESRCH) => Verdict::fail(ESRCH),
-            Err(stray) => Verdict::Return(stray.task().tid_in_own_namespace()?.into()),
-        })
+        Ok(Verdict::Return(result))
     }
 
-    fn make_strict(&self, thread: &Thread) -> Verdict {
-        if self.0.is_filtered(thread) {
-            return Verdict::fail(EINVAL);
+    fn make_strict(&self, turn: &mut Turn, call: &Call) -> Result<Verdict> {
+        if self.0.is_filtered(&turn.thread()) {
+            return Ok(Verdict::fail(EINVAL));
         }
-        self.0.make_strict(thread);
-        Verdict::Return(0)
+        let filter = seccomp::strict_filter(turn)?;
+        let result = install(turn, call, 0, &filter)?;
+        if result == 0 {
+            self.0.note_strict(&turn.thread());
+        }
+        Ok(Verdict::Return(result))
     }
 }
 
+/// A filter cannot be taken back, so from here on the undo log has the call as done.
+fn install(turn: &mut Turn, call: &Call, flags: u32, filter: &[Encoded]) -> Result<i64> {
+    let thread = turn.thread();
+    let result = seccomp::install(turn, &thread.space().memory, flags, filter)?;
+    let returned = Registers { rax: result as u64, ..call.registers.normalized() };
+    thread.undo.note(Position::At(returned.into()));
+    Ok(result)
+}
+
 /// Reads the filter that the `sock_fprog` at `address` describes, or gives the errno that refuses it.
-fn read_program(task: Task, address: Addr, may_filter: bool) -> Result<Result<Program, u32>> {
+fn read_filter(task: Task, address: Addr, may_filter: bool) -> Result<Result<Vec<Encoded>, u32>> {
     let Ok([length, start]) = refusable(task.read_value::<[u64; 2]>(address))? else {
         return Ok(Err(EFAULT));
     };
@@ -117,6 +120,6 @@ fn read_program(task: Task, address: Addr, may_filter: bool) -> Result<Result<Pr
     } else if refusable(task.read(Addr(start), encoded.as_mut_bytes()))?.is_err() {
         Err(EFAULT)
     } else {
-        Program::new(&encoded).ok_or(EINVAL)
+        Ok(encoded)
     })
 }
