@@ -55,6 +55,8 @@ fn signals_that_the_program_ignores_stop_it_in_both_directions() {
             &["reverse-continue", "No more"],
             &["handle SIGPIPE nostop noprint pass"],
             &["continue", "!SIGPIPE", "SIGHUP"],
+            &["handle SIGWINCH stop"],
+            &["continue", "received signal SIGWINCH"],
         ],
     );
 }

@@ -148,7 +148,8 @@ fn a_breakpoint_leaves_what_else_lies_at_its_address_alone() {
         steps.extend([vec!["break *asks"], vec!["reverse-continue", "cpuid"]]);
         steps.extend([vec!["reverse-continue", "No more"], vec!["continue", "cpuid"]]);
         steps.extend(vec![vec!["continue", "Breakpoint", "0x000000003"]; count]);
-        steps.push(vec!["continue", "data 0", "exited with 0"]);
+        steps.extend([vec!["break *traps"], vec!["continue", "data 0", "int3"]]);
+        steps.extend([vec!["continue", "SIGTRAP"], vec!["continue", "exited with 0"]]);
         debug(&sandbox, &steps.iter().map(Vec::as_slice).collect::<Vec<_>>());
     }
 }

@@ -27,7 +27,7 @@ int main(int count, char **arguments) {
     close(ends[0]);
     FAILS_WITH(EPIPE, write(ends[1], "?", 1));
     raise(SIGHUP);
-
+    raise(SIGWINCH);
     pid_t child = fork();
     if (child == 0) {
         generation++;

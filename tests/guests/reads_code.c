@@ -20,6 +20,8 @@ static void put(const void *bytes, size_t length, int protection) {
     CHECK(mprotect(place, PAGE, protection) == 0);
 }
 
+static void on_trap(int signal) {}
+
 static void generated_code_is_ready(void) {}
 
 int main(int count, char **arguments) {
@@ -27,6 +29,7 @@ int main(int count, char **arguments) {
         SAY("sum %u", sum_of(__start_steps, __stop_steps));
         return sixth(fifth(fourth(third(second(first(-6))))));
     }
+    signal(SIGTRAP, on_trap);
     unsigned leaf = 0, subleaf = 0;
     __asm__ volatile(".globl asks; asks: cpuid" : "+a"(leaf), "+c"(subleaf) : : "rbx", "rdx");
     /* movabs $0x1111111111111111, %rax; ret */
@@ -37,4 +40,5 @@ int main(int count, char **arguments) {
     generated_code_is_ready();
     put("\0\0\0\0\0\0\0\0\0\0\0", 11, PROT_READ);
     SAY("data %u", sum_of(place, place + PAGE));
+    __asm__ volatile(".globl traps; traps: int3");
 }

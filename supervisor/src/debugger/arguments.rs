@@ -17,6 +17,9 @@ use super::inspect::{auxiliary_value, read_memory};
 use crate::replay::{Observer, Played, Replayer, ThreadNaming};
 use crate::tracee::{Signal, Stop, Stopped, Task, Waited};
 
+const IGNORED_BY_DEFAULT: [Signal; 4] =
+    [Signal::SIGCHLD, Signal::SIGCONT, Signal::SIGURG, Signal::SIGWINCH];
+const SIG_DFL: u64 = 0;
 const SIG_IGN: u64 = 1;
 
 /// `/proc/PID/task/TID/comm` fits.
@@ -81,7 +84,7 @@ pub fn read(replayer: &mut Replayer, event: &Event) -> Result<()> {
     let is_wanted = are_wanted(event, replayer.processes().naming().is_some());
     let (number, args) = match event {
         Event::Enter(Call { number, args, .. }) if is_wanted => (number, args),
-        Event::SetRegisters { .. } => return read_program_name(replayer),
+        Event::SetRegisters { .. } => return note_new_program(replayer),
         _ => return Ok(()),
     };
     let (id, (thread, _)) = (replayer.processes().current_id(), replayer.processes().current()?);
@@ -89,8 +92,10 @@ pub fn read(replayer: &mut Replayer, event: &Event) -> Result<()> {
     let naming = replayer.processes().naming().filter(|naming| naming.writer == id);
     match (*number, &args[..]) {
         (SIGACTION, &[signal @ 1..=64, action, ..]) => {
-            let is_ignored = bytes_at(replayer, action, 8)? == SIG_IGN.to_le_bytes();
-            replayer.set_ignored(process, Signal(signal as u8), is_ignored);
+            let (signal, handler) = (Signal(signal as u8), bytes_at(replayer, action, 8)?);
+            let is_ignored = handler == SIG_IGN.to_le_bytes()
+                || handler == SIG_DFL.to_le_bytes() && IGNORED_BY_DEFAULT.contains(&signal);
+            replayer.set_ignored(process, signal, is_ignored);
         }
         (OPEN, &[path, ..]) | (OPENAT, &[_, path, ..]) => {
             if let Some(tid) = thread_named_by(&string_at(replayer, path, LONGEST_PATH)?, pid, tid)
@@ -111,13 +116,14 @@ pub fn read(replayer: &mut Replayer, event: &Event) -> Result<()> {
 }
 
 /// Names the thread that has just started a program as the kernel does: after the path that it gave
-/// to `exec`, which may be that of a link or a script.
-fn read_program_name(replayer: &mut Replayer) -> Result<()> {
+/// to `exec`, which may be that of a link or a script. The old program's handlers are gone too.
+fn note_new_program(replayer: &mut Replayer) -> Result<()> {
     let (thread, _) = replayer.processes().current()?;
     // Only a thread that has just started a program has reached no stop, and has no event number.
     let path = auxiliary_value(&thread.process.auxv, AT_EXECFN).filter(|_| thread.last_event == 0);
     let Some(path) = path else { return Ok(()) };
-    let (tid, path) = (thread.tid, string_at(replayer, path, 4096)?);
+    let (process, tid, path) = (thread.process.id, thread.tid, string_at(replayer, path, 4096)?);
+    IGNORED_BY_DEFAULT.into_iter().for_each(|signal| replayer.set_ignored(process, signal, true));
     if !path.is_empty() && !path.starts_with(b"/dev/fd/") {
         let name = path.rsplit(|byte| *byte == b'/').next().unwrap_or_default();
         replayer.rename_tid(tid, name);

@@ -21,6 +21,7 @@ mod jumps;
 mod observer;
 mod options;
 mod partway;
+mod request;
 mod run;
 mod session;
 mod start;

@@ -1,8 +1,9 @@
 //! The [`Debugger`]: what a client can ask, and which part answers.
 //!
-//! It holds the replayer, and four owners: the [`Timeline`] of checkpoints behind the present, the
-//! [`StartingPoints`] from which a timeline begins, the client's [`Traps`], and a [`Diversion`] while
-//! there is one. A request that moves the process lends the first to a [`Run`].
+//! It holds the replayer, and these owners: the [`Timeline`] of checkpoints behind the present, the
+//! [`StartingPoints`] from which a timeline begins, the client's [`Traps`], the [`History`], and a
+//! [`Diversion`] or a [`Partway`] while there is one. A [`Request`] moves the process through a
+//! [`Run`], which borrows the replayer and the timeline.
 
 use std::time::{Duration, Instant};
 
@@ -11,18 +12,17 @@ use rrpage::layout::RESERVED;
 use trace_format::{Addr, ObjectId, Registers, Span, ThreadId};
 
 use super::alarm::{Alarm, Interrupted};
-use super::backward::backward;
 use super::catches::Catches;
 use super::diversion::Diversion;
-use super::forward::forward;
 use super::history::{History, ProcessFacts};
 use super::inspect::{self, Mapping, ProcessInfo, ThreadInfo};
 use super::jumps::{StartingPoints, Subject};
 use super::options::{self, Options};
-use super::partway::{self, Partway};
+use super::partway::Partway;
+use super::request::Request;
 use super::run::Run;
 use super::stop::{Direction, Motion, Stop, StopReason};
-use super::timeline::{Moment, Timeline};
+use super::timeline::Timeline;
 use super::traps::Traps;
 use super::travel;
 use crate::executor::{Condition, Watchpoint};
@@ -143,7 +143,8 @@ impl Debugger {
         motion: Motion,
         interrupted: &mut dyn FnMut() -> bool,
     ) -> Result<Stop> {
-        let (last, done) = (self.last_stop.take().map(|stop| stop.reason), self.leave_partway()?);
+        let last = self.last_stop.take().map(|stop| stop.reason);
+        let repetitions = self.leave_partway()?;
         let (process, alarm) = (self.starts.process(), Alarm::new(interrupted)?);
         self.replayer.output().set_echo(false);
         if direction == Direction::Backward && !self.starts.subject.has_timeline() {
@@ -160,36 +161,9 @@ impl Debugger {
         }
         self.starts.subject.note_motion();
         self.replayer.output().set_echo(self.echoes && direction == Direction::Forward);
-        let (mut run, traps) =
-            (Run::new(&mut self.replayer, &mut self.timeline, process, alarm), &self.traps);
-        let within = done.map(|done| partway::resume(&mut run, traps, (direction, motion), done));
-        let within = within.transpose()?.flatten();
-        let result = match (within, direction) {
-            (Some((reason, _)), _) => Ok(run.stop(reason)),
-            (None, Direction::Forward) => forward(&mut run, traps, motion, last),
-            (None, Direction::Backward) => backward(&mut run, traps, motion),
-        };
-
-        run.begin_tidying_up();
-        let mut stop = match result {
-            Ok(stop) => stop,
-            Err(error) if error.is::<Interrupted>() => run.stop(StopReason::Interrupted),
-            Err(error) if error.is::<Divergence>() => {
-                let last_good = Moment::at(run.replayer().position().index());
-                let _ = travel::go_to(&mut run, last_good);
-                return Err(error);
-            }
-            Err(error) => return Err(error),
-        };
-        travel::leave_rrpage(&mut run)?;
-        let repetitions;
-        (stop.reason, repetitions) = match (within, stop.reason) {
-            (Some(shown), _) => shown,
-            (None, StopReason::Watchpoint(hit)) => {
-                partway::refine(&mut run, traps, direction, hit)?
-            }
-            (None, reason) => (reason, None),
-        };
+        let request = Request { direction, motion, traps: &self.traps, last, repetitions };
+        let mut run = Run::new(&mut self.replayer, &mut self.timeline, process, alarm);
+        let (stop, repetitions) = request.carry_out(&mut run)?;
         drop(run);
         self.enter_partway(repetitions).map(|()| stop)
     }

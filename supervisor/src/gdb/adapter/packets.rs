@@ -6,6 +6,7 @@ use trace_format::{Addr, ThreadId};
 use super::link::{Link, MAX_PACKET, append_binary};
 use super::stop_replies;
 use crate::gdb::breakpoints::Kind;
+use crate::gdb::registers::RIP;
 use crate::gdb::session::{Client, Session};
 use crate::gdb::{conditions, proc_files, signals};
 
@@ -71,6 +72,9 @@ pub fn answer(session: &mut Session, link: &mut Link, packet: &[u8]) -> Option<V
             // It would drop the conditions.
             ("Z", request) if request.contains(';') => add_conditional_breakpoint(session, request),
             ("M" | "X", request) if is_allocated(session, request) => return None,
+            ("P", request) if !session.accepts_writes() && skips_int3(session, request) => {
+                Some(OK.into())
+            }
             // Its errors carry no text.
             ("G" | "P" | "M" | "X", _) if !session.accepts_writes() => {
                 Some("E.a replay cannot be changed".into())
@@ -117,6 +121,16 @@ fn ids(name: &str) -> Option<(i32, Option<u64>)> {
 fn allocate(session: &mut Session, request: &str) -> Option<String> {
     let Some(request) = request.strip_prefix('M') else { return Some(OK.into()) };
     Some(format!("{:x}", session.allocate(number(request.split(',').next()?)?)?.0))
+}
+
+/// To resume from a breakpoint on an `int3` of the program's own, gdb moves `rip` past it. The replay
+/// runs the instruction all the same, and stops with its signal where gdb has put `rip`.
+fn skips_int3(session: &Session, request: &str) -> bool {
+    let Ok(registers) = session.debugger.registers(session.selected) else { return false };
+    let mut code = [0];
+    session.debugger.read_memory(registers.ip(), &mut code);
+    code == [0xcc]
+        && request == format!("{RIP:x}={}", hex::encode((registers.ip() + 1).0.to_le_bytes()))
 }
 
 fn is_allocated(session: &mut Session, request: &str) -> bool {

@@ -93,7 +93,8 @@ impl Session {
             return Ok(Report::NoFuture(thread));
         }
         self.undone_jit_action = None;
-        self.debugger.set_catches(self.catches(request.direction));
+        self.debugger.set_catches(self.catches(&request));
+        let event = self.debugger.event_number();
         let mut report = self.travel(&request, interrupted)?;
         if request.direction == Direction::Forward {
             return Ok(report);
@@ -110,18 +111,23 @@ impl Session {
         self.note_jit_change_undone(report.thread());
         // The loader tells gdb that it is adding a library only after it has listed it, so going
         // backward, gdb never hears that the library has gone.
-        if self.libraries_have_changed() {
+        // No library is unmapped without an event, which spares most steps the look.
+        let is_near = request.step.is_some() && self.debugger.event_number() == event;
+        if !is_near && self.libraries_have_changed() {
             self.plan.queued.push_front((Some(request.direction), report));
             return Ok(Report::Libraries(report.thread()));
         }
         Ok(report)
     }
 
-    fn catches(&self, direction: Direction) -> Catches {
+    fn catches(&self, Request { direction, step, .. }: &Request) -> Catches {
+        if *direction == Direction::Backward && step.is_some() {
+            return Catches::NONE;
+        }
         let Catching { syscalls, passed_signals, forks, .. } = &self.catching;
         Catches {
             syscalls: syscalls.clone(),
-            forks: self.client.follows_forks && (direction == Direction::Forward || *forks),
+            forks: self.client.follows_forks && (*direction == Direction::Forward || *forks),
             signals: passed_signals.map_or(0, |passed| !passed),
         }
     }
