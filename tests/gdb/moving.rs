@@ -126,6 +126,7 @@ fn run_goes_back_to_the_start() {
             &["continue", "add (number=2)"],
             &["run", "_start"],
             &["continue", "add (number=1)"],
+            &["start", "main ("],
             &["kill"],
             &["run", "_start"],
             &["continue", "add (number=1)"],

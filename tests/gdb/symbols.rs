@@ -204,3 +204,60 @@ fn a_source_file_that_was_edited_since_is_warned_of() {
         debug_with(&sandbox, &[trace], &[&["list add", WARNING]]);
     }
 }
+
+#[test]
+fn a_program_that_is_rebuilt_during_the_session_keeps_its_recorded_symbols() {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("stepping", &["-O0"]);
+    // gdb is given the original of a program that has a script.
+    sandbox.write("stepping-gdb.py", "");
+    sandbox.record(&[], &["./stepping"]).exits_with(3);
+    debug(
+        &sandbox,
+        &[
+            &["shell rm stepping; cp /bin/true stepping; touch -d tomorrow stepping"],
+            &["run"],
+            &["break add"],
+            &["continue", "add (number=1)"],
+        ],
+    );
+}
+
+fn recorded_plugins(compiler: &str, flag: &str) -> Sandbox {
+    let sandbox = Sandbox::new();
+    for (name, number) in [("plugin", "-DLIBRARY=100"), ("next", "-DLIBRARY=200")] {
+        sandbox.add_guest_built_by(compiler, "plugins", &["-O0", "-shared", "-fPIC", number, flag]);
+        sandbox.shell(&format!("mv plugins {name}.so"));
+    }
+    sandbox.add_guest_built_by(compiler, "plugins", &["-O0"]);
+    sandbox.record(&[], &["./plugins"]).succeeds();
+    sandbox
+}
+
+const INTO_THE_PLUGIN: &[&[&str]] =
+    &[&["set breakpoint pending on"], &["break count"], &["continue", "count ()"]];
+
+#[test]
+fn libraries_of_one_name_are_told_apart() {
+    let steps: &[&[&str]] = &[
+        &["continue"],
+        &["print own", "= 101"],
+        &["checkpoint"],
+        &["continue"],
+        // The thread has yet to touch the second library's variables.
+        &["print own", "Cannot find thread-local storage"],
+        &["continue"],
+        &["print own", "= 201"],
+        &["restart 1", "count ()"],
+        &["print own", "= 101"],
+    ];
+    debug(&recorded_plugins("cc", "-g"), &[INTO_THE_PLUGIN, steps].concat());
+}
+
+#[test]
+fn thread_local_variables_that_are_there_from_the_load_on_are_found() {
+    let steps: &[&[&str]] = &[&["print own", "= 100"], &["continue"], &["print own", "= 101"]];
+    for (compiler, flag) in [("cc", "-ftls-model=initial-exec"), ("musl-gcc", "-g")] {
+        debug(&recorded_plugins(compiler, flag), &[INTO_THE_PLUGIN, steps].concat());
+    }
+}

@@ -49,10 +49,18 @@ end
 define hook-run
   set args
 end
+define hook-start
+  set args
+end
+
+# `run` stops at the first instruction, and `start` is to go on to `main`.
+define hookpost-start
+  continue
+end
 
 # Ctrl-C can make gdb give a `run` up without telling the server.
 define hook-continue
-  backspin-tell forget-run
+  backspin-tell before-continue
 end
 
 define when

@@ -1,8 +1,9 @@
 //! The user's checkpoints. Tools written for rr parse the replies.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result};
+use linux_raw_sys::general::PROT_EXEC;
 use trace_format::{ObjectId, ThreadId};
 
 use crate::debugger::{Bookmark, Debugger};
@@ -10,8 +11,7 @@ use crate::debugger::{Bookmark, Debugger};
 struct Checkpoint {
     bookmark: Bookmark,
     thread: ThreadId,
-    /// The pid, and the executable that the process ran.
-    program: (i32, ObjectId),
+    program: Program,
     event: u64,
     note: String,
 }
@@ -33,7 +33,7 @@ impl Checkpoints {
         let reply = format!("Checkpoint {} at {note}", self.made);
         self.by_number.insert(
             self.made,
-            Checkpoint { bookmark, thread, program: program(debugger), event, note },
+            Checkpoint { bookmark, thread, program: Program::of(debugger), event, note },
         );
         Ok(reply)
     }
@@ -56,7 +56,8 @@ impl Checkpoints {
 
     /// Whether the checkpoint exists, and is in the process and the program that are being debugged.
     pub fn is_in_present_program(&self, debugger: &Debugger, number: &str) -> bool {
-        self.get(number).is_ok_and(|checkpoint| checkpoint.program == program(debugger))
+        self.get(number)
+            .is_ok_and(|checkpoint| checkpoint.program.agrees_with(&Program::of(debugger)))
     }
 
     pub fn exists(&self, number: &str) -> bool {
@@ -78,6 +79,24 @@ impl Checkpoints {
     }
 }
 
-fn program(debugger: &Debugger) -> (i32, ObjectId) {
-    (debugger.pid(), debugger.executable().0)
+/// What gdb has read of a process.
+struct Program {
+    pid: i32,
+    executable: ObjectId,
+    /// The object behind each path whose code is mapped.
+    files: HashMap<Vec<u8>, ObjectId>,
+}
+
+impl Program {
+    fn of(debugger: &Debugger) -> Self {
+        let code = debugger.mappings().into_iter().filter(|it| it.protection & PROT_EXEC != 0);
+        let files = code.filter_map(|mapping| Some((mapping.path, mapping.object?))).collect();
+        Self { pid: debugger.pid(), executable: debugger.executable().0, files }
+    }
+
+    /// gdb knows a library by its name, and would not notice that another has taken its place.
+    fn agrees_with(&self, other: &Self) -> bool {
+        (self.pid, self.executable) == (other.pid, other.executable)
+            && self.files.iter().all(|(path, id)| other.files.get(path).is_none_or(|it| it == id))
+    }
 }

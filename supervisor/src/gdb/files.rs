@@ -3,7 +3,7 @@
 //! A client asks for them by name, through host I/O. That is slow and talkative, so gdb is
 //! normally told to read local files, and is sent to the trace only for those that have changed.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
 use std::fs::{File, Metadata};
@@ -41,6 +41,8 @@ pub struct Files {
     compared: RefCell<HashMap<(ObjectId, Version), bool>>,
     /// The copies that were put beside their companions, each with its folder.
     copies: RefCell<HashMap<ObjectId, (TempDir, PathBuf)>>,
+    /// Whether the client was last sent to the original of the executable.
+    uses_original: Cell<bool>,
     /// The files that the client has open, by descriptor.
     open: BTreeMap<u32, File>,
 }
@@ -56,8 +58,16 @@ pub struct MappedFile {
 
 impl Files {
     pub fn new(trace: Trace) -> Result<Self> {
-        let (names, compared, copies, open) = Default::default();
-        Ok(Self { unpacked: Unpacked::new(&trace)?, trace, names, compared, copies, open })
+        let (names, compared, copies, uses_original, open) = Default::default();
+        Ok(Self {
+            unpacked: Unpacked::new(&trace)?,
+            trace,
+            names,
+            compared,
+            copies,
+            uses_original,
+            open,
+        })
     }
 
     /// The name under which the client will find this object's recorded contents. Only gdb
@@ -154,7 +164,22 @@ impl Files {
             return Ok(OsStr::from_bytes(&path).into());
         }
         let stored = self.stored(object, &path)?;
-        Ok(self.with_companions(&path, object, |_| true).unwrap_or(stored.path))
+        let local = self.with_companions(&path, object, |_| true).unwrap_or(stored.path);
+        self.uses_original.set(local.as_os_str().as_bytes() == path);
+        Ok(local)
+    }
+
+    pub fn announce_executable(&self, debugger: &Debugger, is_gdb: bool) -> Vec<u8> {
+        let (object, path) = debugger.executable();
+        let name = self.announce(&path, &path, object, is_gdb);
+        self.uses_original.set(name == path);
+        name
+    }
+
+    /// Whether the client's file for the executable no longer holds what was recorded.
+    pub fn executable_was_rebuilt(&self, debugger: &Debugger) -> bool {
+        let (object, path) = debugger.executable();
+        self.uses_original.get() && !self.is_unchanged(&path, object)
     }
 
     /// Opens a file for the client, and returns its descriptor.

@@ -1,4 +1,4 @@
-//! Reads what the program's dynamic loader knows: its libraries, and their thread-local storage.
+//! Reads what the program's dynamic loader knows: above all, its libraries.
 //!
 //! All of it is the program's memory, which may hold anything: every walk is bounded.
 
@@ -85,11 +85,8 @@ impl Loader<'_> {
 
     /// An entry for the loader, which is not in its own list until it has run for a while.
     pub fn own_entry(&self) -> Option<Library> {
-        const E_PHOFF: u64 = 0x20;
-        const E_PHNUM: u64 = 0x38;
         let (name, base) = (self.address_of(PT_INTERP)?, Addr(self.auxiliary(AT_BASE)?));
-        let (table, count) = (base + self.read(base + E_PHOFF)?, self.read::<u16>(base + E_PHNUM)?);
-        let dynamic = base + self.segment_in(table, count.into(), PT_DYNAMIC)?.address;
+        let dynamic = base + self.segment_of(base, PT_DYNAMIC)?.address;
         Some(Library { name, namespace: Addr::NULL, link_map: Addr::NULL, bias: base.0, dynamic })
     }
 
@@ -97,29 +94,14 @@ impl Loader<'_> {
         self.auxiliary(AT_SYSINFO_EHDR).map(Addr)
     }
 
-    /// Where a thread keeps the executable's thread-local variables. The ABI puts them last before
-    /// the thread pointer.
-    pub fn executable_tls(&self, thread_pointer: Addr) -> Option<Addr> {
-        let tls = self.segment(PT_TLS)?;
-        let padding = tls.address.wrapping_add(tls.size).wrapping_neg() % tls.alignment.max(1);
-        Some(thread_pointer - tls.size - padding)
+    /// The size, the address and the alignment of the executable's thread-local variables.
+    pub fn executable_tls(&self) -> Option<(u64, u64, u64)> {
+        self.segment(PT_TLS).map(|tls| (tls.size, tls.address, tls.alignment))
     }
 
-    /// Where a thread keeps a library's, under glibc. `module_field` is glibc's description, for
-    /// debuggers, of where a link map holds the library's index in each thread's vector.
-    pub fn library_tls(
-        &self,
-        thread_pointer: Addr,
-        link_map: Addr,
-        module_field: Addr,
-    ) -> Option<Addr> {
-        const UNALLOCATED: [u64; 2] = [0, u64::MAX];
-        let [_bits, _count, offset] = self.read::<[u32; 3]>(module_field)?;
-        let module = self.read::<u64>(link_map + offset.into())?;
-        let vector = Addr(self.read(thread_pointer + 8)?);
-        let length = self.read::<u64>(vector - 16)?;
-        let block = self.read::<u64>(vector + module.checked_mul(16)?)?;
-        ((1..=length).contains(&module) && !UNALLOCATED.contains(&block)).then_some(Addr(block))
+    /// Whether the library whose ELF header is at `base` has thread-local variables.
+    pub fn has_tls(&self, base: Addr) -> bool {
+        self.segment_of(base, PT_TLS).is_some_and(|tls| tls.size > 0)
     }
 
     fn auxiliary(&self, key: u32) -> Option<u64> {
@@ -128,6 +110,13 @@ impl Loader<'_> {
 
     fn segment(&self, kind: u32) -> Option<Segment> {
         self.segment_in(Addr(self.auxiliary(AT_PHDR)?), self.auxiliary(AT_PHNUM)?, kind)
+    }
+
+    fn segment_of(&self, header: Addr, kind: u32) -> Option<Segment> {
+        const E_PHOFF: u64 = 0x20;
+        const E_PHNUM: u64 = 0x38;
+        let count = self.read::<u16>(header + E_PHNUM)?;
+        self.segment_in(header + self.read(header + E_PHOFF)?, count.into(), kind)
     }
 
     fn segment_in(&self, table: Addr, count: u64, kind: u32) -> Option<Segment> {
@@ -141,7 +130,7 @@ impl Loader<'_> {
         Some(bias + self.segment(kind)?.address)
     }
 
-    fn read<T: FromBytes + IntoBytes>(&self, address: Addr) -> Option<T> {
+    pub fn read<T: FromBytes + IntoBytes>(&self, address: Addr) -> Option<T> {
         let mut value = T::new_zeroed();
         (self.0.read_memory(address, value.as_mut_bytes()) == size_of::<T>()).then_some(value)
     }

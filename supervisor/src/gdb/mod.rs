@@ -24,6 +24,7 @@ mod signals;
 mod symbols;
 mod target;
 mod threads;
+mod tls;
 mod vdso;
 mod xml;
 

@@ -107,11 +107,20 @@ pub struct Plan {
     pub jump: Option<Jump>,
     /// Whether the client has given `run`, and has not resumed the program since.
     pub is_starting: bool,
+    /// Whether gdb gave such a `run` up, and has not been put right since.
+    pub was_given_up: bool,
 }
 
 impl Default for Plan {
     fn default() -> Self {
         let request = Request::new(Direction::Forward);
-        Self { request, sole_thread: None, queued: VecDeque::new(), jump: None, is_starting: false }
+        Self {
+            request,
+            sole_thread: None,
+            queued: VecDeque::new(),
+            jump: None,
+            is_starting: false,
+            was_given_up: false,
+        }
     }
 }

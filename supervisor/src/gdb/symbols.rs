@@ -6,6 +6,11 @@ use trace_format::Addr;
 pub enum Symbol {
     /// glibc's description, for debuggers, of where a link map holds its library's TLS module id.
     TlsModuleField,
+    /// The same, of where it holds the offset of a library's TLS from the thread pointer.
+    TlsOffsetField,
+    /// The same, of where [`Self::LoaderGlobals`] holds the list of TLS modules.
+    TlsModulesField,
+    LoaderGlobals,
     /// The head of the loader's list of libraries.
     LoaderDebug,
     /// The head of the list of code that a JIT has registered with gdb.
@@ -15,8 +20,11 @@ pub enum Symbol {
 }
 
 /// In the order of [`Symbol`].
-const NAMES: [&str; 4] = [
+const NAMES: [&str; 7] = [
     "_thread_db_link_map_l_tls_modid",
+    "_thread_db_link_map_l_tls_offset",
+    "_thread_db_rtld_global__dl_tls_dtv_slotinfo_list",
+    "_rtld_global",
     "_r_debug",
     "__jit_debug_descriptor",
     "__jit_debug_register_code",

@@ -25,7 +25,7 @@ impl Session {
             ["quietly", "after-restart"] => self.reply = self.after_restart(),
             ["quietly", ref words @ ..] => self.reply = self.users_command(words) + "\n",
             ["reply"] => return self.reply.clone(),
-            ["forget-run"] => {}
+            ["before-continue"] => self.prepare_continue(),
             ["catch-forks"] => self.catching.forks = true,
             ["catch-execs"] => self.catching.execs = true,
             ["end-calls"] => {

@@ -11,7 +11,7 @@ use linux_raw_sys::general::PROT_EXEC;
 use trace_format::ThreadId;
 
 use super::Session;
-use crate::debugger::{Direction, Divergence, Interrupted, Mapping, Stop, StopReason};
+use crate::debugger::{Divergence, Interrupted, Mapping, Stop, StopReason};
 use crate::gdb::plan::{Jump, Plan, Report};
 use crate::gdb::threads::KnownThreads;
 use crate::trace::Damaged;
@@ -30,6 +30,9 @@ impl Session {
         if !is_same_program || self.debugger.pid() != pid {
             self.inferior.threads = KnownThreads::default();
         }
+        // At `run`, gdb reads an executable again if that has changed.
+        let is_same_program =
+            is_same_program && !(is_gdb && self.files.executable_was_rebuilt(&self.debugger));
         let (mut thread, mut plan) = (self.debugger.current_thread(), Plan::default());
         plan.is_starting = true;
         match outcome {
@@ -73,13 +76,19 @@ impl Session {
     }
 
     /// Drops what is left of a `run` that gdb gave up for a Ctrl-C before it resumed the program.
-    /// The replay stays where it has got to. gdb may not have read the program's libraries, so the
-    /// next `continue` has it look afresh.
+    /// The replay stays where it has got to.
     pub(super) fn forget_run(&mut self) {
-        if std::mem::take(&mut self.plan.is_starting) && self.client.is_gdb {
+        if self.plan.is_starting && self.client.is_gdb {
+            self.plan = Plan { was_given_up: true, ..Plan::default() };
+        }
+    }
+
+    /// After such a `run`, gdb may not have read the program's libraries. News of an `exec` makes it
+    /// look afresh, but would turn a step into a `continue`, so this is only for the user's `continue`.
+    pub(super) fn prepare_continue(&mut self) {
+        if std::mem::take(&mut self.plan.was_given_up) {
             let exec = Stop { thread: self.debugger.threads()[0].id, reason: StopReason::Exec };
-            self.plan.queued = [(Some(Direction::Forward), Report::Stop(exec))].into();
-            self.plan.jump = None;
+            self.plan.queued = [(None, Report::Stop(exec))].into();
         }
     }
 

@@ -6,12 +6,12 @@ use super::Session;
 use crate::gdb::files::mapped_libraries;
 use crate::gdb::loader::{Library, Loader};
 use crate::gdb::symbols::Symbol;
+use crate::gdb::tls::Tls;
 use crate::gdb::xml;
 
 impl Session {
     pub fn executable_name(&self) -> Vec<u8> {
-        let (object, path) = self.debugger.executable();
-        self.files.announce(&path, &path, object, self.client.is_gdb)
+        self.files.announce_executable(&self.debugger, self.client.is_gdb)
     }
 
     /// The document from which a client learns the libraries. There is none for a static program.
@@ -69,13 +69,9 @@ impl Session {
 
     /// Where a thread keeps the thread-local variables of the file behind a link map.
     pub fn thread_local_block(&self, thread: ThreadId, link_map: Addr) -> Option<Addr> {
-        let pointer = Addr(self.debugger.registers(thread).ok()?.fs_base);
-        let first = self.link_maps().first().map(|library| library.link_map);
-        let loader = Loader(&self.debugger);
-        let is_executable = link_map.is_null() || Some(link_map) == first;
-        let own = is_executable.then(|| loader.executable_tls(pointer)).flatten();
-        let field = self.inferior.symbols.address(Symbol::TlsModuleField);
-        own.or_else(|| loader.library_tls(pointer, link_map, field?)).filter(|_| !pointer.is_null())
+        let thread_pointer = Addr(self.debugger.registers(thread).ok()?.fs_base);
+        let (loader, symbols) = (Loader(&self.debugger), &self.inferior.symbols);
+        Tls { loader, symbols, thread_pointer }.block(link_map)
     }
 }
 
