@@ -7,6 +7,7 @@ use test_runner::main;
 
 mod harness;
 
+mod arenas;
 mod bad_traces;
 mod command_line;
 mod counter;

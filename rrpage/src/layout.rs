@@ -32,8 +32,14 @@ pub const PRIVATE: Span = region(MIB, GIB - MIB);
 /// Replay only: the counting executor's code and data.
 pub const CODE_CACHE: Span = region(GIB, GIB);
 
-/// Recording only: memory that the supervisor and all tracees share.
+/// Recording only: memory that an address space shares with the supervisor. It has three parts.
 pub const ARENA: Span = region(2 * GIB, 14 * GIB);
+
+/// The one part that every other address space shares too.
+pub const COMMONS: Addr = ARENA.start;
+
+/// The address space's log and descriptor tables. A slot for each of its threads follows.
+pub const SPACE_SLOT: Addr = ARENA.start.offset(16 * MIB);
 
 /// Recording only: room for the outputs of calls too large for a thread's own scratch space.
 pub const LARGE_SCRATCH: Span = region(16 * GIB, 48 * GIB);

@@ -15,9 +15,9 @@ mod baton;
 
 use baton::{Baton, Holder};
 
-struct Arena;
+struct Commons;
 
-impl Arena {
+impl Commons {
     const THREADS: usize = 128;
 }
 

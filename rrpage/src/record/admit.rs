@@ -127,10 +127,10 @@ pub(super) fn admit(
                 && !is_watched(kernel::identify_path(directory, Addr(argument(path))))
         }
         Handler::Memory(MemoryCall::Mmap | MemoryCall::Mprotect) => {
-            args[2] as u32 & PROT_EXEC == 0 || arena.space_of(thread).generates_code.load(Relaxed)
+            args[2] as u32 & PROT_EXEC == 0 || arena.space().generates_code.load(Relaxed)
         }
         Handler::Memory(MemoryCall::Madvise) => match args[2] as u32 {
-            MADV_DONTFORK => arena.space_of(thread).has_fork_advice.load(Relaxed),
+            MADV_DONTFORK => arena.space().has_fork_advice.load(Relaxed),
             advice => advice != MADV_FREE || kernel::free_lazily(args),
         },
         Handler::Descriptor(call) => {

@@ -1,63 +1,66 @@
-//! The memory that the supervisor and all tracees share, at [`ARENA`] in each of them.
+//! The memory that `rrpage` shares with the supervisor, at [`ARENA`](crate::layout::ARENA).
 //!
-//! It is sparse: only slots that have been used take up memory. All zeros is a valid state of every
-//! part. The program can scribble over it, so indices are reduced before use.
+//! Whatever holds a program's data is in a [`SpaceSlot`] or a [`ThreadSlot`], which only that address
+//! space maps. The [`Commons`] are mapped by all, and hold nothing but what it takes to take turns.
+//!
+//! All zeros is a valid state of every part. A program can scribble over what it maps, so indices are
+//! reduced before use, and no part is ever relied on for more than the trace.
 #![allow(unsafe_code)]
 
 use core::cell::UnsafeCell;
+use core::mem::offset_of;
+use core::ops::{Deref, Range};
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
-use trace_format::Stream;
+use trace_format::{Addr, Stream};
 use zerocopy::FromBytes;
 
 use super::{Baton, Descriptors, Log, OutputLock, ThreadSlot, WatchedFiles};
-use crate::layout::ARENA;
+use crate::layout::{COMMONS, SPACE_SLOT};
 
-#[repr(C)]
-pub struct Arena {
+/// A part that can be mapped by itself.
+///
+/// # Safety
+/// Any bytes must be a valid value, and all of it must be mutable through a shared reference.
+pub unsafe trait Part {}
+
+// SAFETY: each of these is made of atomics, and of cells whose contents may be any bytes. An
+// `AtomicBool` reads any byte but zero as true.
+unsafe impl Part for Commons {}
+// SAFETY: as above.
+unsafe impl Part for SpaceSlot {}
+// SAFETY: as above.
+unsafe impl Part for ThreadSlot {}
+// SAFETY: as above.
+unsafe impl Part for Descriptors {}
+
+#[repr(C, align(4096))]
+pub struct Commons {
     output: [OutputLock; 2],
     /// Whether stdout and stderr are one file, in which the order of all writes shows.
     pub streams_are_one: AtomicBool,
     /// Nanoseconds since the recording began, as of the supervisor's last tick.
     pub clock: AtomicU64,
     pub watched: WatchedFiles,
-    pub spaces: [SpaceSlot; Self::THREADS],
-    pub descriptors: [Descriptors; Self::THREADS],
-    pub groups: [GroupSlot; Self::GROUPS],
-    pub threads: [ThreadSlot; Self::THREADS],
+    sleepers: [Sleeper; Self::THREADS],
+    groups: [GroupSlot; Self::GROUPS],
 }
 
-const _: () = assert!(size_of::<Arena>() as u64 <= ARENA.length);
+const _: () = assert!(COMMONS.0 + size_of::<Commons>() as u64 <= SPACE_SLOT.0);
 
-impl Arena {
+impl Commons {
     /// The most threads that a recording can have at once.
     pub const THREADS: usize = 8192;
     /// The most groups that can run in parallel.
-    const GROUPS: usize = 2048;
+    pub const GROUPS: usize = 2048;
 
-    /// # Safety
-    /// `size_of::<Arena>()` bytes at [`ARENA`] must be mapped, readable and writable, for good.
-    pub unsafe fn mapped() -> &'static Self {
-        // SAFETY: the caller vouches for the mapping; every field is valid with any contents that
-        // its own methods give it, starts as zeros, and is mutable through a shared reference.
-        unsafe { &*(ARENA.start.0 as *const Self) }
+    pub fn sleeper(&self, thread: u32) -> &Sleeper {
+        &self.sleepers[thread as usize % Self::THREADS]
     }
 
-    pub fn thread(&self, index: u32) -> &ThreadSlot {
-        &self.threads[index as usize % Self::THREADS]
-    }
-
-    pub fn group_of(&self, thread: &ThreadSlot) -> &GroupSlot {
-        &self.groups[thread.group() as usize % Self::GROUPS]
-    }
-
-    pub(super) fn space_of(&self, thread: &ThreadSlot) -> &SpaceSlot {
-        &self.spaces[thread.space.load(Relaxed) as usize % Self::THREADS]
-    }
-
-    pub(super) fn descriptors_of(&self, thread: &ThreadSlot) -> &Descriptors {
-        &self.descriptors[thread.descriptors.load(Relaxed) as usize % Self::THREADS]
+    pub fn group(&self, index: u32) -> &GroupSlot {
+        &self.groups[index as usize % Self::GROUPS]
     }
 
     pub fn output_lock(&self, stream: Stream) -> &OutputLock {
@@ -65,16 +68,26 @@ impl Arena {
     }
 }
 
-/// Tasks that share memory.
-#[repr(C, align(4096))]
-pub struct GroupSlot {
-    pub members: AtomicU32,
-    pub baton: Baton,
-    pub log: Log,
+/// How a thread that waits for the baton is woken.
+#[repr(C)]
+pub struct Sleeper {
+    /// The futex word on which it sleeps.
+    pub wakeups: AtomicU32,
+    /// It waits in a ptrace stop, so it is the supervisor that must be woken.
+    pub waits_stopped: AtomicBool,
 }
 
-/// An address space. The second word of its [`crate::layout::PRIVATE`] page points here.
+/// Tasks that share memory.
 #[repr(C, align(64))]
+pub struct GroupSlot {
+    pub members: AtomicU32,
+    /// The number of the latest segment in any of its [`Log`]s.
+    pub segment: AtomicU64,
+    pub baton: Baton,
+}
+
+/// An address space.
+#[repr(C, align(4096))]
 pub struct SpaceSlot {
     /// The address of the [`ThreadSlot`] that runs the program's code, which is how `rrpage` knows it.
     running: AtomicU64,
@@ -85,11 +98,59 @@ pub struct SpaceSlot {
     pub has_fork_advice: AtomicBool,
     /// It has had a writable shared mapping, which another group may come to share at any moment.
     pub maps_shared: AtomicBool,
+    pub log: Log,
+    /// Most address spaces use only the first. The child of a `vfork` has a table of its own.
+    pub descriptors: [Descriptors; Self::TABLES],
 }
 
 impl SpaceSlot {
-    pub fn set_running(&self, thread: &ThreadSlot) {
-        self.running.store(core::ptr::from_ref(thread) as u64, Relaxed);
+    pub const TABLES: usize = 8;
+    /// The offsets of the log's bytes.
+    pub const DATA: Range<usize> = {
+        let start = offset_of!(Self, log) + Log::BYTES.start;
+        start..start + Log::BYTES.end - Log::BYTES.start
+    };
+
+    /// `slot` is the address at which the address space itself has that thread's slot.
+    pub fn set_running(&self, slot: Addr) {
+        self.running.store(slot.0, Relaxed);
+    }
+}
+
+/// The arena as a tracee sees it.
+pub(super) struct Arena(());
+
+impl Arena {
+    /// # Safety
+    /// The commons and the address space's slot must be mapped at their addresses, for good.
+    pub unsafe fn mapped() -> &'static Self {
+        &Self(())
+    }
+
+    #[inline(always)]
+    pub fn space(&self) -> &SpaceSlot {
+        // SAFETY: whoever made `self` has vouched for the mapping, and this is a `Part`.
+        unsafe { &*(SPACE_SLOT.0 as *const SpaceSlot) }
+    }
+
+    #[inline(always)]
+    pub fn group_of(&self, thread: &ThreadSlot) -> &GroupSlot {
+        self.group(thread.group())
+    }
+
+    #[inline(always)]
+    pub fn descriptors_of(&self, thread: &ThreadSlot) -> &Descriptors {
+        &self.space().descriptors[thread.descriptors.load(Relaxed) as usize % SpaceSlot::TABLES]
+    }
+}
+
+impl Deref for Arena {
+    type Target = Commons;
+
+    #[inline(always)]
+    fn deref(&self) -> &Commons {
+        // SAFETY: whoever made `self` has vouched for the mapping, and this is a `Part`.
+        unsafe { &*(COMMONS.0 as *const Commons) }
     }
 }
 
@@ -115,9 +176,5 @@ impl<T: FromBytes> SlotCell<T> {
     pub(super) fn lend<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
         // SAFETY: the supervisor changes them only in a transaction that it then abandons.
         work(unsafe { &mut *self.0.get() })
-    }
-
-    pub fn address(&self) -> trace_format::Addr {
-        trace_format::Addr(self.0.get() as u64)
     }
 }

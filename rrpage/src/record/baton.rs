@@ -1,7 +1,7 @@
 //! The baton is the right to run the program's code in a group. This is its whole protocol.
 //!
 //! One word says who holds it: nobody, a thread *firmly*, or a thread *revocably*. Threads are named
-//! by their slots. Beside that word are a bit for each waiter and, in each thread's slot, a counter of
+//! by their indices. Beside that word are a bit for each waiter and, for each thread, a counter of
 //! wake-ups on which the thread sleeps as on a futex.
 //!
 //! - **Taking.** A thread takes a free baton by compare-and-swap. Otherwise it reads its counter, sets
@@ -22,10 +22,12 @@
 
 use core::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
-use super::Arena;
+use super::Commons;
 use super::atomics::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 
-const WORDS: usize = Arena::THREADS / 64;
+const WORDS: usize = Commons::THREADS / 64;
+/// Threads beyond so many share ranks, which keeps the commons small.
+const RANKS: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Holder {
@@ -45,10 +47,11 @@ impl Holder {
     }
 
     fn decode(word: u32) -> Self {
-        match word & 3 {
-            1 => Self::Firm(word >> 2),
-            2 => Self::Revocable(word >> 2),
-            _ => Self::Nobody,
+        // A word that was scribbled over must not look free, as no swap would ever take it.
+        match word {
+            0 => Self::Nobody,
+            _ if word & 3 == 2 => Self::Revocable(word >> 2),
+            _ => Self::Firm(word >> 2),
         }
     }
 }
@@ -65,7 +68,7 @@ pub struct Baton {
     waiters: [AtomicU64; WORDS],
     /// Under `--chaos`, the waiter of the lowest rank goes first.
     ranked: AtomicBool,
-    ranks: [AtomicU8; Arena::THREADS],
+    ranks: [AtomicU8; RANKS],
 }
 
 impl Baton {
@@ -111,7 +114,7 @@ impl Baton {
     }
 
     pub fn set_rank(&self, thread: u32, rank: u8) {
-        self.ranks[thread as usize % Arena::THREADS].store(rank, Relaxed);
+        self.ranks[thread as usize % RANKS].store(rank, Relaxed);
         self.ranked.store(true, Relaxed);
     }
 
@@ -194,7 +197,7 @@ impl Baton {
     #[must_use]
     pub fn revoke(&self, thread: u32) -> Option<u32> {
         // A third name keeps the owner from taking it back halfway.
-        let nobody_real = Arena::THREADS as u32 + thread;
+        let nobody_real = Commons::THREADS as u32 + thread;
         self.replace(Holder::Revocable(thread), Holder::Firm(nobody_real))
             .then(|| self.release(nobody_real))?
     }
@@ -204,13 +207,15 @@ impl Baton {
         &self.waiters[..(self.words_used.load(SeqCst) as usize).min(WORDS)]
     }
 
-    fn best_ranked_waiter(&self) -> Option<u32> {
-        let threads = 0..self.waiter_words().len() as u32 * 64;
-        let waits = |thread: &u32| {
+    pub fn waiters(&self) -> impl Iterator<Item = u32> {
+        (0..self.waiter_words().len() as u32 * 64).filter(|thread| {
             let (word, bit) = position(*thread);
             self.waiters[word].load(SeqCst) & bit != 0
-        };
-        threads.filter(waits).min_by_key(|thread| self.ranks[*thread as usize].load(Relaxed))
+        })
+    }
+
+    fn best_ranked_waiter(&self) -> Option<u32> {
+        self.waiters().min_by_key(|thread| self.ranks[*thread as usize % RANKS].load(Relaxed))
     }
 
     fn waiter_after(&self, thread: u32) -> Option<u32> {

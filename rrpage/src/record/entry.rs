@@ -6,12 +6,11 @@ use core::mem::offset_of;
 use core::sync::atomic::Ordering::Relaxed;
 use core::{ptr, slice};
 
-use linux_raw_sys::general as linux;
 use trace_format::syscalls::{Fault, Memory};
 use trace_format::{Addr, Registers, Span};
 
 use super::{Arena, Phase, ThreadSlot, dispatch};
-use crate::layout::{ARENA, ENTRY, PRIVATE};
+use crate::layout::SPACE_SLOT;
 
 const _: () = assert!(offset_of!(ThreadSlot, saved) == 0);
 
@@ -26,7 +25,7 @@ global_asm!(
     "    lea r11, [rcx - 2]",
     "    jmp r11",
     "rr_record_entry:",
-    "    mov r11, [rip + rr_entry + {space}]",
+    "    movabs r11, {space}",
     "    mov r11, [r11]",
     "    mov dword ptr [r11 + {phase}], {fresh}",
     "    mov [r11 + {rip}], rcx",
@@ -94,39 +93,9 @@ global_asm!(
     "    mov dword ptr [r12 + {phase}], {returned}",
     "rr_record_stored:",
     "    ret",
-    // Maps the arena from the file at the path in rdi, and rings with its address or an error.
-    ".globl rr_record_map_arena",
-    "rr_record_map_arena:",
-    "    mov eax, {open}",
-    "    mov esi, {open_flags}",
-    "    syscall",
-    "    mov rdi, rax",
-    "    test rax, rax",
-    "    js rr_doorbell",
-    // The same, from the descriptor in rdi.
-    ".globl rr_record_map_arena_descriptor",
-    "rr_record_map_arena_descriptor:",
-    "    mov r8, rdi",
-    "    mov eax, {mmap}",
-    "    movabs rdi, {arena}",
-    "    movabs rsi, {arena_size}",
-    "    mov edx, {protection}",
-    "    mov r10d, {map_flags}",
-    "    xor r9d, r9d",
-    "    syscall",
-    "    mov rbx, rax",
-    // A core dump would otherwise allocate all of it.
-    "    mov eax, {madvise}",
-    "    mov edx, {dont_dump}",
-    "    syscall",
-    "    mov eax, {close}",
-    "    mov rdi, r8",
-    "    syscall",
-    "    mov rdi, rbx",
-    "    jmp rr_doorbell",
     ".popsection",
     record = sym record,
-    space = const PRIVATE.start.0 - ENTRY.0 + 8,
+    space = const SPACE_SLOT.0,
     phase = const ThreadSlot::PHASE_OFFSET,
     result = const offset_of!(ThreadSlot, result),
     stack_top = const ThreadSlot::STACK_TOP_OFFSET,
@@ -148,16 +117,6 @@ global_asm!(
     r14 = const offset_of!(Registers, r14),
     r15 = const offset_of!(Registers, r15),
     eflags = const offset_of!(Registers, eflags),
-    open = const linux::__NR_open,
-    mmap = const linux::__NR_mmap,
-    madvise = const linux::__NR_madvise,
-    close = const linux::__NR_close,
-    open_flags = const linux::O_RDWR | linux::O_CLOEXEC,
-    protection = const linux::PROT_READ | linux::PROT_WRITE,
-    map_flags = const linux::MAP_SHARED | linux::MAP_FIXED_NOREPLACE,
-    dont_dump = const linux::MADV_DONTDUMP,
-    arena = const ARENA.start.0,
-    arena_size = const size_of::<Arena>(),
 );
 
 extern "C" fn record(thread: &ThreadSlot) -> bool {

@@ -74,9 +74,8 @@ impl FastCall<'_> {
     fn enter(&self, call: &Call) -> Option<Args> {
         let (thread, group) = (self.thread, self.group());
         let others_may_run = self.wait != Wait::Never
-            && (group.members.load(Relaxed) > 1
-                || self.arena.space_of(thread).maps_shared.load(Relaxed));
-        let scratch = others_may_run.then(|| thread.scratch());
+            && (group.members.load(Relaxed) > 1 || self.arena.space().maps_shared.load(Relaxed));
+        let scratch = others_may_run.then(|| ThreadSlot::scratch_at(thread.address()));
         let prepared = thread.plan.lend(
             #[inline(always)]
             |plan| syscalls::prepare(self.row, &self.args, scratch, &mut ProgramMemory, plan),
@@ -90,9 +89,10 @@ impl FastCall<'_> {
             thread.wait_began.store(kernel::now(), Relaxed);
         }
 
-        let mut draft = self.draft(&group.log);
+        let log = &self.arena.space().log;
+        let mut draft = self.draft(log);
         draft.push_enter(call);
-        thread.commit(&group.log, draft.head()?, Phase::Entered);
+        thread.commit(log, draft.head()?, Phase::Entered);
         Some(kernel_args)
     }
 
@@ -139,7 +139,7 @@ impl FastCall<'_> {
     /// Makes a call that cannot block, and keeps up the supervisor's picture of what it changes.
     #[inline(always)]
     fn run_holding(&self, number: u32, kernel_args: Args) -> i64 {
-        let (thread, space) = (self.thread, self.arena.space_of(self.thread));
+        let (thread, space) = (self.thread, self.arena.space());
         thread.break_before_call.store(space.program_break.load(Relaxed), Relaxed);
         // The call may overwrite the new mask with the old one.
         let mask = self.mask_afterwards();
@@ -172,7 +172,7 @@ impl FastCall<'_> {
         if result < 0 && may_be_partial {
             return None;
         }
-        let (thread, log) = (self.thread, &self.group().log);
+        let (thread, log) = (self.thread, &self.arena.space().log);
         let mut draft = self.draft(log);
         let mut written = |span: Span| {
             let mut address = span.start;
@@ -222,7 +222,8 @@ impl FastCall<'_> {
     /// Starts with the time, if that has moved on.
     #[inline(always)]
     fn draft<'log>(&self, log: &'log Log) -> Draft<'log> {
-        let (mut draft, now) = (log.draft(self.thread.id()), self.arena.clock.load(Relaxed));
+        let (mut draft, now) =
+            (log.draft(self.thread.id(), &self.group().segment), self.arena.clock.load(Relaxed));
         if now > self.thread.logged_time.load(Relaxed) {
             self.thread.logged_time.store(now, Relaxed);
             draft.push(&Event::Clock(now));
@@ -287,7 +288,7 @@ impl FastCall<'_> {
 
     fn pass_baton(arena: &Arena, thread: &ThreadSlot) {
         if let Some(next) = arena.group_of(thread).baton.release(thread.index()) {
-            let next = arena.thread(next);
+            let next = arena.sleeper(next);
             if next.waits_stopped.load(SeqCst) {
                 ring_doorbell();
             } else {
@@ -302,18 +303,21 @@ impl FastCall<'_> {
         if !self.group().baton.try_take(self.thread.index()) {
             Self::await_baton(self.arena, self.thread);
         }
-        self.arena.space_of(self.thread).set_running(self.thread);
+        self.arena.space().set_running(self.thread.address());
     }
 
     #[cold]
     fn await_baton(arena: &Arena, thread: &ThreadSlot) {
+        let wakeups = &arena.sleeper(thread.index()).wakeups;
+        thread.awaits_baton.store(true, Relaxed);
         let sleep = |seen| {
             if thread.is_recalled.load(SeqCst) {
                 ring_doorbell()
             } else {
-                kernel::sleep(&thread.wakeups, seen)
+                kernel::sleep(wakeups, seen)
             }
         };
-        Baton::acquire(|| &arena.group_of(thread).baton, thread.index(), &thread.wakeups, sleep);
+        Baton::acquire(|| &arena.group_of(thread).baton, thread.index(), wakeups, sleep);
+        thread.awaits_baton.store(false, Relaxed);
     }
 }

@@ -1,15 +1,22 @@
-//! A group's log: encoded events that the baton's holder appends and the supervisor drains.
+//! An address space's log: encoded events that its threads append, and the supervisor drains.
+//!
+//! Only the holder of the baton appends. A group may have several address spaces, none of which may see
+//! another's events. So each log is cut into *segments*, numbered by a counter that the group shares: a
+//! thread starts a new one if another log has had the latest. The supervisor merges them by number.
 #![allow(unsafe_code)]
 
 use core::cell::UnsafeCell;
+use core::mem::offset_of;
+use core::ops::Range;
 use core::slice;
-use core::sync::atomic::AtomicU64;
-use core::sync::atomic::Ordering::{Acquire, Release};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use trace_format::{Addr, Call, Encoder, Event, ThreadId};
 
 /// One stop to drain it per 50,000 small calls or so.
 const CAPACITY: usize = (2 << 20) - (12 << 10);
+const SEGMENTS: usize = 4096;
 
 /// How much of the log is published, and whose event is the last, in one word.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -32,10 +39,40 @@ impl Head {
 #[repr(C)]
 pub struct Log {
     head: AtomicU64,
+    /// The number of the segment that the next event would go into, or zero.
+    current: AtomicU64,
+    segment_count: AtomicU32,
     bytes: UnsafeCell<[u8; CAPACITY]>,
+    /// One counts only once its first event is published.
+    segments: [Segment; SEGMENTS],
+}
+
+#[repr(C)]
+struct Segment {
+    number: AtomicU64,
+    start: AtomicU64,
+}
+
+/// How far the supervisor has read a log.
+#[derive(Clone, Copy, Default)]
+pub struct Cursor {
+    head: Head,
+    segment: usize,
+}
+
+/// Unread events of one segment.
+pub struct Run<'a> {
+    pub segment: u64,
+    /// Whose events these begin with, unless they begin with a `Switch`.
+    pub first_thread: Option<ThreadId>,
+    pub last_thread: Option<ThreadId>,
+    pub events: &'a [u8],
 }
 
 impl Log {
+    pub(super) const BYTES: Range<usize> =
+        offset_of!(Self, bytes)..offset_of!(Self, bytes) + CAPACITY;
+
     pub fn head(&self) -> Head {
         Head(self.head.load(Acquire))
     }
@@ -44,27 +81,82 @@ impl Log {
         self.head.store(head.0, Release);
     }
 
-    /// Passes the events between two heads to `take`.
-    pub fn read(&self, from: Head, to: Head, take: impl FnOnce(&[u8])) {
-        // SAFETY: the length is within the buffer, and published bytes change only after `clear`.
-        let published = unsafe { slice::from_raw_parts(self.bytes.get().cast(), to.length()) };
-        take(published.get(from.length()..).unwrap_or_default());
+    pub fn unread_bytes(&self, cursor: Cursor) -> usize {
+        self.head().length().saturating_sub(cursor.head.length())
     }
 
-    /// Only while the baton's holder is stopped outside `rrpage`.
+    /// The next published events, unless their segment is later than `latest`.
+    pub fn read(&self, cursor: &mut Cursor, latest: u64) -> Option<Run<'_>> {
+        let (head, from) = (self.head(), cursor.head.length());
+        if head.length() <= from {
+            return None;
+        }
+        let segments = self.segments.get(..self.segment_count.load(Acquire) as usize)?;
+        let start_of =
+            |index| Some(segments.get(index).map(|it: &Segment| it.start.load(Acquire))? as usize);
+        while start_of(cursor.segment + 1).is_some_and(|start| start <= from) {
+            cursor.segment += 1;
+        }
+        let segment = segments.get(cursor.segment)?.number.load(Acquire);
+        if segment > latest {
+            return None;
+        }
+        let end = start_of(cursor.segment + 1).filter(|end| *end < head.length());
+        let to = end.map_or(head, |end| Head::new(end, ThreadId(0)));
+        // SAFETY: the length is within the buffer. Published bytes change only after `clear`, or by
+        // scribbling, and they are only copied.
+        let published = unsafe { slice::from_raw_parts(self.bytes.get().cast(), to.length()) };
+        let first_thread = core::mem::replace(&mut cursor.head, to).thread();
+        Some(Run {
+            segment,
+            first_thread,
+            last_thread: to.thread(),
+            events: published.get(from..)?,
+        })
+    }
+
+    /// Only once all is read, and while the baton's holder is stopped outside `rrpage`.
     pub fn clear(&self) {
         self.publish(Head::default());
+        self.segment_count.store(0, Relaxed);
+        self.end_segment();
     }
 
-    /// Starts a batch of events. Only the baton's holder may.
+    /// For a log whose address space moves to another group.
+    pub fn end_segment(&self) {
+        self.current.store(0, Relaxed);
+    }
+
+    /// Starts a batch of events. Only the baton's holder may. `latest` is its group's counter.
     #[inline(always)]
-    pub(super) fn draft(&self, thread: ThreadId) -> Draft<'_> {
+    pub(super) fn draft(&self, thread: ThreadId, latest: &AtomicU64) -> Draft<'_> {
+        let overflowed =
+            self.current.load(Relaxed) != latest.load(Relaxed) && !self.begin_segment(latest);
         let head = self.head();
-        let mut draft = Draft { log: self, thread, length: head.length(), overflowed: false };
+        let mut draft = Draft { log: self, thread, length: head.length(), overflowed };
         if head.thread() != Some(thread) {
             draft.push(&Event::Switch(thread));
         }
         draft
+    }
+
+    /// Returns whether there was room. It can be cut short after any step, and done again.
+    #[cold]
+    fn begin_segment(&self, latest: &AtomicU64) -> bool {
+        let (length, count) = (self.head().length(), self.segment_count.load(Relaxed) as usize);
+        let last = self.segments.get(count.wrapping_sub(1));
+        let index =
+            count - usize::from(last.is_some_and(|it| it.start.load(Relaxed) == length as u64));
+        let Some(segment) = self.segments.get(index) else { return false };
+        let number = latest.load(Relaxed).wrapping_add(1);
+        latest.store(number, Release);
+        segment.number.store(number, Release);
+        segment.start.store(length as u64, Release);
+        self.segment_count.store(index as u32 + 1, Release);
+        // Other logs' events come before it, so it has to begin with a `Switch`.
+        self.publish(Head::new(length, ThreadId(0)));
+        self.current.store(number, Release);
+        true
     }
 }
 

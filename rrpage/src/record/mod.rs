@@ -25,10 +25,11 @@ use core::sync::atomic as atomics;
 
 pub use admit::{TICK_SIGNALS, TRAP_SIGNALS, has_fast_path, reaches_reserved};
 pub use allowed::{AllowedCalls, SeccompData};
-pub use arena::{Arena, GroupSlot, SpaceSlot};
+use arena::Arena;
+pub use arena::{Commons, GroupSlot, Part, Sleeper, SpaceSlot};
 pub use baton::{Baton, Holder};
 pub use descriptors::{Class, Descriptors, WatchedFiles};
-pub use log::{Head, Log};
+pub use log::{Cursor, Head, Log, Run};
 pub use memory_change::{kernel_advice, memory_change};
 pub use output::OutputLock;
 pub use thread::{Phase, ThreadSlot};

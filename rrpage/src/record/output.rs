@@ -23,6 +23,11 @@ impl OutputLock {
         (self.0.load(SeqCst) >> 32) as u32
     }
 
+    /// The index of the thread that is writing.
+    pub fn holder(&self) -> Option<u32> {
+        (self.0.load(SeqCst) as u32).checked_sub(1)
+    }
+
     #[inline]
     pub fn is_held_by(&self, thread: &ThreadSlot) -> bool {
         self.0.load(SeqCst) as u32 == thread.index().wrapping_add(1)

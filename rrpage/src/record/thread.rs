@@ -1,6 +1,7 @@
 //! A thread's slot in the arena.
 
 use core::mem::offset_of;
+use core::ops::Range;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64, compiler_fence};
 
@@ -47,16 +48,13 @@ pub struct ThreadSlot {
     pub wait_began: AtomicU64,
 
     pub id: AtomicU32,
-    /// Its own place in the arena, and those of its group, address space and descriptor table.
+    /// The indices of itself and its group in the commons, and of its address space's descriptor table.
     pub own_index: AtomicU32,
     pub group: AtomicU32,
-    pub space: AtomicU32,
     pub descriptors: AtomicU32,
 
-    /// The futex word on which it waits for the baton.
-    pub wakeups: AtomicU32,
-    /// It waits for the baton in a ptrace stop, so it is the supervisor that must be woken.
-    pub waits_stopped: AtomicBool,
+    /// It is waiting for the baton in `rrpage`. Unlike the commons, only its own process can change this.
+    pub awaits_baton: AtomicBool,
     /// Every call is to take the slow path.
     pub declines: AtomicBool,
     /// The fast path has declined or abandoned a call, which is about to trap.
@@ -71,7 +69,7 @@ pub struct ThreadSlot {
     /// Its last `Clock` event.
     pub logged_time: AtomicU64,
     /// For the arguments of syscalls that the supervisor injects.
-    pub spare: SlotCell<[u64; 32]>,
+    spare: SlotCell<[u64; 32]>,
     pub allowed: AllowedCalls,
 
     stack: SlotCell<[u128; STACK_SIZE / 16]>,
@@ -79,6 +77,8 @@ pub struct ThreadSlot {
 }
 
 impl ThreadSlot {
+    /// The offsets of its stack and its scratch space, in which what passed through a call may linger.
+    pub const DATA: Range<usize> = offset_of!(Self, stack)..size_of::<Self>();
     pub(super) const PHASE_OFFSET: usize = offset_of!(Self, phase);
     pub(super) const STACK_TOP_OFFSET: usize = offset_of!(Self, stack) + STACK_SIZE;
 
@@ -104,12 +104,18 @@ impl ThreadSlot {
         self.phase.store(Phase::Done as u32, Relaxed);
     }
 
-    pub fn scratch(&self) -> Span {
-        Span { start: self.scratch.address(), length: SCRATCH_SIZE as u64 }
+    /// The address at which the caller has it.
+    pub(super) fn address(&self) -> Addr {
+        Addr(core::ptr::from_ref(self) as u64)
     }
 
-    pub fn address(&self) -> Addr {
-        self.saved.address()
+    /// The scratch space of the slot at `slot`.
+    pub fn scratch_at(slot: Addr) -> Span {
+        Span { start: slot + offset_of!(Self, scratch) as u64, length: SCRATCH_SIZE as u64 }
+    }
+
+    pub fn spare_at(slot: Addr) -> Addr {
+        slot + offset_of!(Self, spare) as u64
     }
 
     /// Publishes the events before `head` and begins `phase`, as one step to [`Self::progress`].

@@ -87,13 +87,14 @@ impl ProcDir {
         Ok(innermost.map_or(self.0 as u32, |tid| tid as u32))
     }
 
-    /// Unlike `prlimit`, this still works once the process has become another user's.
-    pub fn soft_limit(self, resource: u32) -> io::Result<u64> {
+    /// The soft limit and the hard one. Unlike `prlimit`, this still works once the process has become another user's.
+    pub fn limits(self, resource: u32) -> io::Result<[u64; 2]> {
         const NAME_WIDTH: usize = 26;
         let limits = self.text("limits")?;
         let row = limits.lines().nth(1 + resource as usize).and_then(|row| row.get(NAME_WIDTH..));
-        let soft = row.and_then(|row| row.split_whitespace().next());
-        Ok(soft.ok_or(io::ErrorKind::InvalidData)?.parse().unwrap_or(u64::MAX))
+        let mut values =
+            row.unwrap_or_default().split_whitespace().map(|it| it.parse().unwrap_or(u64::MAX));
+        Ok(values.next().zip(values.next()).ok_or(io::ErrorKind::InvalidData)?.into())
     }
 
     /// The processes that this thread has made or inherited, oldest first.

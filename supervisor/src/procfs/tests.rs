@@ -29,7 +29,7 @@ fn a_name_that_looks_like_fields_misleads_nothing() {
 fn limits_and_sizes_are_read() {
     let (own, memory) = (ProcDir::own(), machine_memory().unwrap());
     let stack = getrlimit(Resource::Stack).current.unwrap_or(u64::MAX);
-    assert_eq!(own.soft_limit(RLIMIT_STACK).unwrap(), stack);
+    assert_eq!(own.limits(RLIMIT_STACK).unwrap()[0], stack);
     let filled = std::hint::black_box(vec![1u8; 4 << 20]);
     for bytes in [own.peak_resident_bytes().unwrap(), own.rollup_bytes("Anonymous").unwrap()] {
         assert!((filled.len() as u64..memory.total).contains(&bytes), "{bytes}");

@@ -2,12 +2,14 @@
 //!
 //! One thread traces every task. The modules form layers, and each imports only from those before it:
 //!
-//! 1. [`call`] and [`undo`] know single tasks, and nothing of the trace.
+//! 1. [`call`], [`undo`] and [`arena`] know single tasks, and nothing of the trace.
 //! 2. [`model`] has the threads, and the types that say what state a stopped one is in.
 //! 3. The owners: [`journal`], [`points`], [`schedule`], [`instructions`], [`signals`], [`outputs`],
 //!    [`memory`], [`seccomp`], [`lifecycle`] and [`syscalls`].
 //! 4. [`recorder`] waits and dispatches. If it fails, [`pass_through`] takes over.
 
+mod arena;
+mod audit;
 mod call;
 mod chaos;
 mod failure;

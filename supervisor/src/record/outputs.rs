@@ -10,14 +10,15 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rrpage::record::{Class, Descriptors};
+use rrpage::record::Class;
 use rustix::fs::{FileType, fstat, makedev};
 use trace_format::{Event, Span, Stream, digest_bytes};
 
+use super::arena::{DescriptorTable, Slots};
 use super::failure::Result;
 use super::files::FileId;
 use super::journal::{Journal, read_memory};
-use super::model::{Slot, Slots, Thread, Threads};
+use super::model::{Space, Thread, Threads};
 
 const STREAMS: [(u32, Stream); 2] = [(1, Stream::Stdout), (2, Stream::Stderr)];
 
@@ -62,16 +63,16 @@ impl Outputs {
         threads: Rc<Threads>,
         journal: Rc<Journal>,
     ) -> Self {
-        let arena = slots.arena();
-        streams.files.iter().for_each(|(file, _)| arena.watched.insert(file.device, file.inode));
+        let commons = slots.commons();
+        streams.files.iter().for_each(|(file, _)| commons.watched.insert(file.device, file.inode));
         let are_one = matches!(streams.files[..], [(stdout, _), (stderr, _)] if stdout == stderr);
-        arena.streams_are_one.store(are_one, Relaxed);
+        commons.streams_are_one.store(are_one, Relaxed);
         Self { streams, slots, threads, journal }
     }
 
     /// The first process's descriptor table.
-    pub fn first_descriptors(&self) -> Result<Rc<Slot<Descriptors>>> {
-        self.slots.descriptors(self.streams.open.iter().copied())
+    pub fn first_descriptors(&self, space: &Space) -> Result<Rc<DescriptorTable>> {
+        self.slots.descriptors(&space.slot, self.streams.open.iter().copied())
     }
 
     pub fn stream_of(&self, file: FileId) -> Option<Stream> {
@@ -79,7 +80,7 @@ impl Outputs {
     }
 
     pub fn holds_lock(&self, thread: &Thread, stream: Stream) -> bool {
-        self.slots.arena().output_lock(stream).is_held_by(&thread.slot)
+        self.slots.commons().output_lock(stream).is_held_by(&thread.slot)
     }
 
     pub fn is_writing(&self, thread: &Thread) -> bool {
@@ -87,7 +88,7 @@ impl Outputs {
     }
 
     pub fn try_lock(&self, thread: &Thread, stream: Stream) -> bool {
-        let lock = self.slots.arena().output_lock(stream);
+        let lock = self.slots.commons().output_lock(stream);
         let last_group = lock.last_group();
         if lock.try_lock(last_group, &thread.slot) {
             // That group's last write must come before this one in the trace.
@@ -100,7 +101,7 @@ impl Outputs {
     pub fn unlock(&self, thread: &Thread) {
         STREAMS
             .iter()
-            .for_each(|(_, stream)| self.slots.arena().output_lock(*stream).unlock(&thread.slot));
+            .for_each(|(_, stream)| self.slots.commons().output_lock(*stream).unlock(&thread.slot));
     }
 
     /// Logs output that replay finds in its own memory.

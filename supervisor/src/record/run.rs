@@ -7,10 +7,11 @@ use std::rc::Rc;
 
 use anyhow::Result;
 
+use super::arena::Slots;
 use super::failure::{Failure, catching_panics};
 use super::journal::Journal;
 use super::launch::launch;
-use super::model::{Slots, Threads};
+use super::model::Threads;
 use super::options::Options;
 use super::outputs::Streams;
 use super::parent::{Parent, Relay};

@@ -29,7 +29,8 @@ impl Counters {
     }
 
     pub fn count_fast_calls(&self, calls: u64) {
-        self.0.borrow_mut().fast_calls += calls;
+        let mut stats = self.0.borrow_mut();
+        stats.fast_calls = stats.fast_calls.saturating_add(calls);
     }
 
     pub fn count_point_by_state(&self) {

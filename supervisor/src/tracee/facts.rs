@@ -41,7 +41,7 @@ impl Task {
     }
 
     pub fn soft_limit(self, resource: u32) -> io::Result<u64> {
-        self.proc().soft_limit(resource)
+        Ok(self.proc().limits(resource)?[0])
     }
 
     pub fn tid_in_own_namespace(self) -> io::Result<u32> {

@@ -96,6 +96,8 @@ pub enum SlowCall {
     /// `arch_prctl` that sets the base of FS or GS.
     SetSegmentBase,
     SetName,
+    /// Changes a user, a group or the capabilities.
+    SetCredentials,
     /// `PR_SET_DUMPABLE` and `PR_GET_DUMPABLE`: a process that is not dumpable cannot be read.
     Dumpable,
     /// `setrlimit`, and `prlimit64` with a new limit.

@@ -40,7 +40,7 @@ const CHECKS: &[Check] = &[
     Check { name: "trapping rdtsc", probe: probes::rdtsc, loss: Loss::Recording,
         remedy: "let the sandbox allow prctl(PR_SET_TSC)" },
     Check { name: "sparse shared memory", probe: probes::arena, loss: Loss::Recording,
-        remedy: "lift `ulimit -v` and `ulimit -f`, and let the sandbox allow memfd_create" },
+        remedy: "raise `ulimit -v` and `ulimit -f`, and let the sandbox allow memfd_create" },
     Check { name: "userfaultfd", probe: probes::userfaultfd, loss: Loss::Speed,
         remedy: "preempting a thread hashes all of its memory; use Linux 6.7, and let the sandbox \
                  allow userfaultfd" },

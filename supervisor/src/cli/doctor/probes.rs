@@ -9,11 +9,13 @@ use std::{env, io};
 use anyhow::{Context, Result, bail, ensure};
 use linux_raw_sys::general::PAGE_IS_PRESENT;
 use rrpage::layout::RR_PAGE;
+use rrpage::record::Commons;
 use rustix::fs::{Access, access};
 use rustix::process::{self as own, PidfdFlags, PidfdGetfdFlags};
 use trace_format::{Addr, Span};
 
 use crate::cli::home;
+use crate::sys::arena::{Shared, create};
 use crate::sys::pagemap::{self, Query};
 use crate::sys::userfaultfd::WriteWatch;
 use crate::sys::{self, blank, process, query};
@@ -87,7 +89,7 @@ pub fn rdtsc() -> Result<()> {
 }
 
 pub fn arena() -> Result<()> {
-    in_child(|| sys::arena::create().map(drop))
+    in_child(|| Shared::<Commons>::map(create(size_of::<Commons>())?, 0).map(drop))
 }
 
 pub fn userfaultfd() -> Result<()> {

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use rrpage::layout::ARENA;
-use rrpage::record::{Log, Phase, ThreadSlot};
+use rrpage::record::{Log, Phase, ThreadSlot, has_fast_path};
 use trace_format::{Addr, Registers};
 
 use super::made::{Call, UNMOVED, is_in_syscall};
@@ -48,7 +48,8 @@ pub fn abandon(slot: &ThreadSlot, log: &Log, live: &Registers) -> Abandoned {
         (slot.progress(log), slot.result.load(Relaxed) as u64)
     };
     let mut call = Call::new(registers.rax as u32, &registers);
-    match phase {
+    // The program can write to its slot, and must not make the supervisor finish just any call.
+    match if has_fast_path(call.row.handler(), &call.args) { phase } else { Phase::Fresh } {
         Phase::Fresh => Abandoned::Fresh(call),
         Phase::Entered => Abandoned::Entered(call),
         Phase::Returned => {

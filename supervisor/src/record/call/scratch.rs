@@ -5,7 +5,8 @@ use std::io;
 use std::rc::Rc;
 
 use linux_raw_sys::general::{
-    MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE,
+    MADV_DONTFORK, MADV_REMOVE, MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_SHARED, PROT_READ,
+    PROT_WRITE,
 };
 use rrpage::layout::LARGE_SCRATCH;
 use syscalls::Sysno;
@@ -18,7 +19,7 @@ use crate::tracee::Stopped;
 #[derive(Default)]
 pub struct LargeScratch(Rc<RefCell<Parts>>);
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 struct Parts {
     used: u64,
     free: Vec<Span>,
@@ -28,9 +29,12 @@ struct Parts {
 pub struct Lease(Span, Rc<RefCell<Parts>>);
 
 impl LargeScratch {
-    /// For the child of a fork.
-    pub fn forked(&self) -> Self {
-        Self(Rc::new(RefCell::clone(&self.0)))
+    /// Erases what earlier calls have left.
+    pub fn wipe(&self, stopped: &mut Stopped) -> io::Result<()> {
+        let remove = |it: &Span| {
+            stopped.inject(Sysno::madvise, &[it.start.0, it.length, MADV_REMOVE.into()]).map(drop)
+        };
+        self.0.borrow().free.iter().try_for_each(remove)
     }
 
     pub(super) fn lease(&self, stopped: &mut Stopped, length: u64) -> io::Result<Option<Lease>> {
@@ -43,11 +47,13 @@ impl LargeScratch {
         if span.end() > LARGE_SCRATCH.end() {
             return Ok(None);
         }
-        let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE;
+        // Private memory would count against `RLIMIT_DATA`.
+        let flags = MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE;
         let args = [span.start.0, length, (PROT_READ | PROT_WRITE).into(), flags.into()];
         if refusable(stopped.inject(Sysno::mmap, &args))?.is_err() {
             return Ok(None);
         }
+        stopped.inject(Sysno::madvise, &[span.start.0, length, MADV_DONTFORK.into()])?;
         parts.used += length;
         Ok(Some(Lease(span, self.0.clone())))
     }

@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 
 use trace_format::{Addr, Bytes, Event, MAX_PAYLOAD, ObjectId, Registers, Span, ThreadId};
 
-use super::resident::ResidentLogs;
 use crate::faults;
 use crate::record::failure::{Failure, Result};
 use crate::record::files;
@@ -27,6 +26,11 @@ const LONGEST_DIRECT_READ: u64 = MAX_PAYLOAD as u64;
 /// How many bytes of a log are worth moving to the trace while its group runs.
 const EARLY_DRAIN: usize = 128 << 10;
 
+/// A log is reused from its start once it holds about this much.
+const ONE_LOG: usize = 2 << 20;
+/// The logs that the recorder reads count towards its resident memory, and there may be many.
+const MOST_RESIDENT: usize = 8 * ONE_LOG;
+
 pub struct Journal {
     threads: Rc<Threads>,
     writer: RefCell<TraceWriter>,
@@ -34,14 +38,16 @@ pub struct Journal {
     current: Cell<Option<ThreadId>>,
     began: Instant,
     warnings: RefCell<HashSet<String>>,
-    resident: RefCell<ResidentLogs>,
+    /// How much of the logs has been read since they were last taken out of resident memory.
+    resident: Table<u32, usize>,
+    resident_total: Cell<usize>,
     /// The last job of the writer's that needs each thread to keep still.
     reads: Table<ThreadId, Ticket>,
 }
 
 impl Journal {
     pub fn new(writer: TraceWriter, threads: Rc<Threads>) -> Self {
-        let (current, warnings, resident, reads) = Default::default();
+        let (current, warnings, resident, resident_total, reads) = Default::default();
         Self {
             threads,
             writer: writer.into(),
@@ -49,6 +55,7 @@ impl Journal {
             began: Instant::now(),
             warnings,
             resident,
+            resident_total,
             reads,
         }
     }
@@ -156,18 +163,28 @@ impl Journal {
 
     /// Moves a group's published events to the trace. Its threads may be running.
     pub fn drain(&self, group: &Group) {
-        let (from, to) = group.take_unread();
-        if from == to {
-            return;
-        }
-        if let Some(thread) = from.thread() {
-            self.switch_to(thread);
-        }
-        group.log.read(from, to, |events| {
-            self.writer.borrow_mut().append_encoded(events);
-            self.resident.borrow_mut().note_read(group.index(), events.len());
+        let mut bytes = 0;
+        group.read_logs(|run| {
+            run.first_thread.into_iter().for_each(|thread| self.switch_to(thread));
+            self.writer.borrow_mut().append_encoded(run.events);
+            self.current.set(run.last_thread);
+            bytes += run.events.len();
         });
-        self.current.set(to.thread());
+        if bytes != 0 {
+            self.limit_resident_memory(group, bytes);
+        }
+    }
+
+    fn limit_resident_memory(&self, group: &Group, bytes: usize) {
+        let more =
+            bytes.min((group.logs() * ONE_LOG).saturating_sub(*self.resident.row(group.index())));
+        *self.resident.row(group.index()) += more;
+        self.resident_total.update(|total| total + more);
+        if self.resident_total.get() > MOST_RESIDENT {
+            self.threads.groups().iter().for_each(|group| group.forget_pages());
+            self.resident.clear();
+            self.resident_total.set(0);
+        }
     }
 
     pub fn drain_all(&self) {
@@ -183,11 +200,11 @@ impl Journal {
         }
     }
 
-    /// Empties the group's log, which nobody can be appending to.
+    /// Empties the thread's log, which nobody can be appending to.
     pub fn recycle<T: InStop>(&self, turn: &Turn<T>) {
-        let group = turn.halted().thread().group();
-        self.drain(&group);
-        group.clear_log();
+        let thread = turn.halted().thread();
+        self.drain(&thread.group());
+        thread.space().slot.clear_log();
     }
 
     /// [`Self::recycle`], for a turn that has just begun.

@@ -1,6 +1,7 @@
 //! The journal merges the groups' logs and the supervisor's own events into one trace.
 //!
-//! Threads on the fast path append to their group's log, in the order of their turns. Groups share no
+//! Threads on the fast path append to their address space's log, and a group's logs are merged in
+//! the order of its turns. Groups share no
 //! memory, so any interleaving of their logs is a true one. The journal drains a group's log before
 //! it adds an event for one of its threads, and whenever an owner needs two groups' events in order.
 //!
@@ -12,6 +13,5 @@
 //! [`Pending`]: super::pending::Pending
 
 mod events;
-mod resident;
 
 pub use events::{Journal, pending, read_memory};

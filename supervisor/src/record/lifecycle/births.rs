@@ -12,7 +12,6 @@ use trace_format::{Addr, Event, Span, Spawn, ThreadId};
 use super::exits::Exits;
 use crate::record::call::{CloneRequest, writable_start};
 use crate::record::failure::{Failure, Result, refusable};
-use crate::record::install;
 use crate::record::journal::Journal;
 use crate::record::memory::AddressSpaces;
 use crate::record::model::{Continuation, Halted, Links, Next, Owner, Thread, Threads};
@@ -155,9 +154,6 @@ impl Births {
             .inspect(|call| registers.set_syscall_args(call.registers.syscall_args()));
         request.restore(child.task())?;
         child.undo.signals().restore_mask(&halted)?;
-        if !request.has(CLONE_VM) {
-            install::rename_space(&child.space())?;
-        }
         self.owners.iter().try_for_each(|owner| owner.inherit(parent, child))?;
         if request.has(CLONE_CHILD_CLEARTID) {
             self.exits.set_clear_child_tid(child, request.child_tid);
@@ -167,6 +163,7 @@ impl Births {
         }
         forced::note_signal_mask(&halted)?;
         let mut at_rest = halted.rest_with(&registers)?;
+        child.space().slot.deliver(&mut at_rest, &child.space().memory)?;
         self.trapping.arm(&mut at_rest)?;
         Ok(Next::WithBaton(Continuation::AtRest(at_rest)))
     }
@@ -189,7 +186,7 @@ impl Births {
         let descriptors = if request.has(CLONE_FILES) {
             parent.descriptors()
         } else {
-            self.threads.copy_descriptors(parent)?
+            self.threads.copy_descriptors(parent, &space)?
         };
         let shares_memory = shares_space || self.spaces.views().shares_memory(parent)?;
         let group = (!shares_memory)

@@ -91,9 +91,8 @@ impl Execs {
             return Err(Failure::must_end("it is a 32-bit program"));
         }
         let space = self.threads.new_space(thread.task(), None)?;
-        let descriptors = self.threads.descriptors_after_exec(thread)?;
-        let old = thread.relink(|links| (links.space, links.descriptors) = (space, descriptors));
-        self.exits.note_exec(thread, &old.space);
+        let descriptors = self.threads.descriptors_after_exec(thread, &space)?;
+        self.exits.note_exec(thread, &*thread.enter_space(space, descriptors)?);
         self.groups.split_off(thread);
         Ok(())
     }
@@ -105,7 +104,7 @@ impl Execs {
         let registers = Registers { rax: 0, ..halted.registers()? };
         let mappings = maps::read(task)?;
         let mut at_rest = halted.rest_with(&registers)?;
-        install(&mut at_rest, &thread.space(), self.threads.arena_file())?;
+        install(&mut at_rest, &thread.space(), self.threads.slots())?;
         thread.space().slot.program_break.store(task.stat_field(START_BRK_FIELD)?, Relaxed);
         forced::note_signal_mask(&at_rest)?;
         self.instructions.hide_kernel_features(task, Addr(registers.rsp))?;

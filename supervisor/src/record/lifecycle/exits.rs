@@ -182,7 +182,7 @@ impl Exits {
         self.journal.take_pending(thread);
         self.counters.count_fast_calls(thread.slot.fast_calls.load(Relaxed));
         // The next thread in this slot must not find a transaction in it.
-        thread.slot.progress(&thread.group().log);
+        thread.slot.progress(&thread.space().slot.log);
         self.threads.remove(thread);
         self.leaving.remove(thread.id);
         self.owners.iter().for_each(|owner| owner.forget(thread));

@@ -13,9 +13,10 @@ use trace_format::syscalls::{FileCall, Handler};
 use trace_format::{Bytes, Event, ObjectId};
 
 use crate::cpu::Shown;
+use crate::record::arena::Slots;
 use crate::record::files::{self, FileId};
 use crate::record::journal::{self, Journal};
-use crate::record::model::{Slots, Thread, Threads};
+use crate::record::model::{Thread, Threads};
 use crate::record::pending::Pending;
 use crate::record::table::Table;
 use crate::rewrite::{self, Hazards};
@@ -134,7 +135,7 @@ impl Objects {
     /// Takes a file away from the fast path. Nothing logs the writes that are under way, so the copy
     /// must hold them whole: the mapping has to wait for them if there are any.
     pub fn expect(&self, file: FileId) -> (Rc<Expected>, Option<Pending>) {
-        self.slots.arena().watched.insert(file.device, file.inode);
+        self.slots.commons().watched.insert(file.device, file.inode);
         self.slots.invalidate_descriptors();
         let expected = Rc::new(Expected { file, slots: self.slots.clone() });
         self.expected.borrow_mut().retain(|other| other.strong_count() != 0);
@@ -165,7 +166,7 @@ impl Objects {
         let name = name.map_or_else(|| fs::read_link(link), |name| Ok(name.to_owned()))?;
         let (id, identity, size) = (self.next_id(), FileId::of(&status), status.size());
         if self.file(identity).is_none() {
-            self.slots.arena().watched.insert(identity.device, identity.inode);
+            self.slots.commons().watched.insert(identity.device, identity.inode);
             self.slots.invalidate_descriptors();
         }
         let copy = self.journal.store(id, file, size);
@@ -197,7 +198,7 @@ impl Objects {
     /// Stops watching a file. If it is mapped again, it is copied again.
     pub fn forget_file(&self, file: FileId) {
         if self.files.remove(file).is_some() {
-            self.slots.arena().watched.remove(file.device, file.inode);
+            self.slots.commons().watched.remove(file.device, file.inode);
         }
     }
 
@@ -237,7 +238,7 @@ impl Objects {
 
 impl Drop for Expected {
     fn drop(&mut self) {
-        self.slots.arena().watched.remove(self.file.device, self.file.inode);
+        self.slots.commons().watched.remove(self.file.device, self.file.inode);
     }
 }
 

@@ -3,14 +3,14 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, AsRawFd};
+use std::rc::Rc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rrpage::record::SpaceSlot;
 use rustix::process::{Resource, getrlimit};
 use trace_format::{Addr, Span};
 
-use super::slots::{Slot, Slots};
+use crate::record::arena::SpaceArena;
 use crate::record::call::LargeScratch;
 use crate::record::failure::{Failure, Result};
 use crate::tracee::{Memory, Task};
@@ -18,13 +18,13 @@ use crate::tracee::{Memory, Task};
 /// Without descriptors for `/proc`, the recorder could not even keep the program running.
 const SPARE_DESCRIPTORS: u64 = 32;
 
-/// Unlike the index of its slot, it never repeats.
+/// It never repeats.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SpaceId(u64);
 
 pub struct Space {
     pub id: SpaceId,
-    pub slot: Slot<SpaceSlot>,
+    pub slot: Rc<SpaceArena>,
     pub memory: Memory,
     pub large_scratch: LargeScratch,
     /// How many recorded threads run in it.
@@ -35,9 +35,9 @@ pub struct Space {
 }
 
 impl Space {
-    pub(super) fn new(slots: &Slots, task: Task, parent: Option<&Self>) -> Result<Self> {
+    pub(super) fn new(task: Task, parent: Option<&Self>) -> Result<Self> {
         static LAST_ID: AtomicU64 = AtomicU64::new(0);
-        let (slot, memory) = (slots.space()?, Memory::open(task)?);
+        let (slot, memory) = (Rc::new(SpaceArena::new()?), Memory::open(task)?);
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         if memory.as_fd().as_raw_fd() as u64 + SPARE_DESCRIPTORS.min(limit / 4) >= limit {
             return Err(Failure::MustEnd(format!(
@@ -49,12 +49,11 @@ impl Space {
         slot.program_break.store(old.map_or(0, |it| it.program_break.load(Relaxed)), Relaxed);
         slot.has_fork_advice.store(old.is_some_and(|it| it.has_fork_advice.load(Relaxed)), Relaxed);
         slot.maps_shared.store(old.is_some_and(|it| it.maps_shared.load(Relaxed)), Relaxed);
-        slot.generates_code.store(false, Relaxed);
         Ok(Self {
             id: SpaceId(LAST_ID.fetch_add(1, Relaxed)),
             slot,
             memory,
-            large_scratch: parent.map(|it| it.large_scratch.forked()).unwrap_or_default(),
+            large_scratch: LargeScratch::default(),
             users: Cell::default(),
             resting_places: parent.map(|it| it.resting_places.clone()).unwrap_or_default(),
         })
@@ -62,10 +61,6 @@ impl Space {
 
     pub fn is_unused(&self) -> bool {
         self.users.get() == 0
-    }
-
-    pub fn slot_address(&self) -> Addr {
-        Addr(std::ptr::from_ref::<SpaceSlot>(&self.slot) as u64)
     }
 
     pub(super) fn note_resting_place(&self, address: Addr) {

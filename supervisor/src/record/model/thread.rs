@@ -1,16 +1,17 @@
 //! A recorded thread: who it is, what it shares, and whether it moves.
 
 use std::cell::{Cell, RefCell};
+use std::io;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use rrpage::record::{Descriptors, Holder, Phase, ThreadSlot};
+use rrpage::record::{Holder, Phase};
 use trace_format::{ProcessId, ThreadId};
 
 use super::group::Group;
-use super::slots::Slot;
 use super::space::Space;
 use crate::faults;
+use crate::record::arena::{DescriptorTable, OwnSlot};
 use crate::record::call::{Call, last_fast_call};
 use crate::record::undo;
 use crate::tracee::{Signal, Task};
@@ -51,20 +52,22 @@ pub enum SlowPath {
     LacksCpuidFaulting,
     /// Its signal mask is the recorder's, which the program must not see.
     HoldsSignals,
+    /// Its descriptor table is not in its own arena.
+    ForeignDescriptors,
 }
 
 /// What a thread may share with others.
 #[derive(Clone)]
 pub struct Links {
     pub space: Rc<Space>,
-    pub descriptors: Rc<Slot<Descriptors>>,
+    pub descriptors: Rc<DescriptorTable>,
     pub group: Rc<Group>,
 }
 
 pub struct Thread {
     pub id: ThreadId,
     pub process: Process,
-    pub slot: Slot<ThreadSlot>,
+    pub slot: OwnSlot,
     pub undo: Rc<undo::Entry>,
     pub(super) task: Cell<Task>,
     pub(super) state: Cell<State>,
@@ -76,18 +79,11 @@ pub struct Thread {
 impl Thread {
     pub(super) fn new(
         (id, process, task): (ThreadId, Process, Task),
-        slot: Slot<ThreadSlot>,
+        slot: OwnSlot,
         undo: Rc<undo::Entry>,
         links: Links,
     ) -> Self {
-        slot.id.store(id.0, Relaxed);
-        slot.own_index.store(slot.index, Relaxed);
         slot.fast_calls.store(0, Relaxed);
-        slot.logged_time.store(0, Relaxed);
-        slot.needs_help.store(false, Relaxed);
-        slot.waits_stopped.store(false, Relaxed);
-        slot.declines.store(false, Relaxed);
-        slot.is_recalled.store(false, Relaxed);
         let (task, state) = (Cell::new(task), Cell::new(State::Halted));
         let thread = Self {
             id,
@@ -99,6 +95,7 @@ impl Thread {
             links: links.into(),
             slow_paths: 0.into(),
         };
+        thread.fill_slot();
         thread.join();
         thread
     }
@@ -115,7 +112,7 @@ impl Thread {
         self.links.borrow().space.clone()
     }
 
-    pub fn descriptors(&self) -> Rc<Slot<Descriptors>> {
+    pub fn descriptors(&self) -> Rc<DescriptorTable> {
         self.links.borrow().descriptors.clone()
     }
 
@@ -140,13 +137,43 @@ impl Thread {
         old
     }
 
+    /// Gives it the address space and the descriptor table that `exec` has made. Returns the old space.
+    pub fn enter_space(
+        &self,
+        space: Rc<Space>,
+        descriptors: Rc<DescriptorTable>,
+    ) -> io::Result<Rc<Space>> {
+        self.slot.move_to(&space.slot)?;
+        self.fill_slot();
+        Ok(self.relink(|links| (links.space, links.descriptors) = (space, descriptors)).space)
+    }
+
+    fn fill_slot(&self) {
+        let slot = &self.slot;
+        slot.id.store(self.id.0, Relaxed);
+        slot.own_index.store(slot.index, Relaxed);
+        slot.logged_time.store(0, Relaxed);
+        [&slot.needs_help, &slot.is_recalled, &slot.awaits_baton]
+            .iter()
+            .for_each(|it| it.store(false, Relaxed));
+        self.group().sleeper(slot.index).waits_stopped.store(false, Relaxed);
+    }
+
     fn join(&self) {
         let Links { space, descriptors, group } = &*self.links.borrow();
-        group.members.fetch_add(1, SeqCst);
+        group.add_member(&space.slot);
         space.users.update(|users| users + 1);
-        self.slot.space.store(space.slot.index, SeqCst);
-        self.slot.descriptors.store(descriptors.index, SeqCst);
+        let table = descriptors.index_in(&space.slot);
+        self.set_slow_path(SlowPath::ForeignDescriptors, table.is_none());
+        self.slot.descriptors.store(table.unwrap_or(0), SeqCst);
         self.slot.group.store(group.index(), SeqCst);
+    }
+
+    /// Makes it a waiter for the baton that is in a ptrace stop.
+    pub fn queue_stopped(&self) {
+        let group = self.group();
+        group.sleeper(self.slot.index).waits_stopped.store(true, SeqCst);
+        group.baton.start_waiting(self.slot.index);
     }
 
     pub(super) fn unlink(&self) {
@@ -191,7 +218,7 @@ impl Thread {
     pub fn recall(&self) {
         self.slot.needs_help.store(true, SeqCst);
         self.slot.is_recalled.store(true, SeqCst);
-        self.group().wake(Some(self.slot.index));
+        self.group().rouse(self.slot.index);
     }
 
     /// Asks for a stop, unless it is in one or cannot run the program's code before its next.
@@ -203,6 +230,6 @@ impl Thread {
 }
 
 fn leave(links: &Links) {
-    links.group.members.fetch_sub(1, SeqCst);
+    links.group.remove_member(&links.space.slot);
     links.space.users.update(|users| users - 1);
 }

@@ -4,16 +4,15 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::fs;
 use std::io;
-use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 
-use rrpage::record::{Class, Descriptors};
+use rrpage::record::Class;
 use trace_format::{ProcessId, ThreadId};
 
 use super::group::Group;
-use super::slots::{Slot, Slots};
 use super::space::Space;
 use super::thread::{Links, Process, Thread};
+use crate::record::arena::{DescriptorTable, OwnSlot, Slots};
 use crate::record::call::{Call, CloneRequest};
 use crate::record::failure::{Result, refusable};
 use crate::record::files;
@@ -38,7 +37,7 @@ impl Threads {
     /// Adds a thread to `process`, or else as the first of a new one.
     pub fn add(&self, task: Task, process: Option<Process>, links: Links) -> Result<Rc<Thread>> {
         let next = |last: &Cell<u32>| last.replace(last.get() + 1) + 1;
-        let slot = self.slots.thread()?;
+        let slot = OwnSlot::new(self.slots.thread()?, &links.space.slot)?;
         let process = process
             .unwrap_or_else(|| Process { id: ProcessId(next(&self.last_process)), pid: task.0 });
         let identity = (ThreadId(next(&self.last_thread)), process, task);
@@ -114,29 +113,36 @@ impl Threads {
 
     /// The address space of `task`, which is new or else a fork of `parent`.
     pub fn new_space(&self, task: Task, parent: Option<&Space>) -> Result<Rc<Space>> {
-        Space::new(&self.slots, task, parent).map(Rc::new)
+        Space::new(task, parent).map(Rc::new)
     }
 
-    pub fn arena_file(&self) -> BorrowedFd<'_> {
-        self.slots.file()
+    pub fn slots(&self) -> &Slots {
+        &self.slots
     }
 
-    pub fn copy_descriptors(&self, thread: &Thread) -> Result<Rc<Slot<Descriptors>>> {
-        self.slots.descriptors(thread.descriptors().known())
+    /// A copy of the thread's descriptor table, for use in `space`.
+    pub fn copy_descriptors(&self, thread: &Thread, space: &Space) -> Result<Rc<DescriptorTable>> {
+        self.slots.descriptors(&space.slot, thread.descriptors().known())
     }
 
     /// `exec` unshares the table, and closes some of it.
-    pub fn descriptors_after_exec(&self, thread: &Thread) -> Result<Rc<Slot<Descriptors>>> {
+    pub fn descriptors_after_exec(
+        &self,
+        thread: &Thread,
+        space: &Space,
+    ) -> Result<Rc<DescriptorTable>> {
         let is_open = |fd| fs::symlink_metadata(files::link(thread.task(), fd)).is_ok();
         let old = thread.descriptors();
-        self.slots
-            .descriptors(old.known().filter(|(fd, class)| *class != Class::Plain && is_open(*fd)))
+        self.slots.descriptors(
+            &space.slot,
+            old.known().filter(|(fd, class)| *class != Class::Plain && is_open(*fd)),
+        )
     }
 
     /// `None` if there are too many. The caller then uses a group that exists, which is slower and no
     /// less correct.
     pub fn add_group(&self) -> Option<Rc<Group>> {
-        let group = Rc::new(Group::new(self.slots.arena(), self.slots.group().ok()?));
+        let group = Rc::new(Group::new(self.slots.clone(), self.slots.group()?));
         self.groups.borrow_mut().push(group.clone());
         Some(group)
     }

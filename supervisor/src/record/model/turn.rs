@@ -18,15 +18,15 @@ impl<T: InStop> Turn<T> {
     /// Takes the baton if it is free or already the thread's own, and else joins the waiters.
     pub fn take(halted: T) -> Result<Self, T> {
         let thread = halted.halted().thread();
-        let (baton, slot) = (&thread.group().baton, &thread.slot);
-        if !baton.try_take(slot.index) {
-            slot.waits_stopped.store(true, SeqCst);
-            baton.start_waiting(slot.index);
-            if !baton.try_take(slot.index) {
+        let (group, index) = (thread.group(), thread.slot.index);
+        if !group.baton.try_take(index) {
+            thread.queue_stopped();
+            if !group.baton.try_take(index) {
                 return Err(halted);
             }
         }
-        slot.waits_stopped.store(false, SeqCst);
+        group.sleeper(index).waits_stopped.store(false, SeqCst);
+        thread.slot.awaits_baton.store(false, SeqCst);
         Ok(Self(halted))
     }
 
@@ -74,7 +74,7 @@ impl Turn<AtRest> {
     /// Lets it run, with the baton.
     pub fn run(self) -> Halted {
         let thread = self.thread();
-        thread.space().slot.set_running(&thread.slot);
+        thread.space().slot.set_running(thread.slot.address());
         self.0.into_halted()
     }
 }

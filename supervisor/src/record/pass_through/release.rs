@@ -203,7 +203,7 @@ impl<'a> Release<'a> {
                 return Ok((rewound(&Registers { rax: live.orig_rax, ..*live }), None));
             }
             Position::Live => match self.thread.as_ref().filter(|_| IMAGE.contains(live.ip())) {
-                Some(thread) => match abandon(&thread.slot, &thread.group().log, live) {
+                Some(thread) => match abandon(&thread.slot, &thread.space().slot.log, live) {
                     Abandoned::Returned(call, left)
                         if is_in_syscall(&left)
                             || !restart::has_eintr(&Registers {

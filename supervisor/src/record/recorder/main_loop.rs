@@ -58,8 +58,8 @@ impl<'a> Recorder<'a> {
         let Foundation { stops, threads, .. } = self.base;
         let group =
             threads.add_group().ok_or_else(|| Failure::must_end("there is no room for a group"))?;
-        let (space, descriptors) =
-            (threads.new_space(stops.root(), None)?, self.owners.outputs.first_descriptors()?);
+        let space = threads.new_space(stops.root(), None)?;
+        let descriptors = self.owners.outputs.first_descriptors(&space)?;
         let thread = threads.add(stops.root(), None, Links { space, descriptors, group })?;
         let halted =
             Halted::new(thread.clone(), stops.take_newborn(stops.root()).ok_or(Failure::Died)?);
@@ -274,7 +274,7 @@ impl<'a> Recorder<'a> {
     fn keep_time(&self, now: Instant) -> Result<()> {
         let Foundation { slots, journal, parent, threads, .. } = self.base;
         let Owners { scheduler, signals, spaces, births, exits, .. } = &self.owners;
-        slots.arena().clock.store(journal.elapsed(now).as_nanos() as u64, Relaxed);
+        slots.commons().clock.store(journal.elapsed(now).as_nanos() as u64, Relaxed);
         if !self.clock.is_tick_due(now) {
             return Ok(());
         }
@@ -288,6 +288,7 @@ impl<'a> Recorder<'a> {
                 journal.drain_all();
                 spaces.objects().retire_unused();
                 journal.flush();
+                self.owners.audit.run(self.waiting.for_baton())?;
                 if let Some(Task(pid)) = births.orphan() {
                     return Err(Failure::MustEnd(format!(
                         "the parent of process {pid} was killed as it forked"

@@ -5,12 +5,14 @@ use std::rc::Rc;
 
 use trace_format::Event;
 
+use crate::record::arena::Slots;
+use crate::record::audit::Audit;
 use crate::record::chaos::{Chaos, ChaosTraps};
 use crate::record::instructions::Instructions;
 use crate::record::journal::Journal;
 use crate::record::lifecycle::{Births, Execs, Exits};
 use crate::record::memory::{AddressSpaces, NewPrograms, Objects};
-use crate::record::model::{Owner, Slots, Threads};
+use crate::record::model::{Owner, Threads};
 use crate::record::options::Options;
 use crate::record::outputs::{Outputs, Streams};
 use crate::record::parent::Parent;
@@ -36,6 +38,7 @@ pub struct Foundation {
 
 /// Those that the recorder dispatches to. No owner ever sees this.
 pub struct Owners {
+    pub(super) audit: Audit,
     pub(super) points: Rc<Points>,
     pub(super) scheduler: Rc<Scheduler>,
     pub(super) chaos_traps: Rc<ChaosTraps>,
@@ -139,6 +142,7 @@ impl Owners {
             counters(),
         );
         Self {
+            audit: Audit::new(slots(), threads()),
             points,
             scheduler,
             chaos_traps,

@@ -1,6 +1,7 @@
 //! The threads that are held in a stop until they get the baton, or until an operation has finished.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 
 use rrpage::record::Holder;
 
@@ -20,6 +21,14 @@ impl Waiting {
         let mut all = self.0.borrow_mut();
         let position = all.iter().position(|(_, it)| it.halted().is(thread));
         position.map(|position| all.remove(position)).is_some()
+    }
+
+    pub fn for_baton(&self) -> Vec<Rc<Thread>> {
+        let all = self.0.borrow();
+        all.iter()
+            .filter(|(pending, _)| pending.is_none())
+            .map(|(_, it)| it.halted().thread())
+            .collect()
     }
 
     pub fn has_pending(&self) -> bool {

@@ -39,10 +39,12 @@ impl Groups {
         let thread = turn.halted().thread();
         let old = thread.group();
         let members = self.threads.members(&old);
+        // Its logs go with their threads.
+        self.journal.drain(&old);
         for member in &members {
             member.relink(|links| links.group = target.clone());
             self.former.row(member.id).push(old.clone());
-            if member.slot.waits_stopped.load(SeqCst) {
+            if target.sleeper(member.slot.index).waits_stopped.load(SeqCst) {
                 target.baton.start_waiting(member.slot.index);
             }
         }
@@ -118,7 +120,6 @@ impl Groups {
 
     fn retire_if_empty(&self, group: &Rc<Group>) {
         if group.size() == 0 {
-            self.journal.drain(group);
             self.cores.remove(group.index());
             self.threads.remove_group(group);
         }

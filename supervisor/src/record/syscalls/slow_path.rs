@@ -169,7 +169,7 @@ impl Syscalls {
         let (thread, group) = (&halted.thread(), halted.thread().group());
         thread.slot.needs_help.store(false, SeqCst);
         group.wake_holder();
-        let abandoned = abandon(&thread.slot, &group.log, live);
+        let abandoned = abandon(&thread.slot, &thread.space().slot.log, live);
         if !matches!(abandoned, Abandoned::Returned(..)) {
             self.outputs.unlock(thread);
         }
@@ -272,7 +272,7 @@ impl Syscalls {
                     Position::Returned(call, registers) => Some(((**call).clone(), **registers)),
                     Position::InCall(call) => Some(((**call).clone(), live)),
                     _ if !IMAGE.contains(live.ip()) => None,
-                    _ => match abandon(&thread.slot, &thread.group().log, &live) {
+                    _ => match abandon(&thread.slot, &thread.space().slot.log, &live) {
                         Abandoned::Returned(call, registers) => Some((call, registers)),
                         _ => None,
                     },
@@ -515,5 +515,5 @@ impl Syscalls {
 
 fn shorten_timeout(thread: &Thread, call: &mut Call) -> io::Result<()> {
     let began = thread.slot.wait_began.load(Relaxed);
-    restart::shorten_timeout(thread.task(), call, began, thread.slot.spare.address())
+    restart::shorten_timeout(thread.task(), call, began, thread.slot.spare())
 }

@@ -44,7 +44,7 @@ pub fn install_action(
     signal: Signal,
     action: Action,
 ) -> io::Result<()> {
-    let address = thread.slot.spare.address();
+    let address = thread.slot.spare();
     thread.space().memory.poke(address, action.as_bytes())?;
     stopped.inject(Sysno::rt_sigaction, &[signal.0.into(), address.0, 0, 8]).map(drop)
 }

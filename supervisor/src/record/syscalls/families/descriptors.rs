@@ -62,7 +62,7 @@ impl Family for ChangeDescriptors {
 impl ChangeDescriptors {
     fn unshare_if(&self, thread: &Thread, unshares: bool) -> Result<()> {
         if unshares {
-            let copy = self.1.copy_descriptors(thread)?;
+            let copy = self.1.copy_descriptors(thread, &thread.space())?;
             thread.relink(|links| links.descriptors = copy);
         }
         Ok(())

@@ -237,7 +237,7 @@ fn would_await_pipe(turn: &mut Turn, call: &Call) -> io::Result<bool> {
     if call.number != __NR_splice || flags as u32 & SPLICE_F_NONBLOCK != 0 {
         return Ok(false);
     }
-    let entry = turn.thread().slot.spare.address();
+    let entry = turn.thread().slot.spare();
     turn.write(entry, [source as u32, POLLIN].as_bytes())?;
     Ok(refusable(turn.inject(Sysno::poll, &[entry.0, 1, 0]))? == Ok(0)
         && refusable(ProcDir::from(turn.task()).fd_info(source as u32))?

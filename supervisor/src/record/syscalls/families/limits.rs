@@ -8,7 +8,8 @@ use linux_raw_sys::general::{
     MLOCK_ONFAULT, RLIMIT_MEMLOCK,
 };
 use rrpage::layout::IMAGE;
-use rrpage::record::Arena;
+use rrpage::record::{Commons, SpaceSlot, ThreadSlot};
+use rustix::process::{Resource, Rlimit, getrlimit};
 use syscalls::Sysno;
 use trace_format::{Addr, Span};
 use zerocopy::IntoBytes;
@@ -21,9 +22,21 @@ use crate::record::memory::{AddressSpaces, is_replayed};
 use crate::record::model::{Threads, Turn};
 use crate::record::syscalls::family::{Family, Verdict};
 
-/// A recorded process's real `RLIMIT_AS` is this much more than the one that it sees.
-const OVERHEAD: u64 = size_of::<Arena>() as u64 + IMAGE.length;
-const UNLIMITED: u64 = u64::MAX;
+/// What a process with one thread maps for the recorder.
+const OVERHEAD: u64 =
+    IMAGE.length + (size_of::<Commons>() + size_of::<SpaceSlot>() + size_of::<ThreadSlot>()) as u64;
+
+/// An `RLIMIT_AS` that the program sets is really [`OVERHEAD`] higher than the one that it sees. The
+/// limits that it was started with cannot be raised, so those are shown as they are.
+fn shift(limit: u64, by: fn(u64, u64) -> u64) -> u64 {
+    let Rlimit { current, maximum } = getrlimit(Resource::As);
+    let inherited = [current, maximum, None].map(|it| it.unwrap_or(u64::MAX));
+    if inherited.contains(&limit) {
+        limit
+    } else {
+        by(limit, OVERHEAD).min(limit.max(inherited[1]))
+    }
+}
 
 /// A new limit may change how far the stack can grow.
 pub struct SetLimit(pub Rc<AddressSpaces>);
@@ -69,8 +82,8 @@ impl Family for AddressSpaceLimit {
         if let Some(new) = new
             && let Ok(limits) = refusable(turn.read_value::<[u64; 2]>(Addr(call.args[new])))?
         {
-            let copy = thread.slot.spare.address();
-            turn.write(copy, limits.map(|limit| limit.saturating_add(OVERHEAD)).as_bytes())?;
+            let copy = thread.slot.spare();
+            turn.write(copy, limits.map(|limit| shift(limit, u64::saturating_add)).as_bytes())?;
             call.kernel_args[new] = copy.0;
         }
         Ok(Verdict::Run)
@@ -78,9 +91,8 @@ impl Family for AddressSpaceLimit {
 
     fn after(&mut self, turn: &mut Turn, _: &Call, result: i64) -> Result<()> {
         let Some(start) = self.old.filter(|_| result == 0) else { return Ok(()) };
-        let lower =
-            |limit: u64| if limit == UNLIMITED { limit } else { limit.saturating_sub(OVERHEAD) };
-        let limits = turn.read_value::<[u64; 2]>(start)?.map(lower);
+        let limits =
+            turn.read_value::<[u64; 2]>(start)?.map(|limit| shift(limit, u64::saturating_sub));
         turn.write(start, limits.as_bytes())?;
         Ok(self
             .journal

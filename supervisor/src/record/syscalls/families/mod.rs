@@ -8,6 +8,7 @@
 
 mod affinity;
 mod clone;
+mod credentials;
 mod descriptors;
 mod exec;
 mod exit;

@@ -7,6 +7,7 @@ use trace_format::syscalls::{FileCall, Handler, MemoryCall, SignalCall, SlowCall
 
 use super::affinity::{GetAffinity, SetAffinity};
 use super::clone::Spawn;
+use super::credentials::SetCredentials;
 use super::descriptors::ChangeDescriptors;
 use super::exec::Exec;
 use super::exit::{Exit, SetTidAddress};
@@ -117,6 +118,7 @@ impl Families {
             Handler::Slow(SlowCall::SetTidAddress) => Box::new(SetTidAddress(exits())),
             Handler::Slow(SlowCall::SetSegmentBase) => Box::new(SetSegmentBase),
             Handler::Slow(SlowCall::SetName) => Box::new(SetName(journal())),
+            Handler::Slow(SlowCall::SetCredentials) => Box::new(SetCredentials(journal())),
             Handler::Slow(SlowCall::Dumpable) => Box::new(Dumpable),
             Handler::Slow(SlowCall::SetLimit) => Box::new(SetLimit(spaces())),
             Handler::Slow(SlowCall::AddressSpaceLimit) => {
