@@ -123,7 +123,8 @@ fn malformed_packets_end_no_session() {
     let mut client = Client::connect(&line);
     let registers = client.ask("g");
     let starts = "m p P G M X Z0, Z0,1,1;X Z2, z2, Hg Hc T qXfer:auxv:read:: qXfer:features:read: qRRCmd: \
-        qGetTLSAddr: qSymbol: vFile:open: vFile:pread: vFile:fstat: vCont;t vAttach; QPassSignals:";
+        qGetTLSAddr: qSymbol: vFile:open: vFile:pread: vFile:fstat: vCont;t vAttach; QPassSignals: \
+        _M _m QRestoreRegisterState: QCatchSyscalls:1; vFile:readlink: qXfer:threads:read::";
     let starts: Vec<_> = starts.split(' ').collect();
     let pieces = ["0", "1", "-1", "ffffffffffffffff", "p1.", ",", ",", ":", ";", "zz", "}", "é"];
     let mut rng = fastrand::Rng::with_seed(1);
