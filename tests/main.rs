@@ -30,3 +30,4 @@ mod seccomp;
 mod shape;
 mod signals;
 mod timeline;
+mod unnoticed;

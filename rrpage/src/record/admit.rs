@@ -35,7 +35,9 @@ pub fn has_fast_path(handler: Handler, args: &Args) -> bool {
             let signal = args[0] as u32;
             !(TICK_SIGNALS.contains(&signal) || TRAP_SIGNALS.contains(&signal)) || args[1] == 0
         }
-        Handler::Signal(SignalCall::Sigprocmask | SignalCall::SetTimer(_)) => true,
+        Handler::Signal(SignalCall::Sigprocmask) => true,
+        // Such a timer may send any signal, so it is the timer that the supervisor follows.
+        Handler::Signal(SignalCall::SetTimer(setting)) => !setting.is_of_posix_timer(),
         Handler::Slow(_) => false,
     }
 }

@@ -6,11 +6,13 @@
 mod dir;
 mod fields;
 pub mod maps;
+mod namespaces;
 mod pagemap;
 mod system;
 #[cfg(test)]
 mod tests;
 
 pub use self::dir::{FdInfo, ProcDir};
+pub use self::namespaces::{LocalId, Namespace};
 pub use self::pagemap::Pagemap;
 pub use self::system::{machine_memory, processes, tcp_socket_owner};

@@ -1,7 +1,7 @@
 //! Turns the vDSO's functions, which read the kernel's memory and the TSC, into syscalls.
 //!
 //! All of the kernel's code is erased. Each function becomes a jump, since some are only that long,
-//! to a stub in the room that this leaves.
+//! to a stub in the room that this leaves. Only those that touch nothing but their arguments stay.
 
 use anyhow::{Context, Result, ensure};
 use gimli::{DW_CFA_nop, DW_EH_PE_sdata4};
@@ -47,7 +47,12 @@ fn rewrite(image: &[u8]) -> Result<Vec<u8>> {
         write(rules.start, &vec![DW_CFA_nop.0; rules.bytes.len()])?;
     }
 
-    let mut functions: Vec<_> = (elf.symbols(SHT_DYNSYM))
+    let kept: Vec<_> = elf.symbols(SHT_DYNSYM).filter(|(name, _)| is_pure(name)).collect();
+    for (_, extent) in &kept {
+        write(extent.start, text.between(extent.start, extent.end()).bytes)?;
+    }
+
+    let mut functions: Vec<_> = (elf.symbols(SHT_DYNSYM).filter(|(name, _)| !is_pure(name)))
         .map(|(name, extent)| (Span { length: JUMP_LENGTH as u64, ..extent }, syscall_named(name)))
         .collect();
     functions.sort_by_key(|(jump, call)| (jump.start, call.is_none()));
@@ -55,7 +60,8 @@ fn rewrite(image: &[u8]) -> Result<Vec<u8>> {
     ensure!(functions.windows(2).all(|two| !two[0].0.overlaps(two[1].0)), "its functions overlap");
 
     let mut free = (frames.iter().map(extent).flat_map(stub_places))
-        .filter(|&place| !functions.iter().any(|(jump, _)| jump.overlaps(place)));
+        .filter(|&place| !functions.iter().any(|(jump, _)| jump.overlaps(place)))
+        .filter(|&place| !kept.iter().any(|(_, extent)| extent.overlaps(place)));
     for &(entry, call) in &functions {
         let place = free.next().context("it has too little room")?.start;
         let mut jump = Assembler::new(entry.start);
@@ -64,6 +70,12 @@ fn rewrite(image: &[u8]) -> Result<Vec<u8>> {
         write(place, &code)?;
     }
     Ok(output)
+}
+
+/// These release a lock with a `cmpxchg`, and have no syscall to fall back on. The kernel knows their
+/// addresses, to finish one that a signal interrupts.
+fn is_pure(symbol: &[u8]) -> bool {
+    symbol.starts_with(b"__vdso_futex_robust_list")
 }
 
 fn syscall_named(symbol: &[u8]) -> Option<Sysno> {

@@ -17,6 +17,7 @@ pub enum Command {
     Syscall = request::PTRACE_SYSCALL,
     Step = request::PTRACE_SINGLESTEP,
     Listen = request::PTRACE_LISTEN,
+    Detach = request::PTRACE_DETACH,
     Interrupt = request::PTRACE_INTERRUPT,
     PokeUser = request::PTRACE_POKEUSR,
 }

@@ -76,6 +76,11 @@ impl SignalInfo {
         self.signal() == Signal::SIGTRAP && self.code() == i32::from(Signal::SIGTRAP.0)
     }
 
+    /// Whether a fault or a seccomp filter raised it.
+    pub fn is_forced(&self) -> bool {
+        self.is_fault() || (self.signal() == Signal::SIGSYS && self.code() > 0)
+    }
+
     /// Whether the thread's own instruction raised it.
     pub fn is_fault(&self) -> bool {
         self.signal().bit() & Signal::FAULTS != 0 && self.code() > 0

@@ -190,6 +190,11 @@ impl Stopped {
         ptrace::command(command, self.tid(), 0, signal.0.into())
     }
 
+    /// Lets it run on untraced. Nothing more is heard of it.
+    pub fn detach(self) -> io::Result<()> {
+        ptrace::command(Command::Detach, self.tid(), 0, 0)
+    }
+
     /// Resumes from a [`Stop::Exiting`].
     pub fn let_die(self) -> io::Result<()> {
         ptrace::command(Command::Continue, self.tid(), 0, 0)

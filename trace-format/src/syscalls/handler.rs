@@ -126,6 +126,13 @@ pub enum TimerSetting {
     Never,
 }
 
+impl TimerSetting {
+    /// Whether the call is `timer_settime` or `timer_delete`, whose first argument names the timer.
+    pub fn is_of_posix_timer(self) -> bool {
+        matches!(self, Self::Pointer(2) | Self::Never)
+    }
+}
+
 /// Which part of a file a call changes. Numbers are argument positions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileChange {

@@ -99,6 +99,9 @@ impl Object {
     }
 }
 
+/// An IPC namespace, and the id that a System V segment has there.
+type SegmentId = (Option<crate::procfs::Namespace>, u32);
+
 pub struct Objects {
     slots: Rc<Slots>,
     threads: Rc<Threads>,
@@ -108,7 +111,7 @@ pub struct Objects {
     files: Table<FileId, Rc<Object>>,
     expected: RefCell<Vec<Weak<Expected>>>,
     /// System V segments, which outlive their mappings.
-    segments: Table<u32, Rc<Object>>,
+    segments: Table<SegmentId, Rc<Object>>,
     last_id: Cell<u32>,
 }
 
@@ -128,7 +131,7 @@ impl Objects {
         self.files.get(file).map(|object| object.clone())
     }
 
-    pub fn segment(&self, id: u32) -> Option<Rc<Object>> {
+    pub fn segment(&self, id: SegmentId) -> Option<Rc<Object>> {
         self.segments.get(id).map(|object| object.clone())
     }
 
@@ -189,7 +192,7 @@ impl Objects {
         self.add(id, Stamp { size, ..Stamp::default() }, None, None)
     }
 
-    pub fn add_segment(&self, id: u32, size: u64) -> Rc<Object> {
+    pub fn add_segment(&self, id: SegmentId, size: u64) -> Rc<Object> {
         let object = self.add_memory(size, "");
         self.segments.set(id, object.clone());
         object

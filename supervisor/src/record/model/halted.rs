@@ -100,6 +100,11 @@ impl Halted {
         faults::uncounted(|| self.stopped.take().map_or(Ok(()), Stopped::let_die))
     }
 
+    /// For a thread that is sure to die at its next instruction.
+    pub fn detach(mut self) -> io::Result<()> {
+        faults::as_one(|| self.stopped.take().map_or(Ok(()), Stopped::detach))
+    }
+
     fn leave_stop(
         mut self,
         how: Resume,

@@ -12,6 +12,7 @@ use trace_format::{ProcessId, ThreadId};
 use super::group::Group;
 use super::space::Space;
 use super::thread::{Links, Process, Thread};
+use crate::procfs::ProcDir;
 use crate::record::arena::{DescriptorTable, OwnSlot, Slots};
 use crate::record::call::{Call, CloneRequest};
 use crate::record::failure::{Result, refusable};
@@ -95,20 +96,21 @@ impl Threads {
 
     /// The thread that `caller` knows as `tid`, or one that has outlived the leader with that id.
     pub fn known_as(&self, caller: &Thread, tid: i32) -> io::Result<Option<Rc<Thread>>> {
-        let namespace = |task: Task| fs::read_link(task.proc_path("ns/pid")).ok();
-        let theirs = namespace(caller.task());
-        if theirs == fs::read_link("/proc/self/ns/pid").ok() {
+        let viewer = caller.task().proc();
+        let theirs =
+            viewer.namespace("pid").filter(|it| ProcDir::own().namespace("pid") != Some(*it));
+        let Some(namespace) = theirs else {
             return Ok(self.get(Task(tid)).or_else(|| self.find(|it| it.process.pid == tid)));
-        }
-        for thread in self.filter(|thread| namespace(thread.task()) == theirs) {
-            let own = refusable(thread.task().tid_in_own_namespace());
-            match own {
-                Ok(own) if own == Ok(tid as u32) => return Ok(Some(thread)),
+        };
+        let (depth, mut found) = (viewer.namespace_depth()?, Vec::new());
+        for thread in self.filter(|_| true) {
+            match refusable(thread.task().proc().has_id_in(namespace, depth, tid)) {
+                Ok(Ok(true)) => found.push(thread),
                 Err(error) if !crate::tracee::is_gone(&error) => return Err(error),
                 _ => {}
             }
         }
-        Ok(None)
+        Ok(found.into_iter().min_by_key(|thread| thread.task().0 != thread.process.pid))
     }
 
     /// The address space of `task`, which is new or else a fork of `parent`.

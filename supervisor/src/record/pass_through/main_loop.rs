@@ -18,7 +18,7 @@ use crate::record::call::{Call, CloneRequest, is_in_syscall, restart};
 use crate::record::instructions::emulate;
 use crate::record::recorder::Foundation;
 use crate::record::seccomp::Trapped;
-use crate::record::signals::Disposition;
+use crate::record::signals::{Disposition, init};
 use crate::record::stops::Polling;
 use crate::record::undo::{Entry, Position, UndoLog};
 use crate::tracee::{Memory, Resume, Signal, Stop, Stopped, Task, Waited, is_gone};
@@ -188,8 +188,8 @@ impl<'a> PassThrough<'a> {
                 stopped.resume(Resume::Continue)
             }
             // Natively it would not have woken the thread.
-            Stop::Signal(signal)
-                if Disposition::of(signal, task)? == Disposition::Ignore
+            Stop::Signal(_)
+                if Disposition::of(&stopped.signal_info()?, task)? == Disposition::Ignore
                     && !stopped.is_32_bit()?
                     && is_in_syscall(&stopped.registers()?) =>
             {
@@ -197,9 +197,21 @@ impl<'a> PassThrough<'a> {
                 entry.note_restored();
                 self.release(stopped, stop, &entry)
             }
-            Stop::Signal(signal) => stopped.resume_with(Resume::Continue, signal),
+            Stop::Signal(_) => self.deliver(stopped),
             _ => stopped.resume(Resume::Continue),
         }
+    }
+
+    fn deliver(&mut self, stopped: Stopped) -> io::Result<()> {
+        let (task, info) = (stopped.task(), stopped.signal_info()?);
+        if !init::survives(task, &info)? || Disposition::of(&info, task)? != Disposition::Kill {
+            return stopped.resume_with(Resume::Continue, info.signal());
+        }
+        if !stopped.is_32_bit()? {
+            stopped.set_registers(&init::raising_again(&stopped, &info)?)?;
+        }
+        self.forget(task);
+        stopped.detach()
     }
 
     /// Deals with a seccomp stop if it concerns the program's own filters, and says whether it has.

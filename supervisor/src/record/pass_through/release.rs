@@ -163,7 +163,7 @@ impl<'a> Release<'a> {
             return Ok(None);
         }
         let info = held.unload_carrier(stopped, &info)?.unwrap_or(info);
-        let disposition = Disposition::of(info.signal(), self.task)?;
+        let disposition = Disposition::of(&info, self.task)?;
         Ok((disposition != Disposition::Ignore).then_some((info, disposition)))
     }
 

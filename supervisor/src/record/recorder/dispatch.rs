@@ -38,6 +38,18 @@ impl<'a> Dispatch<'a> {
         if matches!(stop, Stop::Interrupted | Stop::GroupStop(_)) {
             return self.on_pause(halted, stop, before);
         }
+        // A trap makes the kernel hand over a pending signal that looks like a fault, even one that is
+        // blocked. It queues that again, and the trap's own signal comes next.
+        if let Stop::Signal(signal) = stop
+            && signal.bit() & Signal::FAULTS != 0
+            && forced::is_blocked(thread, signal)
+            && halted.signal_mask()? & signal.bit() != 0
+            && halted.signal_info()?.is_fault()
+            && !matches!(before, State::EnteringHandler(_))
+        {
+            halted.resume_with(signal)?;
+            return Ok(Next::Resumed);
+        }
         let string_end = thread.undo.remove_patch(&thread.space().memory)?;
         if stop == Stop::Seccomp
             && thread.undo.trap_method() != TrapMethod::Filter

@@ -98,7 +98,10 @@ impl Groups {
 
     /// Pins it to its address space's or its group's core, or else gives it its own affinity back.
     pub fn apply_affinity(&self, thread: &Thread) {
-        let core = self.bound_core(thread).or(self.cores.get(thread.group().index()).map(|it| *it));
+        // Pinning a group only saves time, so it does not overrule the program's own choice.
+        let is_allowed = |core: &usize| own_affinity(thread).is_some_and(|own| own.is_set(*core));
+        let groups = || self.cores.get(thread.group().index()).map(|it| *it).filter(is_allowed);
+        let core = self.bound_core(thread).or_else(groups);
         thread.undo.pin(thread.task(), core);
     }
 
@@ -108,8 +111,7 @@ impl Groups {
 
     fn least_used_core(&self, thread: &Thread) -> Option<usize> {
         let task = thread.task();
-        let allowed =
-            thread.undo.own_affinity().or_else(|| sched_getaffinity(Pid::from_raw(task.0)).ok())?;
+        let allowed = own_affinity(thread)?;
         // The kernel has spread separate recordings over the cores already.
         let current = faults::uncounted(|| task.stat_field(PROCESSOR_FIELD).ok());
         let used = self.cores.select(|_, core| Some(*core));
@@ -137,6 +139,10 @@ impl Owner for Groups {
     fn forget_space(&self, space: &Space) {
         self.bound_cores.remove(space.id);
     }
+}
+
+fn own_affinity(thread: &Thread) -> Option<CpuSet> {
+    thread.undo.own_affinity().or_else(|| sched_getaffinity(Pid::from_raw(thread.task().0)).ok())
 }
 
 /// For a thread that runs no more in its group, whatever it was doing.

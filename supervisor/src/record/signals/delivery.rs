@@ -9,6 +9,8 @@ use trace_format::{Addr, Bytes, Event, ProcessId, Registers, Span, ThreadId};
 
 use super::deferral::{Deferral, TIMERS};
 use super::disposition::Disposition;
+use super::init;
+use super::stopped_timers::StoppedTimers;
 use crate::record::journal::Journal;
 use crate::record::model::{AtRest, Halted, Next, Owner, Process, SlowPath, Thread, Threads, Turn};
 use crate::record::points::Points;
@@ -33,6 +35,7 @@ pub struct Signals {
     doomed: Table<ThreadId, ()>,
     /// How many signals the threads of each process have stopped for, faults aside.
     taken: Table<ProcessId, u64>,
+    stopped_timers: Table<ProcessId, StoppedTimers>,
 }
 
 impl Signals {
@@ -42,8 +45,8 @@ impl Signals {
         journal: Rc<Journal>,
         points: Rc<Points>,
     ) -> Self {
-        let (deferrals, arrived, doomed, taken) = Default::default();
-        Self { threads, stops, journal, points, deferrals, arrived, doomed, taken }
+        let (deferrals, arrived, doomed, taken, stopped_timers) = Default::default();
+        Self { threads, stops, journal, points, deferrals, arrived, doomed, taken, stopped_timers }
     }
 
     /// For each signal that a thread stops for.
@@ -65,7 +68,7 @@ impl Signals {
 
     /// What a signal that has just reached a thread would do to it.
     pub fn note_arrival(&self, thread: &Thread, info: &SignalInfo) -> io::Result<Disposition> {
-        let disposition = Disposition::of(info.signal(), thread.task())?;
+        let disposition = Disposition::of(info, thread.task())?;
         self.deferrals.row(thread.id).note_arrival(info.signal(), disposition);
         Ok(disposition)
     }
@@ -143,13 +146,12 @@ impl Signals {
         let mask = thread.undo.signals().restore_mask(&turn)?;
         let is_blocked = mask.is_some_and(|mask| mask & signal.bit() != 0);
         // Only now is the disposition sure to stay as it is.
-        let disposition = Disposition::of(signal, thread.task())?;
-        let is_dropped =
-            !is_blocked && self.deferrals.row(thread.id).is_stale_tick(&info, disposition);
-        if is_blocked
-            || is_dropped
-            || matches!(disposition, Disposition::Ignore | Disposition::Stop)
-        {
+        let disposition = Disposition::of(&info, thread.task())?;
+        let is_stale = self.deferrals.row(thread.id).is_stale_tick(&info, disposition)
+            || disposition == Disposition::Kill
+                && self.stopped_timers.row(thread.process.id).sent(&info);
+        let is_dropped = !is_blocked && (is_stale || disposition == Disposition::Ignore);
+        if is_blocked || is_dropped || disposition == Disposition::Stop {
             // No handler runs. The kernel queues a blocked signal again.
             self.block_others_if_deferring(&turn)?;
             turn.run().resume_with(if is_dropped { Signal(0) } else { signal })?;
@@ -160,7 +162,12 @@ impl Signals {
         self.journal.log_registers(thread, &turn.registers()?);
         self.points.log_checksum(thread)?;
         self.journal.log(thread, &Event::Signal { signal: signal.0, fatal, info: Bytes(&info.0) });
-        if fatal {
+        if fatal && init::survives(thread.task(), &info)? {
+            let registers = init::raising_again(&turn, &info)?;
+            thread.undo.move_to(&turn, &registers)?;
+            turn.run().detach()?;
+            return Ok(Next::Gone(thread.clone(), signal.0.into()));
+        } else if fatal {
             self.doomed.set(thread.id, ());
             turn.run().resume_with(signal)?;
         } else {
@@ -246,6 +253,13 @@ impl Signals {
         self.deferrals.row(thread.id).note_timer_setting(stops);
     }
 
+    /// For a POSIX timer that has just been stopped or started.
+    pub fn note_posix_timer(&self, thread: &Thread, id: i32, is_stopped: bool) -> io::Result<()> {
+        let handled = is_stopped.then(|| thread.task().status_masks(["SigCgt"])).transpose()?;
+        self.stopped_timers.row(thread.process.id).note(id, handled.map(|[mask]| mask));
+        Ok(())
+    }
+
     pub fn is_doomed(&self, thread: &Thread) -> bool {
         self.doomed.get(thread.id).is_some()
     }
@@ -267,6 +281,7 @@ impl Owner for Signals {
 
     fn forget_process(&self, process: Process) {
         self.taken.remove(process.id);
+        self.stopped_timers.remove(process.id);
     }
 }
 

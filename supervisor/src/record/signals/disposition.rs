@@ -2,12 +2,14 @@
 
 use std::io;
 
-use crate::tracee::{Signal, Task};
+use crate::tracee::{Signal, SignalInfo, Task};
 
 const IGNORED_BY_DEFAULT: u64 =
     Signal::mask(&[Signal::SIGCHLD, Signal::SIGCONT, Signal::SIGURG, Signal::SIGWINCH]);
 pub const STOPPING: u64 =
     Signal::mask(&[Signal::SIGSTOP, Signal::SIGTSTP, Signal::SIGTTIN, Signal::SIGTTOU]);
+
+const UNCATCHABLE: u64 = Signal::mask(&[Signal::SIGKILL, Signal::SIGSTOP]);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Disposition {
@@ -23,7 +25,10 @@ impl Disposition {
         let [own, shared, blocked, caught, ignored] =
             task.status_masks(["SigPnd", "ShdPnd", "SigBlk", "SigCgt", "SigIgn"])?;
         let pending = (own | shared) & !blocked;
-        Ok(pending != 0 && pending & !(ignored | IGNORED_BY_DEFAULT & !caught) == 0)
+        let heeded = pending & !(ignored | IGNORED_BY_DEFAULT & !caught);
+        let is_spared =
+            || Ok::<_, io::Error>(heeded & (caught | UNCATCHABLE) == 0 && task.proc().is_init()?);
+        Ok(pending != 0 && (heeded == 0 || is_spared()?))
     }
 
     /// Whether any signal is about to reach the task.
@@ -32,12 +37,15 @@ impl Disposition {
         Ok((own | shared) & !blocked != 0)
     }
 
-    pub fn of(signal: Signal, task: Task) -> io::Result<Self> {
+    pub fn of(info: &SignalInfo, task: Task) -> io::Result<Self> {
+        let signal = info.signal();
         let [caught, ignored] = task.status_masks(["SigCgt", "SigIgn"])?;
         let is_in = |mask| signal.bit() & mask != 0;
         Ok(if is_in(caught) {
             Self::Handle
-        } else if is_in(ignored | IGNORED_BY_DEFAULT) {
+        } else if is_in(ignored | IGNORED_BY_DEFAULT)
+            || (spares_init(info) && task.proc().is_init()?)
+        {
             Self::Ignore
         } else if is_in(STOPPING) {
             Self::Stop
@@ -45,4 +53,10 @@ impl Disposition {
             Self::Kill
         })
     }
+}
+
+/// The first process of a PID namespace gets a signal's default action only for its own faults, and
+/// for a `SIGSTOP` from outside, whose sender has no id there.
+fn spares_init(info: &SignalInfo) -> bool {
+    !info.is_forced() && (info.signal() != Signal::SIGSTOP || info.sender() != 0)
 }

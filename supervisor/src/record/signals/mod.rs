@@ -18,6 +18,8 @@
 mod deferral;
 mod delivery;
 mod disposition;
+pub mod init;
+mod stopped_timers;
 
 pub use delivery::Signals;
 pub use disposition::{Disposition, STOPPING};

@@ -7,7 +7,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::io;
 
-use linux_raw_sys::general::SI_TKILL;
+use linux_raw_sys::general::{SI_TKILL, SI_USER};
 
 use crate::tracee::{Signal, SignalInfo, Stopped};
 
@@ -95,7 +95,10 @@ impl HeldSignals {
         stopped: &Stopped,
         info: &SignalInfo,
     ) -> io::Result<Option<SignalInfo>> {
-        if !(self.carrier_sent.get() && info.signal() == CARRIER && info.code() == SI_TKILL) {
+        // Past the program's `RLIMIT_SIGPENDING`, a signal arrives with no word of its sender.
+        let is_anonymous = info.code() == SI_USER as i32 && info.sender() == 0;
+        let may_be_ours = info.signal() == CARRIER && (info.code() == SI_TKILL || is_anonymous);
+        if !(self.carrier_sent.get() && may_be_ours) {
             return Ok(None);
         }
         self.owed.borrow().front().map(|real| stopped.set_signal_info(real)).transpose()?;

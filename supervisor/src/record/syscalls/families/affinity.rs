@@ -1,6 +1,7 @@
 //! `sched_getaffinity` and `sched_setaffinity`. The program sees the affinity that it would have had,
 //! though its group may be pinned to one core.
 
+use std::io;
 use std::rc::Rc;
 
 use rustix::thread::CpuSet;
@@ -13,14 +14,13 @@ use crate::record::journal::Journal;
 use crate::record::model::{Thread, Threads, Turn};
 use crate::record::schedule::Scheduler;
 use crate::record::syscalls::family::{Family, Verdict};
-use crate::tracee::Task;
 
 pub struct GetAffinity(pub Rc<Threads>, pub Rc<Journal>);
 
 impl Family for GetAffinity {
     /// The answer is put right before the call ends, so that a failure of ours cannot leave it wrong.
     fn before(&mut self, turn: &mut Turn, call: &mut Call) -> Result<Verdict> {
-        let Some(own) = target(&self.0, turn, call).and_then(|it| it.undo.own_affinity()) else {
+        let Some(own) = target(&self.0, turn, call)?.and_then(|it| it.undo.own_affinity()) else {
             return Ok(Verdict::Run);
         };
         let length = match refusable(turn.inject(Sysno::sched_getaffinity, &call.args[..3]))? {
@@ -40,7 +40,7 @@ pub struct SetAffinity(pub Rc<Threads>, pub Rc<Scheduler>);
 
 impl Family for SetAffinity {
     fn after(&mut self, turn: &mut Turn, call: &Call, result: i64) -> Result<()> {
-        if let Some(target) = target(&self.0, turn, call).filter(|_| result == 0) {
+        if let Some(target) = target(&self.0, turn, call)?.filter(|_| result == 0) {
             target.undo.note_new_affinity();
             self.1.groups().apply_affinity(&target);
         }
@@ -48,9 +48,9 @@ impl Family for SetAffinity {
     }
 }
 
-fn target(threads: &Threads, turn: &Turn, call: &Call) -> Option<Rc<Thread>> {
+fn target(threads: &Threads, turn: &Turn, call: &Call) -> io::Result<Option<Rc<Thread>>> {
     match call.args[0] as i32 {
-        0 => Some(turn.thread()),
-        tid => threads.get(Task(tid)),
+        0 => Ok(Some(turn.thread())),
+        tid => threads.known_as(&turn.thread(), tid),
     }
 }

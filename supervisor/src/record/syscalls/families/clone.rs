@@ -2,7 +2,6 @@
 
 use std::rc::Rc;
 
-use linux_raw_sys::errno::EFAULT;
 use trace_format::syscalls::Wait;
 
 use crate::record::call::{Call, CloneRequest};
@@ -25,7 +24,11 @@ impl Spawn {
 impl Family for Spawn {
     fn before(&mut self, turn: &mut Turn, call: &mut Call) -> Result<Verdict> {
         self.request = CloneRequest::read(turn.task(), call)?;
-        let Some(request) = self.request else { return Ok(Verdict::fail(EFAULT)) };
+        let Some(request) = self.request else {
+            // The kernel says which of its errors comes first, and can make no child from this.
+            call.kernel_args[0] = 0;
+            return Ok(Verdict::Run);
+        };
         call.wait = Wait::Never;
         request.keep_traced(turn.task(), call)?;
         self.births.expect(&turn.thread(), request);

@@ -18,7 +18,7 @@ use trace_format::{Addr, Span, Stream};
 use zerocopy::IntoBytes;
 
 use super::mapped_file::MappedFile;
-use super::remote_write::{RemoteWrite, owner_of_memory_file};
+use super::remote_write::RemoteWrite;
 use crate::procfs::{FdInfo, ProcDir};
 use crate::record::call::Call;
 use crate::record::failure::{Result, refusable};
@@ -52,8 +52,10 @@ impl Family for ChangeFile {
             return Ok(Verdict::Run);
         }
         let Ok(status) = fs::metadata(&link) else { return Ok(Verdict::Run) };
-        if let Some(tid) = (status.len() == 0).then(|| owner_of_memory_file(&link)).flatten() {
-            return Ok(self.remote.aim(thread, call, tid)?);
+        if status.len() == 0
+            && let Some(verdict) = self.remote.aim_at_file(thread, call, &link)?
+        {
+            return Ok(verdict);
         }
         let file = FileId::of(&status);
         let verdict = self.mapped.aim(thread, call, file, link.clone())?;

@@ -157,7 +157,10 @@ impl Tracers {
                 tracer.set_slow_path(SlowPath::Tracing, true);
                 Verdict::Return(0)
             }
-            None if Task(tid).is_zombie() => Verdict::fail(ESRCH),
+            // All that lives in a namespace of the program's own making is recorded.
+            None if tracer.task().proc().namespace_depth()? > 1 || Task(tid).is_zombie() => {
+                Verdict::fail(ESRCH)
+            }
             _ => self.refuse(call),
         })
     }

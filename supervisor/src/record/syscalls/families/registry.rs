@@ -103,7 +103,7 @@ impl Families {
             Handler::Signal(SignalCall::Sigaction) => Box::new(Sigaction::default()),
             Handler::Signal(SignalCall::Sigprocmask) => Box::new(Sigprocmask),
             Handler::Signal(SignalCall::SetTimer(setting)) => {
-                Box::new(SetTimer(setting, signals()))
+                Box::new(SetTimer::new(setting, signals()))
             }
             Handler::Slow(SlowCall::Sigreturn) => Box::new(Sigreturn(signals())),
             Handler::Slow(SlowCall::Refuse { errno, reason, quiet }) => {

@@ -1,7 +1,8 @@
 //! Writes to a process's memory by `process_vm_writev` and `/proc/PID/mem`. The writer first joins
 //! that process's group, so that the write has a place in its schedule.
 
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::{fs, io};
 
@@ -10,11 +11,14 @@ use trace_format::syscalls::Wait;
 use trace_format::{Addr, Bytes, Event, MAX_PAYLOAD, Span};
 use zerocopy::IntoBytes;
 
+use crate::procfs::LocalId;
 use crate::record::call::Call;
 use crate::record::failure::Result;
+use crate::record::files::FileId;
 use crate::record::journal::Journal;
 use crate::record::model::{Thread, Threads, Turn};
 use crate::record::syscalls::family::{Family, Verdict};
+use crate::tracee::Task;
 
 pub struct RemoteWrite {
     threads: Rc<Threads>,
@@ -25,7 +29,9 @@ pub struct RemoteWrite {
 
 impl Family for RemoteWrite {
     fn before(&mut self, turn: &mut Turn, call: &mut Call) -> Result<Verdict> {
-        Ok(self.aim(&turn.thread(), call, call.args[0] as i32)?)
+        let caller = &turn.thread();
+        let target = self.threads.known_as(caller, call.args[0] as i32)?;
+        Ok(self.aim(caller, call, target))
     }
 
     fn after(&mut self, turn: &mut Turn, call: &Call, result: i64) -> Result<()> {
@@ -49,12 +55,35 @@ impl RemoteWrite {
         Self { threads, journal, target: None }
     }
 
-    /// For a call that writes to the memory of the thread that the caller knows as `tid`.
-    pub fn aim(&mut self, caller: &Thread, call: &mut Call, tid: i32) -> io::Result<Verdict> {
-        self.target = self.threads.known_as(caller, tid)?;
+    /// For a call that writes to the file that a descriptor's link leads to. `None` unless that is a
+    /// `/proc/PID/mem`.
+    pub fn aim_at_file(
+        &mut self,
+        caller: &Thread,
+        call: &mut Call,
+        link: &Path,
+    ) -> io::Result<Option<Verdict>> {
+        let Some((path, tid)) = memory_file(link) else { return Ok(None) };
+        let file = FileId::of(&fs::metadata(link)?);
+        // The id in the path is that of the namespace which this `/proc` was mounted for.
+        let target = if file.device == fs::metadata("/proc/self")?.dev() {
+            let threads = &self.threads;
+            threads.get(Task(tid)).or_else(|| threads.find(|it| it.process.pid == tid))
+        } else if let Some(owner) = owner_of(caller, &path, file) {
+            let id_of = |task: Task| LocalId::at(task.proc_path("").as_ref()).ok();
+            let has_id = |task| id_of(task).as_ref() == Some(&owner);
+            self.threads.find(|it| has_id(it.task()) || has_id(Task(it.process.pid)))
+        } else {
+            self.threads.known_as(caller, tid)?
+        };
+        Ok(Some(self.aim(caller, call, target)))
+    }
+
+    fn aim(&mut self, caller: &Thread, call: &mut Call, target: Option<Rc<Thread>>) -> Verdict {
+        self.target = target;
         call.wait = Wait::Never;
         let group = self.target.as_ref().map(|target| target.group());
-        Ok(group.filter(|group| !caller.is_in(group)).map_or(Verdict::Run, Verdict::Join))
+        group.filter(|group| !caller.is_in(group)).map_or(Verdict::Run, Verdict::Join)
     }
 
     pub fn has_target(&self) -> bool {
@@ -75,9 +104,16 @@ impl RemoteWrite {
     }
 }
 
-/// The thread whose `/proc/PID/mem` a descriptor's link leads to.
-pub fn owner_of_memory_file(link: &Path) -> Option<i32> {
+/// The path of the `/proc/PID/mem` that a descriptor's link leads to, and the id in it.
+fn memory_file(link: &Path) -> Option<(PathBuf, i32)> {
     let path = fs::read_link(link).ok().filter(|path| path.ends_with("mem"))?;
     let tid = path.parent()?.file_name()?.to_str()?.parse().ok()?;
-    (rustix::fs::statfs(link).ok()?.f_type as u32 == PROC_SUPER_MAGIC).then_some(tid)
+    (rustix::fs::statfs(link).ok()?.f_type as u32 == PROC_SUPER_MAGIC).then_some((path, tid))
+}
+
+/// The thread whose memory `file` is, if its path still leads to it from the caller's root or ours.
+fn owner_of(caller: &Thread, path: &Path, file: FileId) -> Option<LocalId> {
+    let inside = Path::new(&caller.task().proc_path("root")).join(path.strip_prefix("/").ok()?);
+    let leads_there = |path: &&Path| fs::metadata(path).is_ok_and(|it| FileId::of(&it) == file);
+    LocalId::at([&inside, path].into_iter().find(leads_there)?.parent()?).ok()
 }

@@ -4,6 +4,8 @@ use std::rc::Rc;
 
 use linux_raw_sys::errno::EINVAL;
 use linux_raw_sys::prctl::PR_GET_DUMPABLE;
+use rustix::process::geteuid;
+use rustix::thread::{CapabilitySet, capabilities};
 use trace_format::{Bytes, Event};
 
 use crate::procfs::ProcDir;
@@ -33,14 +35,19 @@ impl Family for SetName {
     }
 }
 
-/// The recorder could not read a process that is not dumpable, so it only pretends to make it so.
+/// Only root can read a process that is not dumpable, so any other recorder only pretends to make it so.
 pub struct Dumpable;
 
 impl Family for Dumpable {
     fn before(&mut self, turn: &mut Turn, call: &mut Call) -> Result<Verdict> {
         let (thread, [command, value, ..]) = (turn.thread(), call.args);
         if command as u32 == PR_GET_DUMPABLE {
-            return Ok(Verdict::Return(thread.undo.process().is_dumpable().into()));
+            // A change of credentials clears the real flag.
+            let is_real = thread.undo.process().is_dumpable();
+            return Ok(if is_real { Verdict::Run } else { Verdict::Return(0) });
+        }
+        if can_read_any_process() {
+            return Ok(Verdict::Run);
         }
         if value > 1 {
             return Ok(Verdict::fail(EINVAL));
@@ -48,4 +55,9 @@ impl Family for Dumpable {
         thread.undo.process().set_dumpable(value == 1);
         Ok(if value == 0 { Verdict::Return(0) } else { Verdict::Run })
     }
+}
+
+fn can_read_any_process() -> bool {
+    let needed = CapabilitySet::SYS_PTRACE | CapabilitySet::DAC_OVERRIDE;
+    geteuid().is_root() && capabilities(None).is_ok_and(|sets| sets.effective.contains(needed))
 }

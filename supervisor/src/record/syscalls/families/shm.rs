@@ -26,7 +26,7 @@ impl Family for Shmat {
         let (Mapping { range, protection, .. }, details) =
             mapping.ok_or_else(|| Failure::must_end("an attached segment is not mapped"))?;
         spaces.note_protection(thread, protection);
-        let segment = call.args[0] as u32;
+        let segment = (thread.task().proc().namespace("ipc"), call.args[0] as u32);
         let object = match spaces.objects().segment(segment) {
             Some(object) if spaces.views().is_in_use(&object)? => object,
             _ => {

@@ -66,11 +66,21 @@ impl Family for Sigreturn {
     }
 }
 
-pub struct SetTimer(pub TimerSetting, pub Rc<Signals>);
+pub struct SetTimer {
+    setting: TimerSetting,
+    signals: Rc<Signals>,
+    stops: bool,
+}
+
+impl SetTimer {
+    pub fn new(setting: TimerSetting, signals: Rc<Signals>) -> Self {
+        Self { setting, signals, stops: false }
+    }
+}
 
 impl Family for SetTimer {
     fn before(&mut self, turn: &mut Turn, call: &mut Call) -> Result<Verdict> {
-        let stops = match self.0 {
+        self.stops = match self.setting {
             TimerSetting::Seconds(at) => call.argument(at) as u32 == 0,
             TimerSetting::Pointer(at) if call.argument(at) != 0 => {
                 // `itimerval` and `itimerspec` both end with the time left, in two words.
@@ -81,7 +91,14 @@ impl Family for SetTimer {
             }
             TimerSetting::Pointer(_) | TimerSetting::Never => true,
         };
-        self.1.note_timer_setting(&turn.thread(), stops);
+        self.signals.note_timer_setting(&turn.thread(), self.stops);
         Ok(Verdict::Run)
+    }
+
+    fn after(&mut self, turn: &mut Turn, call: &Call, result: i64) -> Result<()> {
+        if result == 0 && self.setting.is_of_posix_timer() {
+            self.signals.note_posix_timer(&turn.thread(), call.args[0] as i32, self.stops)?;
+        }
+        Ok(())
     }
 }
