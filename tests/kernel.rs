@@ -107,11 +107,9 @@ fn unknown_calls_are_pointed_out_once() {
     let sandbox = Sandbox::new();
     sandbox.add_guest("odd_calls", &[]);
     let native = sandbox.shell("./odd_calls unknowns");
-    let guesses = usize::from(native.stdout.contains("ioctl: 0"));
     for options in PATHS {
         let recorded = sandbox.record(options, &["./odd_calls", "unknowns"]).succeeds();
-        let count = |words| recorded.stderr.matches(words).count();
-        assert_eq!((count("syscall 999"), count("ioctl 0x80088a02")), (1, guesses), "{recorded}");
+        assert_eq!(recorded.stderr.matches("syscall 999").count(), 1, "{recorded}");
         sandbox.replay().succeeds().prints_the_same_as(&native);
     }
 }

@@ -13,6 +13,7 @@ mod command_line;
 mod counter;
 mod debug_info;
 mod deployment;
+mod exactness;
 mod fast_path;
 mod files;
 mod gdb;

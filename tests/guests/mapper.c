@@ -2,7 +2,7 @@
 #include "guest.h"
 
 int main(int argc, char **argv) {
-    map(PAGE, strcmp(argv[1], "shared") ? MAP_PRIVATE : MAP_SHARED, open("file", O_RDWR));
-    SAY("mapped");
+    char *text = map(PAGE, strcmp(argv[1], "shared") ? MAP_PRIVATE : MAP_SHARED, open("file", O_RDWR));
+    SAY("mapped %.5s", text);
     CHECK(open(argv[2], O_RDONLY) >= 0);
 }

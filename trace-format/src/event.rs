@@ -49,6 +49,7 @@ pub enum Event<'a> {
         protection: u32,
     },
     /// `madvise` with advice that changes what the program sees, such as `MADV_DONTNEED`.
+    /// `MADV_POPULATE_WRITE` parts the pages of a private view from their object.
     Advise {
         range: Span,
         advice: u32,
@@ -157,6 +158,16 @@ pub enum Event<'a> {
     Branches(u64),
     /// The recorder's chaos kept the thread from running for at least this many nanoseconds.
     Delay(u64),
+    /// The program was given something that the trace lacks, for this reason. Replay stops here.
+    Unrecorded(&'a str),
+    /// This part of the object's file had this digest. If the replayed object has another, something
+    /// outside the recording changed the file while it was mapped.
+    ObjectCheck {
+        id: ObjectId,
+        offset: u64,
+        length: u32,
+        digest: u32,
+    },
 }
 
 impl Event<'_> {
@@ -215,6 +226,12 @@ impl Span {
 
     pub const fn contains(self, address: Addr) -> bool {
         self.start.0 <= address.0 && address.0 < self.end().0
+    }
+
+    /// `None` if they have no byte in common.
+    pub fn intersection(self, other: Self) -> Option<Self> {
+        let common = Self::between(self.start.max(other.start), self.end().min(other.end()));
+        (common.length != 0).then_some(common)
     }
 
     pub const fn overlaps(self, other: Self) -> bool {

@@ -5,7 +5,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{ObjectId, digest_bytes, digest_words};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The most that a chunk holds once it is decompressed.
 pub const MAX_CHUNK: usize = 4 << 20;

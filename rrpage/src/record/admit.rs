@@ -1,7 +1,8 @@
 //! Which calls the fast path takes. Deciding has no effect that needs undoing, but for the output
 //! lock, which the supervisor releases whenever it takes a call over.
 
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::sync::atomic::fence;
 
 use linux_raw_sys::general::{
     AT_FDCWD, MADV_DONTFORK, MADV_DONTNEED, MADV_FREE, MAP_FIXED, MAP_GROWSDOWN, MREMAP_FIXED,
@@ -14,7 +15,7 @@ use trace_format::{Addr, Span, Stream};
 
 use super::entry::kernel;
 use super::memory_change::{kernel_advice, maps_private_zeros};
-use super::{Arena, Class, ThreadSlot};
+use super::{Arena, Class, ThreadSlot, VIEW_STARTS};
 use crate::layout::RESERVED;
 
 /// The signals that the recorder's own traps raise. The supervisor follows their actions.
@@ -98,7 +99,16 @@ pub(super) fn admit(
             file.may_be_memory || arena.watched.may_contain(file.device, file.inode)
         })
     };
+    let starts_view = || arena.watched.may_contain(VIEW_STARTS, args[0]);
+    if matches!(handler, Handler::File(_)) {
+        // The supervisor watches a file and then looks for calls under way. This is the other half.
+        fence(SeqCst);
+    }
     let ordinary = match handler {
+        Handler::Memory(MemoryCall::Munmap) if starts_view() => false,
+        Handler::Memory(MemoryCall::Mmap) if args[3] as u32 & MAP_FIXED != 0 && starts_view() => {
+            false
+        }
         Handler::File(FileCall::Change { fd, change }) => {
             let fd = argument(fd) as u32;
             match descriptors.class(fd) {
@@ -135,6 +145,9 @@ pub(super) fn admit(
             MADV_DONTFORK => arena.space().has_fork_advice.load(Relaxed),
             advice => advice != MADV_FREE || kernel::free_lazily(args),
         },
+        Handler::Memory(MemoryCall::Munmap) => {
+            args[0].saturating_add(args[1]) <= arena.space().stack_floor.load(Relaxed)
+        }
         Handler::Descriptor(call) => {
             !(is_output(0) || matches!(call, DescriptorCall::DuplicateOnto) && is_output(1))
         }
@@ -142,7 +155,7 @@ pub(super) fn admit(
         | Handler::Wake
         | Handler::Wait4
         | Handler::Signal(_)
-        | Handler::Memory(MemoryCall::Munmap | MemoryCall::Brk) => true,
+        | Handler::Memory(MemoryCall::Brk) => true,
         Handler::Memory(MemoryCall::Mremap) | Handler::Slow(_) => false,
     };
     ordinary.then_some(Admitted::Ordinary)

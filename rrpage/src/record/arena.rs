@@ -92,6 +92,8 @@ pub struct SpaceSlot {
     /// The address of the [`ThreadSlot`] that runs the program's code, which is how `rrpage` knows it.
     running: AtomicU64,
     pub program_break: AtomicU64,
+    /// No stack can grow below this, so only the supervisor unmaps what is above.
+    pub stack_floor: AtomicU64,
     /// The supervisor knows that it may hold generated code.
     pub generates_code: AtomicBool,
     /// The supervisor knows that `MADV_DONTFORK` or `MADV_WIPEONFORK` has been asked for somewhere.

@@ -29,7 +29,7 @@ pub(super) fn record_call(arena: &Arena, thread: &ThreadSlot, number: u32) -> bo
         [thread.saved.lend(|saved| saved.rip), a, b, c, d, e, f]
     };
     let allowed = &thread.allowed;
-    if (allowed.needs_verdict(number) && !allowed.is_cached(number, data())) || row.is_guess() {
+    if allowed.needs_verdict(number) && !allowed.is_cached(number, data()) {
         return false;
     }
     let output = match admit(arena, thread, row.handler(), &args) {
@@ -166,9 +166,10 @@ impl FastCall<'_> {
             return None;
         }
         let handler = self.row.handler();
-        let may_be_partial = matches!(handler, Handler::Memory(MemoryCall::Mprotect))
-            || matches!(handler, Handler::Memory(MemoryCall::Madvise))
-                && result != -i64::from(ENOMEM);
+        let may_be_partial =
+            matches!(handler, Handler::Memory(MemoryCall::Mprotect | MemoryCall::Mmap))
+                || matches!(handler, Handler::Memory(MemoryCall::Madvise))
+                    && result != -i64::from(ENOMEM);
         if result < 0 && may_be_partial {
             return None;
         }

@@ -3,7 +3,8 @@
 use linux_raw_sys::errno::ENOMEM;
 use linux_raw_sys::general::{
     MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_FREE, MADV_GUARD_INSTALL, MADV_GUARD_REMOVE,
-    MADV_REMOVE, MAP_ANONYMOUS, MAP_PRIVATE, MAP_TYPE, PROT_EXEC, PROT_READ, PROT_WRITE,
+    MADV_REMOVE, MAP_ANONYMOUS, MAP_HUGETLB, MAP_PRIVATE, MAP_TYPE, PROT_EXEC, PROT_READ,
+    PROT_WRITE,
 };
 use trace_format::syscalls::{Args, MemoryCall};
 use trace_format::{Addr, Backing, Event, Span};
@@ -14,8 +15,9 @@ pub fn kernel_advice(advice: u64) -> u64 {
     if advice as u32 == MADV_FREE { MADV_DONTNEED.into() } else { advice }
 }
 
-pub(super) fn maps_private_zeros(args: &Args) -> bool {
-    args[3] as u32 & (MAP_TYPE | MAP_ANONYMOUS) == MAP_PRIVATE | MAP_ANONYMOUS
+/// Whether an `mmap` asks for ordinary pages of private zeros.
+pub fn maps_private_zeros(args: &Args) -> bool {
+    args[3] as u32 & (MAP_TYPE | MAP_ANONYMOUS | MAP_HUGETLB) == MAP_PRIVATE | MAP_ANONYMOUS
 }
 
 /// The change that a finished call made, unless it mapped or moved an object.

@@ -1,14 +1,14 @@
 //! The syscalls that rebuild an address space.
 #![allow(unsafe_code)]
 
-use linux_raw_sys::errno::{EBADF, ENOMEM};
+use linux_raw_sys::errno::{EBADF, EFAULT, ENOMEM};
 use linux_raw_sys::general::{
     __NR_close, __NR_madvise, __NR_mmap, __NR_mprotect, __NR_mremap, __NR_munmap, __NR_recvmsg,
-    MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, MREMAP_DONTUNMAP,
-    MREMAP_FIXED, MREMAP_MAYMOVE, PROT_EXEC, PROT_READ, PROT_WRITE, iovec,
+    MADV_POPULATE_WRITE, MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED,
+    MREMAP_DONTUNMAP, MREMAP_FIXED, MREMAP_MAYMOVE, PROT_EXEC, PROT_READ, PROT_WRITE, iovec,
 };
 use linux_raw_sys::net::{MSG_DONTWAIT, cmsghdr, msghdr};
-use trace_format::{Backing, Event, Span};
+use trace_format::{Addr, Backing, Event, PAGE_SIZE, Span};
 
 use super::shared::SOCKET;
 use crate::gate::syscall;
@@ -41,6 +41,15 @@ pub unsafe fn change(event: &Event) -> Option<i64> {
         Event::Protect { range, protection } => {
             on(__NR_mprotect, range, [(protection & ACCESS).into(), 0, 0, 0])
         }
+        Event::Advise { range, advice: MADV_POPULATE_WRITE } => {
+            // Stores do the same, and kernels before 5.14 lack the advice.
+            for page in (range.start.0..range.end().0).step_by(PAGE_SIZE as usize) {
+                let byte = page as *mut u8;
+                // SAFETY: it is the program's memory, and keeps its value.
+                unsafe { byte.write_volatile(byte.read_volatile()) };
+            }
+            0
+        }
         Event::Advise { range, advice } => {
             match on(__NR_madvise, range, [advice.into(), 0, 0, 0]) {
                 // The range has holes, and the advice was taken for the rest.
@@ -51,10 +60,26 @@ pub unsafe fn change(event: &Event) -> Option<i64> {
         Event::Remap { from, to, keep_source } => {
             let moving = if from.start == to.start { 0 } else { MREMAP_MAYMOVE | MREMAP_FIXED };
             let flags = moving | if keep_source { MREMAP_DONTUNMAP } else { 0 };
-            on(__NR_mremap, from, [to.length, flags.into(), to.start.0, 0])
+            remap(from, to, &|from, to| {
+                on(__NR_mremap, from, [to.length, flags.into(), to.start.0, 0])
+            })
         }
         _ => return None,
     })
+}
+
+/// `mremap` takes one mapping at a time, and the kernel may keep apart here what it merged in the
+/// recording. A range that it refuses is therefore done in halves.
+fn remap(from: Span, to: Span, mremap: &impl Fn(Span, Span) -> i64) -> i64 {
+    let (result, half) = (mremap(from, to), Addr(from.length.min(to.length) / 2).page_down().0);
+    if result != -i64::from(EFAULT) || half == 0 {
+        return result;
+    }
+    let upper = |range: Span| Span::between(range.start + half, range.end());
+    match remap(upper(from), upper(to), mremap) {
+        failure @ ..0 => failure,
+        _ => remap(Span { length: half, ..from }, Span { length: half, ..to }, mremap),
+    }
 }
 
 /// Lends `map` the next descriptor that the supervisor sent.

@@ -155,7 +155,8 @@ impl Cache {
     ) -> io::Result<Source<'a>> {
         let is_known = |address| self.executable.iter().any(|known| known.range.contains(address));
         if !is_known(address) || !is_known(address + MAX_INSTRUCTION_LENGTH as u64) {
-            self.executable = Executable::among(&maps::read(task)?);
+            self.executable =
+                Executable::among(&maps::read(task)?, request.may_change.unwrap_or(&|_| false));
         }
         Ok(Source::new(memory, request.overlay, &self.executable))
     }

@@ -6,6 +6,7 @@ use super::condition::Condition;
 use super::probe::Probe;
 use super::source::Overlay;
 use super::watch::Watchpoint;
+use crate::procfs::maps::Mapping;
 use crate::tracee::Signal;
 
 /// How far to run. The default runs to the next syscall or fault.
@@ -26,6 +27,8 @@ pub struct Request<'a> {
     pub interrupt: Option<&'a dyn Fn() -> bool>,
     /// The bytes that it puts back may change only together with a call of `Executor::invalidate`.
     pub overlay: Option<Overlay<'a>>,
+    /// Whether stores through another mapping, now or later, may change the file behind this one.
+    pub may_change: Option<&'a dyn Fn(&Mapping) -> bool>,
 }
 
 /// A breakpoint is hit when the instruction at its address is about to run. It must not also be

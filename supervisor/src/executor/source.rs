@@ -23,7 +23,7 @@ pub struct Executable {
 }
 
 impl Executable {
-    pub fn among(mappings: &[Mapping]) -> Vec<Self> {
+    pub fn among(mappings: &[Mapping], may_change: &dyn Fn(&Mapping) -> bool) -> Vec<Self> {
         let writable = |mapping: &Mapping| mapping.protection & PROT_WRITE != 0;
         let written_elsewhere = |inode| {
             mappings.iter().any(|other| other.shared && writable(other) && other.inode == inode)
@@ -32,7 +32,10 @@ impl Executable {
         executable
             .map(|mapping| Self {
                 range: mapping.range,
-                volatile: writable(mapping) || mapping.shared || written_elsewhere(mapping.inode),
+                volatile: writable(mapping)
+                    || mapping.shared
+                    || written_elsewhere(mapping.inode)
+                    || may_change(mapping),
             })
             .collect()
     }

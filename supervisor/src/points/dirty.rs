@@ -1,6 +1,8 @@
 //! Finding the pages that were written since the last point.
 
+use std::cell::RefCell;
 use std::io;
+use std::rc::{Rc, Weak};
 
 use linux_raw_sys::general::{
     O_CLOEXEC, PAGE_IS_WRITTEN, PM_SCAN_CHECK_WPASYNC, PM_SCAN_WP_MATCHING, UFFD_USER_MODE_ONLY,
@@ -11,6 +13,7 @@ use trace_format::Span;
 
 use super::resident;
 use crate::procfs::Pagemap;
+use crate::procfs::maps::Mapping;
 use crate::sys::pagemap::{self, Query};
 use crate::sys::userfaultfd::WriteWatch;
 use crate::tracee::{Stopped, Task};
@@ -28,7 +31,13 @@ pub enum DirtyTracking {
 pub struct WriteTracker {
     watch: WriteWatch,
     pagemap: Pagemap,
+    since_point: Written,
+    /// Asking the kernel clears its record, so each answer is added to all of these.
+    readers: RefCell<Vec<Weak<RefCell<Vec<Span>>>>>,
 }
+
+/// The pages that are known to have been written since some moment, in order.
+pub type Written = Rc<RefCell<Vec<Span>>>;
 
 impl WriteTracker {
     /// Only the task itself can make a `userfaultfd` for its memory. It does not keep it.
@@ -39,15 +48,40 @@ impl WriteTracker {
         let number = stopped.inject(Sysno::userfaultfd, &[flags.into()])?;
         let copy = pidfd_getfd(&process, number as i32, PidfdGetfdFlags::empty());
         stopped.inject(Sysno::close, &[number])?;
-        Ok(Self { watch: WriteWatch::new(copy?)?, pagemap: Pagemap::open(task)? })
+        let (watch, since_point) = (WriteWatch::new(copy?)?, Written::default());
+        let readers = vec![Rc::downgrade(&since_point)].into();
+        Ok(Self { watch, pagemap: Pagemap::open(task)?, since_point, readers })
     }
 
     /// The pages written since the last call, in order. All of a new mapping's pages count.
     pub fn take_written(&self, task: Task) -> io::Result<Vec<Span>> {
+        self.take(task, &self.since_point)
+    }
+
+    /// Starts a further record, from now.
+    pub fn add_reader(&self, task: Task) -> io::Result<Written> {
+        self.collect(&resident::writable_mappings(task)?)?;
+        let reader = Written::default();
+        self.readers.borrow_mut().push(Rc::downgrade(&reader));
+        Ok(reader)
+    }
+
+    /// Empties a record, and returns those of its pages that are still writable.
+    pub fn take(&self, task: Task, reader: &Written) -> io::Result<Vec<Span>> {
+        let mappings = resident::writable_mappings(task)?;
+        self.collect(&mappings)?;
+        let writable_parts = |span: Span| {
+            let first = mappings.partition_point(|it| it.range.end() <= span.start);
+            mappings[first..].iter().map_while(move |it| it.range.intersection(span))
+        };
+        Ok(reader.take().into_iter().flat_map(writable_parts).collect())
+    }
+
+    fn collect(&self, mappings: &[Mapping]) -> io::Result<()> {
         let mut found = Vec::new();
-        for mapping in resident::writable_mappings(task)? {
+        for mapping in mappings {
             let flags = PM_SCAN_WP_MATCHING | PM_SCAN_CHECK_WPASYNC;
-            let resident = Query { flags, ..Pagemap::query(&mapping) };
+            let resident = Query { flags, ..Pagemap::query(mapping) };
             let written = Query { all_of: PAGE_IS_WRITTEN, ..resident };
             let before = found.len();
             let mut scan = |query| {
@@ -58,11 +92,26 @@ impl WriteTracker {
                 .or_else(|_| self.watch.register(mapping.range).and_then(|()| scan(resident)));
             if tracked.is_err() {
                 found.truncate(before);
-                self.pagemap.resident(&mapping, &mut found)?;
+                self.pagemap.resident(mapping, &mut found)?;
             }
         }
-        Ok(found)
+        self.readers.borrow_mut().retain(|reader| {
+            reader.upgrade().inspect(|reader| merge(&mut reader.borrow_mut(), &found)).is_some()
+        });
+        Ok(())
     }
+}
+
+fn merge(spans: &mut Vec<Span>, more: &[Span]) {
+    spans.extend(more);
+    spans.sort_by_key(|span| span.start);
+    spans.dedup_by(|next, kept| {
+        let touches = next.start <= kept.end();
+        if touches {
+            *kept = Span::between(kept.start, kept.end().max(next.end()));
+        }
+        touches
+    });
 }
 
 /// A pidfd through which the task's descriptors can be reached.

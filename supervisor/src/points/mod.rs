@@ -17,7 +17,7 @@ mod witnesses;
 
 pub use by_count::{count_is_unique_at, name_by_count};
 pub use dirty::DirtyTracking;
-pub use name::{Namer, checksum};
+pub use name::{Baseline, Namer, checksum};
 pub use resident::writable_mappings;
 #[cfg(feature = "replay")]
 pub use search::{PageHashes, Search, SearchError, search_for_present, verify_checksum};

@@ -3,9 +3,9 @@
 use std::io;
 
 use trace_format::page_hash::page_hash;
-use trace_format::{Bytes, Event, MAX_PAYLOAD, Pairs, Point};
+use trace_format::{Addr, Bytes, Event, MAX_PAYLOAD, Pairs, Point, Span};
 
-use super::dirty::{DirtyTracking, WriteTracker};
+use super::dirty::{DirtyTracking, WriteTracker, Written};
 use super::hashes::{self, Hashed};
 use super::witnesses::{History, Witnesses};
 use super::{pages, resident};
@@ -23,6 +23,12 @@ enum Method {
     Tracked(WriteTracker),
     /// This holds every page's hash at the last point, in order of address.
     HashAll(Vec<Hashed>),
+}
+
+/// What an address space held at some moment.
+pub enum Baseline {
+    Tracked(Written),
+    Hashes(Vec<Hashed>),
 }
 
 impl Namer {
@@ -44,10 +50,42 @@ impl Namer {
         cpu_nanoseconds: u64,
         emit: &mut dyn FnMut(&Event),
     ) -> io::Result<()> {
+        self.choose_method(stopped)?;
+        self.describe(stopped, memory, cpu_nanoseconds, emit)
+    }
+
+    /// Notes the present state of memory, with no effect on points. It too may inject syscalls.
+    pub fn baseline(&mut self, stopped: &mut Stopped, memory: &Memory) -> io::Result<Baseline> {
+        self.choose_method(stopped)?;
+        Ok(match &self.method {
+            Method::Tracked(tracker) => Baseline::Tracked(tracker.add_reader(stopped.task())?),
+            _ => Baseline::Hashes(hash_all(stopped.task(), memory)?),
+        })
+    }
+
+    /// The writable pages that may have changed since [`Self::baseline`].
+    pub fn changed_since(
+        &self,
+        baseline: &Baseline,
+        task: Task,
+        memory: &Memory,
+    ) -> io::Result<Vec<Span>> {
+        match (baseline, &self.method) {
+            (Baseline::Tracked(reader), Method::Tracked(tracker)) => tracker.take(task, reader),
+            (Baseline::Tracked(_), _) => unreachable!("a method is chosen for good"),
+            (Baseline::Hashes(old), _) => {
+                let changed =
+                    hash_all(task, memory)?.into_iter().filter(|it| old.binary_search(it).is_err());
+                Ok(changed.map(|[page, _]| Span::pages(Addr(page), 1)).collect())
+            }
+        }
+    }
+
+    fn choose_method(&mut self, stopped: &mut Stopped) -> io::Result<()> {
         if let Method::Unchosen(wanted) = self.method {
             self.method = Method::choose(stopped, wanted)?;
         }
-        self.describe(stopped, memory, cpu_nanoseconds, emit)
+        Ok(())
     }
 
     /// The part of [`Self::name`] that follows the choice of a method. The task does not run.
@@ -112,12 +150,16 @@ impl Method {
 
 /// Emits `PageHashes` and a `Checksum` for all that the program has written. The task does not run.
 pub fn checksum(task: Task, memory: &Memory, emit: &mut dyn FnMut(&Event)) -> io::Result<()> {
+    emit_hashes(&hash_all(task, memory)?, emit);
+    emit(&Event::Checksum);
+    Ok(())
+}
+
+fn hash_all(task: Task, memory: &Memory) -> io::Result<Vec<Hashed>> {
     let mut hashes = Vec::new();
     let all = resident::all(task)?.into_iter().flat_map(pages::each_in);
     pages::read(task, memory, all, |page, bytes| hashes.push([page.0, page_hash(bytes)]));
-    emit_hashes(&hashes, emit);
-    emit(&Event::Checksum);
-    Ok(())
+    Ok(hashes)
 }
 
 fn emit_hashes(hashes: &[Hashed], emit: &mut dyn FnMut(&Event)) {

@@ -33,6 +33,12 @@ pub fn read(task: impl Into<ProcDir>) -> io::Result<Vec<Mapping>> {
     Ok(fs::read(task.into().path("maps"))?.split(|byte| *byte == b'\n').filter_map(parse).collect())
 }
 
+/// The mapping that holds `address`.
+pub fn at(task: impl Into<ProcDir>, address: Addr) -> io::Result<Mapping> {
+    let mapping = read(task)?.into_iter().find(|it| it.range.contains(address));
+    mapping.ok_or_else(|| io::Error::other(format!("nothing is mapped at {address}")))
+}
+
 fn parse(line: &[u8]) -> Option<Mapping> {
     let mut fields = line.splitn(6, |byte| *byte == b' ');
     let mut text = || str::from_utf8(fields.next()?).ok();
@@ -73,7 +79,11 @@ pub struct Details {
 impl Details {
     /// `flag` is one of the two-letter codes of `VmFlags`.
     pub fn has_flag(&self, flag: &str) -> bool {
-        self.flags.split(' ').any(|known| known == flag)
+        self.flags().any(|known| known == flag)
+    }
+
+    pub fn flags(&self) -> impl Iterator<Item = &str> {
+        self.flags.split_whitespace()
     }
 }
 

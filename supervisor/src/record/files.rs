@@ -4,7 +4,7 @@ use std::fs::{self, File, Metadata};
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{SeekFrom, seek};
 use trace_format::{Addr, MAX_PAYLOAD};
@@ -32,6 +32,11 @@ pub fn link(task: Task, fd: u32) -> PathBuf {
 /// Opens it for reading, with an offset of its own.
 pub fn reopen(task: Task, fd: u32) -> io::Result<File> {
     File::open(link(task, fd))
+}
+
+/// The magic number of the file system that holds a file.
+pub fn system_of(link: &Path) -> io::Result<u32> {
+    Ok(rustix::fs::statfs(link)?.f_type as u32)
 }
 
 pub fn is_open_for_writing(task: Task, fd: u32) -> io::Result<bool> {

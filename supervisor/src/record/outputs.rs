@@ -110,6 +110,10 @@ impl Outputs {
         let length = thread.task().read_some(span.start, &mut bytes)?;
         let (address, digest) = (span.start, digest_bytes(&bytes[..length]));
         self.journal.log(thread, &Event::Output { stream, address, length: length as u64, digest });
+        if length < bytes.len() {
+            self.journal
+                .log(thread, &Event::Unrecorded("output was unmapped while it was written"));
+        }
         Ok(())
     }
 

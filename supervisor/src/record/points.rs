@@ -21,7 +21,7 @@ use super::stats::Counters;
 use super::table::Table;
 use crate::counter::{Counter, Stretch};
 use crate::faults;
-use crate::points::{DirtyTracking, Namer, checksum, count_is_unique_at, name_by_count};
+use crate::points::{Baseline, DirtyTracking, Namer, checksum, count_is_unique_at, name_by_count};
 use crate::rewrite::SYSCALL;
 use crate::tracee::is_gone;
 
@@ -38,6 +38,8 @@ pub struct Points {
     counter: Option<Rc<dyn Counter>>,
     logs_checksums: bool,
     namers: Table<SpaceId, Namer>,
+    /// The spaces that have had a namer, and the copies that `fork` has made of them.
+    tracked: Table<SpaceId, ()>,
     /// What naming a point has lately cost.
     costs: Table<SpaceId, Duration>,
     /// For each thread whose branches are counted, with how often its point has been put off.
@@ -46,7 +48,7 @@ pub struct Points {
 
 impl Points {
     pub fn new(options: &Options, journal: Rc<Journal>, counters: Rc<Counters>) -> Self {
-        let (namers, costs, stretches) = Default::default();
+        let (namers, tracked, costs, stretches) = Default::default();
         let (tracking, counter) = (options.dirty_pages, options.counter.clone());
         Self {
             journal,
@@ -55,6 +57,7 @@ impl Points {
             counter,
             logs_checksums: options.checksum,
             namers,
+            tracked,
             costs,
             stretches,
         }
@@ -115,16 +118,38 @@ impl Points {
             name_by_count(&turn, branches, quiet, &mut log)?;
             self.counters.count_point_by_count();
         } else {
-            let mut namer =
-                self.namers.remove(space.id).unwrap_or_else(|| Namer::new(self.tracking));
-            let named = namer.name(&mut turn, &space.memory, quiet, &mut log);
-            self.namers.set(space.id, namer);
-            named?;
+            self.with_namer(&space, |namer| namer.name(&mut turn, &space.memory, quiet, &mut log))?;
             self.counters.count_point_by_state();
         }
         self.costs.set(space.id, started.elapsed());
         let registers = turn.registers()?.normalized();
         Ok(turn.rest_with(&registers)?)
+    }
+
+    /// For a call that may write anywhere.
+    pub fn baseline(&self, turn: &mut Turn) -> io::Result<Baseline> {
+        let space = turn.thread().space();
+        self.with_namer(&space, |namer| namer.baseline(turn, &space.memory))
+    }
+
+    pub fn log_changes_since(&self, baseline: &Baseline, thread: &Thread) -> io::Result<()> {
+        let (space, task) = (thread.space(), thread.task());
+        let changed =
+            self.with_namer(&space, |it| it.changed_since(baseline, task, &space.memory))?;
+        changed.into_iter().try_for_each(|span| self.journal.log_memory(thread, span))
+    }
+
+    /// Tracking marks a mapping, and the kernel then no longer merges it with new neighbours.
+    pub fn may_have_split_mappings(&self, space: &Space) -> bool {
+        self.tracked.get(space.id).is_some()
+    }
+
+    fn with_namer<T>(&self, space: &Space, work: impl FnOnce(&mut Namer) -> T) -> T {
+        self.tracked.set(space.id, ());
+        let mut namer = self.namers.remove(space.id).unwrap_or_else(|| Namer::new(self.tracking));
+        let result = work(&mut namer);
+        self.namers.set(space.id, namer);
+        result
     }
 
     /// Under `--checksum`, logs hashes of all that the program has written.
@@ -170,12 +195,18 @@ impl Points {
 }
 
 impl Owner for Points {
+    fn inherit(&self, parent: &Thread, child: &Thread) -> io::Result<()> {
+        self.tracked.copy(parent.space().id, child.space().id);
+        Ok(())
+    }
+
     fn forget(&self, thread: &Thread) {
         self.stretches.remove(thread.id);
     }
 
     fn forget_space(&self, space: &Space) {
         self.namers.remove(space.id);
+        self.tracked.remove(space.id);
         self.costs.remove(space.id);
     }
 }

@@ -3,7 +3,8 @@
 
 use anyhow::Result;
 use linux_raw_sys::general::{
-    MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_GUARD_INSTALL, MADV_GUARD_REMOVE, MADV_REMOVE,
+    MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_GUARD_INSTALL, MADV_GUARD_REMOVE,
+    MADV_POPULATE_WRITE, MADV_REMOVE,
 };
 use rrpage::layout::RESERVED;
 use trace_format::{Addr, Bytes, Detour, Event, Span};
@@ -13,8 +14,14 @@ use super::host::KERNEL_SPACE;
 
 /// This advice takes effect at once, and in the same way every time. `MADV_FREE` does not, and
 /// advice about `fork` would spoil checkpoints.
-const REPLAYABLE_ADVICE: [u32; 5] =
-    [MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_REMOVE, MADV_GUARD_INSTALL, MADV_GUARD_REMOVE];
+const REPLAYABLE_ADVICE: [u32; 6] = [
+    MADV_DONTNEED,
+    MADV_DONTNEED_LOCKED,
+    MADV_REMOVE,
+    MADV_GUARD_INSTALL,
+    MADV_GUARD_REMOVE,
+    MADV_POPULATE_WRITE,
+];
 
 fn span(start: Addr, bytes: Bytes) -> Span {
     Span { start, length: bytes.0.len() as u64 }

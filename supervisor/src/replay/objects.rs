@@ -7,8 +7,10 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::rc::Rc;
@@ -16,9 +18,9 @@ use std::rc::Rc;
 use anyhow::{Context, Result, ensure};
 use linux_raw_sys::general::PROT_WRITE;
 use rustix::fs::{FallocateFlags, MemfdFlags, SeekFrom, fallocate, memfd_create, seek};
-use trace_format::{Backing, Event, ObjectId, Span};
+use trace_format::{Backing, Event, MAX_PAYLOAD, ObjectId, Span, digest_bytes};
 
-use super::error::damaged;
+use super::error::{damaged, mismatch};
 use crate::trace::Trace;
 
 const NAME_PREFIX: &str = "backspin-object-";
@@ -92,6 +94,22 @@ impl Objects {
         resize(self.file(id, true)?, size)
     }
 
+    /// Plays an `ObjectCheck`.
+    pub fn check(&self, id: ObjectId, offset: u64, length: u32, digest: u32) -> Result<()> {
+        ensure!(length as usize <= MAX_PAYLOAD, damaged(format_args!("a check of {length} bytes")));
+        let mut bytes = vec![0; length as usize];
+        let is_whole = self.file(id, false)?.read_exact_at(&mut bytes, offset).is_ok();
+        if is_whole && digest_bytes(&bytes) == digest {
+            return Ok(());
+        }
+        let path = self.path(id).unwrap_or_default();
+        Err(mismatch(
+            format_args!("{:?} to hold what it did in the recording", OsStr::from_bytes(&path)),
+            "that it was changed from outside the recording while it was mapped, so the replay \
+             up to here may have shown its older contents",
+        ))
+    }
+
     /// The file for a task to map. [`Self::expect`] must hear of the mapping.
     pub fn file_to_map(&self, id: ObjectId) -> Result<&File> {
         self.file(id, false)
@@ -105,14 +123,17 @@ impl Objects {
         Ok(&object.file)
     }
 
-    /// Notes the objects that the program can write to after an event that changes mappings.
-    pub fn expect(&self, event: &Event) {
+    /// Notes the objects that the program can write to after an event that changes mappings. Returns
+    /// whether a file is newly among them.
+    pub fn expect(&self, event: &Event) -> bool {
+        let mut is_news = false;
+        let mut mark = |object: &Object| is_news |= !object.changed.replace(true) && object.stored;
         match *event {
             Event::Map { range, protection, backing: Backing::Shared { object, .. } } => {
-                let Some(object) = self.0.get(&object) else { return };
+                let Some(object) = self.0.get(&object) else { return false };
                 let mut views = object.views.borrow_mut();
                 if protection & PROT_WRITE != 0 || views.len() == MAX_VIEWS {
-                    object.changed.set(true);
+                    mark(object);
                 } else if !views.contains(&range) {
                     views.push(range);
                 }
@@ -124,12 +145,19 @@ impl Objects {
                 // A length of zero asks `mremap` for a second view.
                 let range = Span { length: range.length.max(1), ..range };
                 for object in self.0.values() {
-                    let is_viewed = object.views.borrow().iter().any(|view| view.overlaps(range));
-                    object.changed.set(object.changed.get() || is_viewed);
+                    if object.views.borrow().iter().any(|view| view.overlaps(range)) {
+                        mark(object);
+                    }
                 }
             }
             _ => {}
         }
+        is_news
+    }
+
+    /// Whether the file that `/proc/PID/maps` shows under `name` may differ from its first contents.
+    pub fn has_changed(&self, name: &Path) -> bool {
+        self.stored_as(name).is_some_and(|id| self.0[&id].changed.get())
     }
 
     pub fn path(&self, id: ObjectId) -> Option<Rc<[u8]>> {

@@ -13,10 +13,11 @@ use std::rc::Rc;
 
 use anyhow::{Result, ensure};
 use rustix::process::Pid;
-use trace_format::{Exec, ProcessId, Registers, Spawn, ThreadId};
+use trace_format::{Addr, Exec, ProcessId, Registers, Span, Spawn, ThreadId};
 
 use super::address_space::AddressSpace;
 use super::error::damaged;
+use super::host::KERNEL_SPACE;
 use super::thread::{ReplayedProcess, ReplayedThread, SpaceId, ThreadNaming};
 use crate::sys::affinity::pin;
 use crate::tracee::{ExtendedState, Signal};
@@ -95,6 +96,12 @@ impl Processes {
 
     pub fn spaces_mut(&mut self) -> impl Iterator<Item = &mut AddressSpace> {
         self.spaces.values_mut()
+    }
+
+    /// An object has changed or may change, and any address space may show it anywhere.
+    pub(super) fn invalidate_views(&mut self) {
+        let everywhere = Span::between(Addr::NULL, KERNEL_SPACE);
+        self.spaces_mut().for_each(|space| space.invalidate(everywhere));
     }
 
     /// A thread's registers as the program knows them, so `rip` is never in a stub.

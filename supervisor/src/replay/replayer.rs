@@ -9,15 +9,15 @@
 
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use trace_format::{Addr, Event, ProcessId, Span, Stream, ThreadId};
+use trace_format::{Event, ProcessId, Span, Stream, ThreadId};
 
 use super::address_space::AddressSpace;
 use super::affinity::Affinity;
 use super::batch::{self, Batcher, Ended};
 use super::channel::Channel;
 use super::checkpoint::{self, Checkpoint};
-use super::error::{Divergence, Mismatch};
-use super::host::{HostTask, KERNEL_SPACE};
+use super::error::{Divergence, Mismatch, mismatch};
+use super::host::HostTask;
 use super::objects::Objects;
 use super::observer::{Observer, Played};
 use super::output::{self, Author, Output, OutputOptions};
@@ -30,6 +30,7 @@ use super::{counted, effects};
 use crate::cpu::{Relayout, this_cpu};
 use crate::executor::{Outcome, Reason, Request};
 use crate::points::{self, Search};
+use crate::procfs::maps::Mapping;
 use crate::sys::affinity::Pinned;
 use crate::trace::{Entry, Trace};
 use crate::tracee::Signal;
@@ -223,13 +224,20 @@ impl Replayer {
             }
             Event::ObjectWrite { id, offset, bytes } => {
                 objects.write(id, offset, bytes.0)?;
-                self.invalidate_views();
+                processes.invalidate_views();
             }
             Event::ObjectResize { id, size } => {
                 objects.resize(id, size)?;
-                self.invalidate_views();
+                processes.invalidate_views();
             }
             Event::ObjectRetire(id) => objects.retire(id),
+            Event::ObjectCheck { id, offset, length, digest } => {
+                objects.check(id, offset, length, digest)?
+            }
+            Event::Unrecorded(why) => {
+                let why = why.replace(char::is_control, "?");
+                return Err(mismatch("a trace of all that the program saw", format!("that {why}")));
+            }
 
             Event::PageHashes(pairs) => points.add_hashes(pairs)?,
             Event::Branches(count) => points.set_branches(count),
@@ -267,12 +275,6 @@ impl Replayer {
         Ok(())
     }
 
-    /// An object has changed, and any address space may show it anywhere.
-    fn invalidate_views(&mut self) {
-        let everywhere = Span::between(Addr::NULL, KERNEL_SPACE);
-        self.processes.spaces_mut().for_each(|space| space.invalidate(everywhere));
-    }
-
     fn repeat(&self, stream: Stream, bytes: &[u8]) {
         let author = self.processes.thread(self.processes.current_id()).map(Author::of);
         self.output.repeat(author.unwrap_or_default(), stream, bytes);
@@ -298,6 +300,8 @@ impl Replayer {
             if let Some(Event::Point(point)) = &event {
                 self.points.begin(point.clone(), &self.relayout, thread, space)?;
             }
+            let may_change = |mapping: &Mapping| self.objects.has_changed(&mapping.name);
+            let request = Request { may_change: Some(&may_change), ..request };
             counted::run(thread, space, event.as_ref(), request, goal.or(self.points.search()))
         };
         run().map_err(|error| self.locate(error))

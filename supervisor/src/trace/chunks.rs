@@ -105,7 +105,8 @@ pub fn check_preamble(file: &File, expected: Preamble) -> Result<()> {
         preamble.magic == expected.magic,
         Damaged::BadContents("it does not start with Backspin's magic".into())
     );
-    ensure!(preamble.version == VERSION, Damaged::UnsupportedVersion(preamble.version.get()));
+    let version = preamble.version.get();
+    ensure!((1..=VERSION).contains(&version), Damaged::UnsupportedVersion(version));
     Ok(())
 }
 

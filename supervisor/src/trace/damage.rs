@@ -20,7 +20,7 @@ pub enum Damaged {
     #[error("the trace is damaged: its copy of mapped file {} {problem}; {COPY_AGAIN}", id.0)]
     BadObject { id: ObjectId, problem: String },
     #[error(
-        "the trace has format version {0}, which is unsupported: this Backspin reads version \
+        "the trace has format version {0}, which is unsupported: this Backspin reads up to version \
          {VERSION}; use the release that recorded it"
     )]
     UnsupportedVersion(u32),

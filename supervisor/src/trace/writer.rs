@@ -14,7 +14,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::thread::JoinHandle;
-use std::time::UNIX_EPOCH;
+use std::time::{SystemTime, UNIX_EPOCH};
 use std::{io, mem};
 
 use anyhow::{Context, Result};
@@ -59,7 +59,7 @@ type Producer = Box<dyn FnOnce(Emit) -> io::Result<()> + Send>;
 
 enum Job {
     Chunk(Vec<u8>),
-    Store { id: ObjectId, file: File, size: u64 },
+    Store { id: ObjectId, file: File, size: u64, modified: Option<SystemTime> },
     Produce(Producer),
 }
 
@@ -132,7 +132,8 @@ impl TraceWriter {
         if size >= LARGE_COPY {
             self.flush();
         }
-        self.send(Job::Store { id, file, size })
+        let modified = file.metadata().and_then(|status| status.modified()).ok();
+        self.send(Job::Store { id, file, size, modified })
     }
 
     /// Hands over what is buffered, so that it soon survives the recorder's death.
@@ -222,8 +223,21 @@ impl Files {
         })
     }
 
-    fn store(&mut self, id: ObjectId, file: &File, size: u64) -> io::Result<()> {
-        self.objects.store(id, file, size, self.limit.saturating_sub(self.length()))
+    fn store(
+        &mut self,
+        id: ObjectId,
+        file: &File,
+        size: u64,
+        modified: Option<SystemTime>,
+    ) -> io::Result<()> {
+        self.objects.store(id, file, size, self.limit.saturating_sub(self.length()))?;
+        // A file that has grown is taken to have been appended to, which leaves the copy right.
+        if file.metadata().is_ok_and(|now| now.len() <= size && now.modified().ok() != modified) {
+            let gap =
+                Event::Unrecorded("a mapped file was changed from outside while it was copied");
+            self.append(&postcard::to_stdvec(&gap).map_err(io::Error::other)?)?;
+        }
+        Ok(())
     }
 
     /// Makes the trace whole after a failure, in the room that was kept for that.
@@ -257,7 +271,9 @@ impl Worker {
                     buffer.clear();
                     let _ = self.recycler.try_send(buffer);
                 }
-                Job::Store { id, file, size } => self.attempt(|files| files.store(id, &file, size)),
+                Job::Store { id, file, size, modified } => {
+                    self.attempt(|files| files.store(id, &file, size, modified))
+                }
                 Job::Produce(produce) => self.attempt(|files| append_produced(files, produce)),
             }
             self.backlog.remove(cost);

@@ -11,6 +11,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::task::Task;
 use crate::faults;
+use crate::procfs::maps;
 use crate::sys::ptrace;
 
 /// One address space, whatever the protection of its pages. The handle outlives the task that it
@@ -45,14 +46,39 @@ impl AsFd for Memory {
 impl Task {
     /// Reads up to the first unreadable page, and returns how much that was.
     pub fn read_some(self, address: Addr, into: &mut [u8]) -> io::Result<usize> {
-        match ptrace::read_memory(self.0, address.0, into) {
-            Err(error) if error.raw_os_error() == Some(EFAULT as i32) => Ok(0),
-            result => result,
+        let mut done = 0;
+        while done < into.len() {
+            done += match ptrace::read_memory(self.0, (address + done as u64).0, &mut into[done..])
+            {
+                Err(error) if error.raw_os_error() == Some(EFAULT as i32) => 0,
+                result => result?,
+            };
+            match self.read_without_right(address + done as u64, &mut into[done..])? {
+                0 => break,
+                more => done += more,
+            }
         }
+        Ok(done)
+    }
+
+    /// The CPU lets a program read a mapping that has any protection at all, and so do its syscalls,
+    /// but `process_vm_readv` insists on `PROT_READ`. This reads within one such mapping.
+    fn read_without_right(self, address: Addr, into: &mut [u8]) -> io::Result<usize> {
+        if into.is_empty() {
+            return Ok(0);
+        }
+        let memory = Memory::open(self)?;
+        if memory.peek(address, &mut [0]) == 0 {
+            return Ok(0);
+        }
+        let mappings = maps::read(self)?;
+        let mapping = mappings.iter().find(|it| it.range.contains(address) && it.protection != 0);
+        let length = mapping.map_or(0, |it| it.range.end() - address).min(into.len() as u64);
+        Ok(memory.peek(address, &mut into[..length as usize]))
     }
 
     pub fn read(self, address: Addr, into: &mut [u8]) -> io::Result<()> {
-        whole(ptrace::read_memory(self.0, address.0, into)?, into.len())
+        whole(self.read_some(address, into)?, into.len())
     }
 
     pub fn read_value<T: FromBytes + IntoBytes>(self, address: Addr) -> io::Result<T> {

@@ -114,6 +114,16 @@ pub enum SlowCall {
     Seccomp,
     Ptrace,
     ProcessVmWritev,
+    /// It may write anywhere, as an unknown `ioctl` may.
+    Undescribed,
+    /// It writes a node number beside each `FUTEX2_NUMA` futex that has none.
+    FutexNodes,
+    /// It writes a file's pages to the disk.
+    Flush,
+    /// It faults pages in as if they were written to: `mlock` and `MADV_POPULATE_WRITE`.
+    Populate,
+    /// `personality` with `READ_IMPLIES_EXEC`.
+    ReadImpliesExec,
 }
 
 /// Where a call gives a timer's next tick. Zero stops the timer. Numbers are argument positions.

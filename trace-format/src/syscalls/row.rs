@@ -16,7 +16,6 @@ pub struct Syscall {
     /// Whether the kernel may skip some of the bytes that it says it wrote.
     pub(super) leaves_gaps: bool,
     returns_address: bool,
-    guessed: bool,
     wait: Wait,
     haste: Haste,
     timeout: Option<Timeout>,
@@ -117,11 +116,6 @@ impl Syscall {
         self.returns_address
     }
 
-    /// Whether this is an unknown `ioctl`, trusted to write only what its request declares.
-    pub fn is_guess(&self) -> bool {
-        self.guessed
-    }
-
     /// The rows that stand in for this one, given certain arguments.
     pub fn cases(&self) -> impl Iterator<Item = &'static Case> + use<> {
         self.choices.iter().flat_map(|choice| choice.cases)
@@ -149,7 +143,6 @@ pub(super) const UNKNOWN: Syscall = Syscall {
     outputs: 0,
     leaves_gaps: false,
     returns_address: false,
-    guessed: false,
     wait: Wait::Never,
     haste: Haste::Nothing,
     timeout: None,
@@ -249,8 +242,9 @@ impl Syscall {
         Self { returns_address: true, ..self }
     }
 
-    pub(super) const fn guessed(self) -> Self {
-        Self { guessed: true, ..self }
+    /// The table cannot say what it writes, so the recorder finds that out.
+    pub(super) const fn undescribed(self) -> Self {
+        self.slow(SlowCall::Undescribed)
     }
 
     /// Fails, with a warning.

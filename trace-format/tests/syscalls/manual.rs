@@ -14,6 +14,11 @@ fn is_supported(row: &Syscall) -> bool {
     !matches!(row.handler(), Handler::Slow(SlowCall::Refuse { .. }))
 }
 
+fn lists_commands(row: &Syscall) -> bool {
+    row.params().contains(&Param::Command)
+        && (!is_supported(row) || row.handler() == Handler::Slow(SlowCall::Undescribed))
+}
+
 fn list<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     names.into_iter().map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ")
 }
@@ -48,10 +53,8 @@ fn generate() -> Result<String, std::fmt::Error> {
     }
 
     writeln!(text, "\n## Supported commands\n\n| call | commands |\n|---|---|")?;
-    for row in
-        rows.iter().filter(|row| !is_supported(row) && row.params().contains(&Param::Command))
-    {
-        let cases = row.cases().filter(|case| is_supported(&case.row) && !case.row.is_guess());
+    for row in rows.iter().filter(|row| lists_commands(row)) {
+        let cases = row.cases().filter(|case| is_supported(&case.row));
         let mut names: Vec<_> = cases.flat_map(|case| case.names()).collect();
         names.sort();
         writeln!(text, "| `{}` | {} |", row.name(), list(names))?;

@@ -48,10 +48,7 @@ fn what_is_unknown_is_refused_as_the_kernel_would() {
     assert_eq!(errno(row(prctl, &[9999])), Some(libc::EINVAL));
     assert_eq!(errno(row(madvise, &[0, 0, 9999])), Some(libc::EINVAL));
     assert_eq!(errno(row(futex, &[0, 99])), Some(libc::ENOSYS));
-    assert_eq!(errno(row(ioctl, &[0, 0x4008_eeee])), Some(libc::ENOTTY));
-
-    let declared = row(ioctl, &[0, 0x8008_eeee]);
-    assert!(declared.is_guess() && has_outputs(declared) && errno(declared).is_none());
+    assert_eq!(row(ioctl, &[0, 0x4008_eeee]).handler(), Handler::Slow(SlowCall::Undescribed));
 }
 
 #[test]
@@ -66,7 +63,7 @@ fn arguments_choose_the_row() {
     assert_eq!(row(prlimit64, &[0, 0, 1 << 32]).handler(), Handler::Slow(SlowCall::SetLimit));
     assert_eq!(row(futex, &[0, kernel::FUTEX_WAKE_PRIVATE.into()]).handler(), Handler::Wake);
     // musl sign-extends requests, and the kernel reads only the low half.
-    assert!(!row(ioctl, &[0, request::TCGETS2 as i32 as u64]).is_guess());
+    assert_eq!(row(ioctl, &[0, request::TCGETS2 as i32 as u64]).handler(), Handler::Plain);
 }
 
 #[test]

@@ -51,6 +51,10 @@ pub fn describe(event: &Event) -> String {
             format!("object {} changed at {offset:#x}: {}", id.0, preview(bytes.0))
         }
         Event::ObjectResize { id, size } => format!("object {} resized to {size} bytes", id.0),
+        Event::ObjectCheck { id, offset, length, .. } => {
+            format!("object {} checked at {offset:#x}, {length} bytes", id.0)
+        }
+        Event::Unrecorded(why) => format!("unrecorded: {}", name(why.as_bytes())),
         Event::ObjectRetire(id) => format!("object {} retired", id.0),
 
         Event::Instruction { kind, address, values: [rax, rbx, rcx, rdx] } => match kind {

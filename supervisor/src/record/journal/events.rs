@@ -124,7 +124,8 @@ impl Journal {
         })
     }
 
-    fn log_read(
+    /// Has `read` make events from `length` bytes. If they are many, the thread waits for that.
+    pub fn log_read(
         &self,
         thread: &Thread,
         length: u64,
@@ -142,6 +143,16 @@ impl Journal {
         });
         self.reads.set(thread.id, ticket);
         Ok(())
+    }
+
+    /// Keeps a thread from going on until the writer has done all that it has been given.
+    pub fn hold(&self, thread: &Thread) {
+        self.reads.set(thread.id, self.writer.borrow_mut().append_later(|_| Ok(())));
+    }
+
+    /// The writer's last job for a thread.
+    pub fn last_read(&self, thread: &Thread) -> Option<Ticket> {
+        self.reads.get(thread.id).map(|ticket| ticket.clone())
     }
 
     /// The reading of what was logged for a thread, if the writer has yet to finish that.

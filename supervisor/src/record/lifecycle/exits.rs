@@ -82,6 +82,7 @@ impl Exits {
     /// `exec` makes the same writes as an exit does, which other processes may see. Returns what is
     /// to become of the baton meanwhile.
     pub fn foresee_exec(&self, thread: &Thread) -> io::Result<Wait> {
+        self.release_space(thread, true)?;
         let members = self.threads.members(&thread.group());
         if members.iter().all(|other| other.process == thread.process) {
             return Ok(Wait::Rarely);
@@ -135,6 +136,11 @@ impl Exits {
             .find(|it| it.is_in(&group) && survives(it, thread, is_alone))
             .is_some()
             && (was_running || !cleared.is_null() || !robust_futexes(thread.task())?.is_empty());
+        let is_last =
+            last_call == Some(LastCall::ExitGroup) || self.threads.siblings(thread).is_empty();
+        if is_last || (!is_alone && thread.task().0 == thread.process.pid) {
+            self.release_space(thread, is_last && !was_running && thread.holds_baton())?;
+        }
         self.deaths.set(thread.id, Death { status, was_running, is_seen });
         if is_seen {
             group.wake_holder();
@@ -189,9 +195,6 @@ impl Exits {
         if self.threads.find(|other| other.process == thread.process).is_none() {
             self.owners.iter().for_each(|owner| owner.forget_process(thread.process));
         }
-        if thread.space().is_unused() {
-            self.spaces.warn_of_changed_files(&thread.space());
-        }
         self.forget_if_unused(&thread.space());
     }
 
@@ -199,6 +202,13 @@ impl Exits {
     pub(super) fn note_exec(&self, thread: &Thread, old: &Space) {
         self.leaving.remove(thread.id);
         self.forget_if_unused(old);
+    }
+
+    /// For a process that is leaving its address space, which another may share.
+    fn release_space(&self, thread: &Thread, has_turn: bool) -> io::Result<()> {
+        let sharer =
+            self.threads.find(|it| it.shares_space_with(thread) && it.process != thread.process);
+        if sharer.is_none() { self.spaces.release_all(thread, has_turn) } else { Ok(()) }
     }
 
     fn forget_if_unused(&self, space: &Space) {

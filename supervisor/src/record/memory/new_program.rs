@@ -31,7 +31,8 @@ impl NewPrograms {
 
     /// The program's own file, which the `Exec` event names before anything is mapped.
     pub fn executable(&self, thread: &Thread) -> Result<ObjectId> {
-        Ok(self.spaces.object_for_file(thread.task().proc_path("exe").as_ref(), None)?.id)
+        let link = thread.task().proc_path("exe");
+        Ok(self.spaces.object_for_file(thread, (link.as_ref(), None), false)?.id)
     }
 
     pub fn log_mappings(&self, thread: &Thread, mappings: &[Mapping], rsp: Addr) -> Result<()> {
@@ -43,13 +44,13 @@ impl NewPrograms {
             match mapping.name.to_str() {
                 Some("[vdso]") => self.log_vdso(thread, range, protection)?,
                 Some("[stack]") => {
-                    self.spaces.log_zeros(thread, range, protection);
+                    self.spaces.log_zeros(thread, range, protection)?;
                     self.journal.log_memory(thread, Span::between(rsp, range.end()))?;
                     self.spaces.stacks().log_main(thread, range, mappings)?;
                 }
                 // The kernel's data for the vDSO, and the vsyscall page.
                 Some(label) if label.starts_with("[v") => {}
-                _ if mapping.inode == 0 => self.spaces.log_zeros(thread, range, protection),
+                _ if mapping.inode == 0 => self.spaces.log_zeros(thread, range, protection)?,
                 _ if mapping.name == executable_name => {
                     self.spaces.log_file_view(thread, (&executable, None), placement, true)?;
                     self.log_cleared_tail(thread, mapping)?;

@@ -3,20 +3,25 @@
 use std::cell::{Cell, OnceCell, RefCell};
 use std::fs::{self, File, Metadata};
 use std::io;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
-use trace_format::syscalls::{FileCall, Handler};
+use rrpage::record::Phase;
+use trace_format::syscalls::{FileCall, FileChange, Handler};
 use trace_format::{Bytes, Event, ObjectId};
 
+use super::origin::Origin;
 use crate::cpu::Shown;
+use crate::faults;
 use crate::record::arena::Slots;
+use crate::record::call::last_fast_call;
 use crate::record::files::{self, FileId};
 use crate::record::journal::{self, Journal};
-use crate::record::model::{Thread, Threads};
+use crate::record::model::{State, Thread, Threads};
 use crate::record::pending::Pending;
 use crate::record::table::Table;
 use crate::rewrite::{self, Hazards};
@@ -26,28 +31,18 @@ use crate::trace::Ticket;
 /// How many files stay known while nothing maps them, so that the next process need not copy them.
 const MAX_IDLE_FILES: usize = 512;
 /// A `splice` into a file may be waiting for input that only the mapper can let come.
-const LONGEST_WAIT_FOR_WRITERS: Duration = Duration::from_secs(2);
-
-/// Changes whenever a file does, other than through a mapping.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-struct Stamp {
-    size: u64,
-    modified: (i64, i64),
-}
-
-impl Stamp {
-    fn of(status: &Metadata) -> Self {
-        Self { size: status.size(), modified: (status.mtime(), status.mtime_nsec()) }
-    }
-}
+const LONGEST_WAIT_FOR_SPLICE: Duration = Duration::from_secs(2);
+/// Any other write ends by itself, unless the mapper is what serves the file system.
+const LONGEST_WAIT_FOR_WRITE: Duration = Duration::from_secs(60);
 
 pub struct Object {
     pub id: ObjectId,
-    /// For a file: where it was, and which it is.
-    pub origin: Option<(PathBuf, FileId)>,
-    stamp: Cell<Stamp>,
-    /// The copying of its first contents into the trace.
-    copy: Option<Ticket>,
+    pub(super) origin: Option<Origin>,
+    size: Cell<u64>,
+    /// The writer's last job that reads it, at first the copying of its contents into the trace.
+    copy: RefCell<Option<Ticket>>,
+    /// From the first to the last offset that any view has shown.
+    shown: RefCell<Option<Range<u64>>>,
     mutable: Cell<bool>,
     /// How many writes have reached it by a descriptor.
     writes: Cell<u32>,
@@ -66,7 +61,7 @@ impl Object {
 
     /// It must not change while this is pending.
     pub fn pending_copy(&self) -> Option<Pending> {
-        self.copy.clone().and_then(journal::pending)
+        self.copy.borrow().clone().and_then(journal::pending)
     }
 
     /// Returns how many writes there were before this one.
@@ -75,16 +70,31 @@ impl Object {
     }
 
     pub fn size(&self) -> u64 {
-        self.stamp.get().size
+        self.size.get()
     }
 
-    pub fn matches(&self, status: &Metadata) -> bool {
-        self.stamp.get() == Stamp::of(status)
+    /// Whether `status` is that of its file.
+    pub fn is_of(&self, status: &Metadata) -> bool {
+        self.origin.as_ref().is_some_and(|origin| origin.is(status))
     }
 
     /// After a change that has been logged.
     pub fn restamp(&self, status: &Metadata) {
-        self.stamp.set(Stamp::of(status));
+        self.size.set(status.size());
+        self.origin.iter().for_each(|origin| origin.restamp(status));
+    }
+
+    pub(super) fn note_read(&self, ticket: Ticket) {
+        self.copy.replace(Some(ticket));
+    }
+
+    pub(super) fn shown(&self) -> Option<Range<u64>> {
+        self.shown.borrow().clone()
+    }
+
+    pub(super) fn note_shown(&self, part: Range<u64>) {
+        let old = self.shown().unwrap_or(part.clone());
+        self.shown.replace(Some(old.start.min(part.start)..old.end.max(part.end)));
     }
 
     /// `link` leads to its file.
@@ -127,8 +137,17 @@ impl Objects {
         Self { slots, threads, journal, all, files, expected, segments, last_id }
     }
 
-    pub fn file(&self, file: FileId) -> Option<Rc<Object>> {
-        self.files.get(file).map(|object| object.clone())
+    pub(super) fn slots(&self) -> Rc<Slots> {
+        self.slots.clone()
+    }
+
+    pub fn file(&self, status: &Metadata) -> Option<Rc<Object>> {
+        let object = self.files.get(FileId::of(status))?;
+        object.is_of(status).then(|| object.clone())
+    }
+
+    pub(super) fn is_segment(&self, object: &Rc<Object>) -> bool {
+        !self.segments.select(|_, known| Rc::ptr_eq(known, object).then_some(())).is_empty()
     }
 
     pub fn segment(&self, id: SegmentId) -> Option<Rc<Object>> {
@@ -144,12 +163,12 @@ impl Objects {
         self.expected.borrow_mut().retain(|other| other.strong_count() != 0);
         self.expected.borrow_mut().push(Rc::downgrade(&expected));
 
-        let mut writers = self.threads.filter(|thread| is_changing(thread, file));
-        let deadline = Instant::now() + LONGEST_WAIT_FOR_WRITERS;
+        let mut writers = self.threads.filter(|thread| patience_with(thread, file).is_some());
+        let began = Instant::now();
         let pending = (!writers.is_empty()).then(|| {
             Pending::until(move || {
-                writers.retain(|thread| is_changing(thread, file));
-                writers.is_empty() || Instant::now() >= deadline
+                writers.retain(|it| patience_with(it, file).is_some_and(|it| began.elapsed() < it));
+                writers.is_empty()
             })
         });
         (expected, pending)
@@ -168,14 +187,14 @@ impl Objects {
         let status = file.metadata()?;
         let name = name.map_or_else(|| fs::read_link(link), |name| Ok(name.to_owned()))?;
         let (id, identity, size) = (self.next_id(), FileId::of(&status), status.size());
-        if self.file(identity).is_none() {
+        if self.files.get(identity).is_none() {
             self.slots.commons().watched.insert(identity.device, identity.inode);
             self.slots.invalidate_descriptors();
         }
         let copy = self.journal.store(id, file, size);
         let path = Bytes(name.as_os_str().as_bytes());
         self.journal.append(&Event::Object { id, size, stored: true, path });
-        let object = self.add(id, Stamp::of(&status), Some((name, identity)), Some(copy));
+        let object = self.add(id, size, Some(Origin::new(name, &status)), Some(copy));
         self.files.set(identity, object.clone());
         Ok(object)
     }
@@ -189,7 +208,7 @@ impl Objects {
             stored: false,
             path: Bytes(name.as_bytes()),
         });
-        self.add(id, Stamp { size, ..Stamp::default() }, None, None)
+        self.add(id, size, None, None)
     }
 
     pub fn add_segment(&self, id: SegmentId, size: u64) -> Rc<Object> {
@@ -211,6 +230,9 @@ impl Objects {
         let is_idle = |it: &Rc<Object>| Rc::strong_count(it) == 2 && it.pending_copy().is_none();
         let mut idle =
             self.files.select(|file, object| is_idle(object).then_some((object.id, file)));
+        for (_, file) in &idle {
+            self.files.get(*file).iter().flat_map(|it| &it.origin).for_each(Origin::let_go);
+        }
         idle.sort_by_key(|(id, _)| *id);
         // The oldest are the libraries that every process maps.
         idle.into_iter().skip(MAX_IDLE_FILES).for_each(|(_, file)| self.forget_file(file));
@@ -227,13 +249,13 @@ impl Objects {
     fn add(
         &self,
         id: ObjectId,
-        stamp: Stamp,
-        origin: Option<(PathBuf, FileId)>,
+        size: u64,
+        origin: Option<Origin>,
         copy: Option<Ticket>,
     ) -> Rc<Object> {
-        let (mutable, writes, hazards) = Default::default();
-        let object =
-            Rc::new(Object { id, origin, stamp: stamp.into(), copy, mutable, writes, hazards });
+        let (size, copy, (shown, mutable, writes, hazards)) =
+            (size.into(), copy.into(), Default::default());
+        let object = Rc::new(Object { id, origin, size, copy, shown, mutable, writes, hazards });
         self.all.borrow_mut().push(object.clone());
         object
     }
@@ -245,10 +267,22 @@ impl Drop for Expected {
     }
 }
 
-fn is_changing(thread: &Thread, file: FileId) -> bool {
-    thread.call_in_kernel().is_some_and(|call| {
-        let Handler::File(FileCall::Change { fd, .. }) = call.row.handler() else { return false };
-        let status = fs::metadata(files::link(thread.task(), call.argument(fd) as u32));
-        status.is_ok_and(|status| FileId::of(&status) == file)
-    })
+/// How long to wait for a thread, if it is in a call that may change the file. The fast path counts
+/// from before it has looked at whether the file is watched.
+fn patience_with(thread: &Thread, file: FileId) -> Option<Duration> {
+    let is_deciding = thread.state() == State::Running && thread.slot.phase() == Phase::Fresh;
+    let call = if is_deciding { last_fast_call(&thread.slot) } else { thread.call_in_kernel()? };
+    let (link, patience) = match call.row.handler() {
+        Handler::File(FileCall::Change { fd, change }) => {
+            let may_wait = matches!(change, FileChange::Copy { .. });
+            let patience = if may_wait { LONGEST_WAIT_FOR_SPLICE } else { LONGEST_WAIT_FOR_WRITE };
+            (files::link(thread.task(), call.argument(fd) as u32), patience)
+        }
+        Handler::File(FileCall::Resize { directory, path }) => {
+            let link = faults::uncounted(|| call.link_to(thread.task(), directory, path));
+            (link.ok()?, LONGEST_WAIT_FOR_WRITE)
+        }
+        _ => return None,
+    };
+    fs::metadata(link).is_ok_and(|status| FileId::of(&status) == file).then_some(patience)
 }

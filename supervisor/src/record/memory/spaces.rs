@@ -10,8 +10,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use linux_raw_sys::general::{PROT_EXEC, PROT_WRITE};
 use rrpage::layout::RESERVED;
-use trace_format::{Backing, Event, HLT, Span, ThreadId};
+use trace_format::{Addr, Backing, Event, HLT, Span, ThreadId};
 
+use super::inquiries;
 use super::objects::{Object, Objects};
 use super::outsiders::Outsiders;
 use super::sites::Sites;
@@ -20,10 +21,11 @@ use super::views::{View, Views};
 use crate::procfs::maps::{self, Mapping};
 use crate::record::chaos::ChaosTraps;
 use crate::record::failure::{Failure, Result};
-use crate::record::files::FileId;
 use crate::record::instructions::Instructions;
 use crate::record::journal::Journal;
-use crate::record::model::{AtRest, Continuation, Next, Owner, Space, Thread, Threads, Turn};
+use crate::record::model::{
+    AtRest, Continuation, Next, Owner, SlowPath, Space, SpaceId, Thread, Threads, Turn,
+};
 use crate::record::schedule::Groups;
 use crate::record::table::Table;
 
@@ -49,6 +51,8 @@ pub struct AddressSpaces {
     outsiders: Outsiders,
     /// The mutable object that a thread has just mapped, and may not touch yet.
     newly_mapped: Table<ThreadId, Rc<Object>>,
+    read_implies_exec: Table<ThreadId, ()>,
+    locking: Table<SpaceId, ()>,
 }
 
 impl AddressSpaces {
@@ -60,9 +64,9 @@ impl AddressSpaces {
         chaos_traps: Rc<ChaosTraps>,
         objects: Objects,
     ) -> Self {
-        let views = Rc::new(Views::new(threads.clone(), journal.clone()));
+        let views = Rc::new(Views::new(objects.slots(), threads.clone(), journal.clone()));
         let sites = Sites::new(journal.clone(), views.clone(), chaos_traps.clone());
-        let outsiders = Outsiders::new(threads, journal.clone());
+        let outsiders = Outsiders::new(threads, journal.clone(), views.clone());
         let (stacks, newly_mapped) = (Stacks::new(journal.clone()), Table::default());
         Self {
             journal,
@@ -75,6 +79,8 @@ impl AddressSpaces {
             stacks,
             outsiders,
             newly_mapped,
+            read_implies_exec: Table::default(),
+            locking: Table::default(),
         }
     }
 
@@ -95,15 +101,66 @@ impl AddressSpaces {
     }
 
     /// Logs an event that changes the address space.
-    pub fn log(&self, thread: &Thread, change: &Event) {
+    pub fn log(&self, thread: &Thread, change: &Event) -> io::Result<()> {
         self.journal.log(thread, change);
         if let Event::Unmap(range) | Event::Map { range, .. } = *change {
-            self.forget_range(thread, range);
+            self.forget_range(thread, range)?;
         }
+        if let Event::Unmap(range) = *change {
+            self.stacks.log_freed_room(thread, range)?;
+        }
+        Ok(())
     }
 
-    pub fn log_zeros(&self, thread: &Thread, range: Span, protection: u32) {
-        self.log(thread, &Event::Map { range, protection, backing: Backing::Zeros });
+    pub fn log_zeros(&self, thread: &Thread, range: Span, protection: u32) -> io::Result<()> {
+        self.log(thread, &Event::Map { range, protection, backing: Backing::Zeros })
+    }
+
+    /// For a call that may have unmapped some of `range` before it failed.
+    pub fn log_holes(&self, thread: &Thread, range: Span) -> io::Result<()> {
+        let holes = inquiries::holes(thread.task(), range)?;
+        holes.into_iter().try_for_each(|hole| self.log(thread, &Event::Unmap(hole)))
+    }
+
+    /// Logs the protections that `range` has now.
+    pub fn log_protections(&self, thread: &Thread, range: Span) -> io::Result<()> {
+        for (range, protection) in inquiries::protections(thread.task(), range)? {
+            self.note_protection(thread, protection);
+            self.journal.log(thread, &Event::Protect { range, protection });
+        }
+        Ok(())
+    }
+
+    /// From now on, the kernel may add `PROT_EXEC` to what the thread and its children ask for.
+    pub fn note_read_implies_exec(&self, thread: &Thread) {
+        self.read_implies_exec.set(thread.id, ());
+        thread.set_slow_path(SlowPath::ReadImpliesExec, true);
+    }
+
+    /// For a range whose protection has been logged as it was asked for.
+    pub fn log_implied_exec(&self, thread: &Thread, range: Span) -> io::Result<()> {
+        let is_implied = self.read_implies_exec.get(thread.id).is_some();
+        if is_implied { self.log_protections(thread, range) } else { Ok(()) }
+    }
+
+    /// For a range that the kernel may have faulted in as if for writing. That copies the pages of a
+    /// private view, which later changes to the file then miss.
+    pub fn log_private_copies(&self, thread: &Thread, range: Span) -> io::Result<()> {
+        let is_private = |view: &View| view.range.overlaps(range) && !view.writes_through;
+        if !self.views.select(&thread.space(), is_private).is_empty() {
+            let copies = inquiries::private_copies(thread.task(), range)?;
+            copies.iter().for_each(|copy| self.journal.log(thread, copy));
+        }
+        Ok(())
+    }
+
+    pub fn note_locking(&self, thread: &Thread) {
+        self.locking.set(thread.space().id, ());
+    }
+
+    /// Whether any mapping may be locked, and so be faulted in as soon as it is accessible.
+    pub fn locks_memory(&self, thread: &Thread) -> bool {
+        self.locking.get(thread.space().id).is_some()
     }
 
     /// For memory that may come to hold code which nobody has looked through.
@@ -134,7 +191,7 @@ impl AddressSpaces {
         let Placement { range, protection, offset, .. } = placement;
         let (is_patched, is_writable) =
             (private && protection & PROT_EXEC != 0, protection & PROT_WRITE != 0);
-        let object = self.object_for_file(link, name)?;
+        let object = self.object_for_file(thread, (link, name), !private)?;
         self.add_view(thread, &object, placement, is_patched && !is_writable)?;
         if !is_patched {
             return Ok(());
@@ -160,29 +217,45 @@ impl AddressSpaces {
 
     /// The object that has what the file holds now, unless it has to be copied afresh.
     pub fn current_object(&self, status: &Metadata) -> io::Result<Option<Rc<Object>>> {
-        let Some(object) = self.objects.file(FileId::of(status)) else { return Ok(None) };
+        let Some(object) = self.objects.file(status) else { return Ok(None) };
+        let Some(origin) = &object.origin else { return Ok(None) };
+        // While nobody had it mapped, anything may have happened to it.
         let is_current = if object.is_mutable() {
-            // While nobody had it mapped, anything may have happened to it.
-            self.views.is_in_use(&object)? && object.size() == status.size()
+            self.views.is_being_written(&object)
+                || (self.views.is_in_use(&object)? && object.size() == status.size())
         } else {
-            object.matches(status)
+            origin.is_surely_unchanged(status)
+                || (origin.has_stamp(status) && object.shown().is_none())
+                || (!origin.looks_changed(status) && self.views.is_in_use(&object)?)
         };
         Ok(is_current.then_some(object))
     }
 
-    pub(super) fn object_for_file(&self, link: &Path, name: Option<&Path>) -> Result<Rc<Object>> {
+    pub(super) fn object_for_file(
+        &self,
+        thread: &Thread,
+        (link, name): (&Path, Option<&Path>),
+        shared: bool,
+    ) -> Result<Rc<Object>> {
         let shown = || fs::read_link(link).unwrap_or_else(|_| link.into());
-        let find_or_copy = || {
+        let find_or_copy = || -> io::Result<_> {
             let status = fs::metadata(link)?;
-            if let Some(object) = self.current_object(&status)? {
-                return Ok(object);
-            }
-            if let Some(stale) = self.objects.file(FileId::of(&status))
-                && self.views.is_in_use(&stale)?
-            {
-                self.outsiders.warn_of_change(&shown());
-            }
-            self.objects.add_file(link, name)
+            let object = match self.current_object(&status)? {
+                Some(object) => object,
+                None => {
+                    if let Some(stale) = self.objects.file(&status)
+                        && self.views.is_in_use(&stale)?
+                    {
+                        self.outsiders.warn_of_change(&shown());
+                        if !stale.is_mutable() {
+                            self.outsiders.check_file(thread, &stale)?;
+                        }
+                    }
+                    self.objects.add_file(link, name)?
+                }
+            };
+            object.origin.iter().for_each(|origin| origin.note_mapping(link, &status, shared));
+            Ok(object)
         };
         find_or_copy().map_err(|error| {
             Failure::from(error).context(format_args!("cannot copy the mapped file {:?}", shown()))
@@ -197,19 +270,37 @@ impl AddressSpaces {
         to: Span,
         keep_source: bool,
     ) -> io::Result<()> {
+        // An old length of zero asks for a second view of shared memory.
+        let source = Span { length: from.length.clamp(1, to.length), ..from };
+        let moved = self.views.select(&thread.space(), |view| view.range.overlaps(source));
+        if let [view] = &moved[..]
+            && from.length == 0
+            && !view.writes_through
+        {
+            // It is private in replay.
+            let (protection, offset) =
+                (maps::at(thread.task(), to.start)?.protection, view.over(from).offset);
+            let placement = Placement { range: to, protection, offset, writes_through: false };
+            return self.log_view(thread, &view.object, placement);
+        }
         if from.start == to.start && to.length > from.length {
             // In replay, a stack's room to grow may lie there.
             self.journal.log(thread, &Event::Unmap(Span::between(from.end(), to.end())));
         }
         self.journal.log(thread, &Event::Remap { from, to, keep_source });
-        let moved = self.views.at(&thread.space(), from.start);
         if !keep_source {
-            self.forget_range(thread, from);
+            self.forget_range(thread, from)?;
         }
-        self.forget_range(thread, to);
-        moved.map_or(Ok(()), |view| {
-            self.views.add(thread, View { range: to, is_code: false, ..view })
-        })
+        self.forget_range(thread, to)?;
+        for view in moved {
+            let Some(part) = view.range.intersection(source) else { continue };
+            let place = |address: Addr| to.start + (address - from.start);
+            let end = if part.end() == source.end() { to.end() } else { place(part.end()) };
+            let range = Span::between(place(part.start), end);
+            self.views.add(thread, View { range, is_code: false, ..view.over(part) })?;
+        }
+        self.stacks.log_freed_room(thread, from)?;
+        if self.locks_memory(thread) { self.log_private_copies(thread, to) } else { Ok(()) }
     }
 
     /// Keeps a thread from running until the mutable object that it has just mapped is copied, and
@@ -229,10 +320,16 @@ impl AddressSpaces {
         Ok(Break(Next::WithBaton(Continuation::AtRest(self.groups.merge_into(turn, &group)))))
     }
 
-    /// For the address space of a process that has ended.
-    pub fn warn_of_changed_files(&self, space: &Space) {
-        self.outsiders
-            .warn_of_changed_files(self.views.all(space).into_iter().map(|view| view.object));
+    /// For a range that the thread is about to unmap or replace.
+    pub fn release(&self, turn: &Turn, range: Span) -> io::Result<()> {
+        self.outsiders.check(&turn.thread(), &self.objects, range, true)
+    }
+
+    /// For an address space that is about to go. `has_turn` says that the thread holds the baton, and
+    /// that no thread of the space has run since its last event.
+    pub fn release_all(&self, thread: &Thread, has_turn: bool) -> io::Result<()> {
+        let everything = Span { start: Addr::NULL, length: u64::MAX };
+        self.outsiders.check(thread, &self.objects, everything, has_turn)
     }
 
     fn add_view(
@@ -252,20 +349,24 @@ impl AddressSpaces {
         } else {
             Backing::Private { object: object.id, offset }
         };
-        self.log(thread, &Event::Map { range, protection, backing });
+        self.log(thread, &Event::Map { range, protection, backing })?;
         if object.is_mutable() {
             self.newly_mapped.set(thread.id, object.clone());
         }
-        self.views.add(thread, View { range, object: object.clone(), is_code })
+        self.views.add(
+            thread,
+            View { range, object: object.clone(), offset, writes_through, is_code, watch: None },
+        )
     }
 
-    fn forget_range(&self, thread: &Thread, range: Span) {
+    fn forget_range(&self, thread: &Thread, range: Span) -> io::Result<()> {
         let space = thread.space();
         self.views.remove(&space, range);
         self.sites.forget(&space, range);
         self.chaos_traps.forget(&space, range);
         thread.undo.traps().forget(range);
         space.forget_resting_places(range);
+        Ok(())
     }
 }
 
@@ -273,6 +374,9 @@ impl Owner for AddressSpaces {
     /// For the child of a fork. Replay's fork copies everything, so what the real one has dropped or
     /// wiped is logged.
     fn inherit(&self, parent: &Thread, child: &Thread) -> io::Result<()> {
+        if self.read_implies_exec.get(parent.id).is_some() {
+            self.note_read_implies_exec(child);
+        }
         if child.shares_space_with(parent) {
             return Ok(());
         }
@@ -287,9 +391,9 @@ impl Owner for AddressSpaces {
         }
         for (mapping, details) in maps::read_in_detail(parent.task())? {
             if is_replayed(&mapping) && details.has_flag("dc") {
-                self.log(child, &Event::Unmap(mapping.range));
+                self.log(child, &Event::Unmap(mapping.range))?;
             } else if details.has_flag("wf") {
-                self.log_zeros(child, mapping.range, mapping.protection);
+                self.log_zeros(child, mapping.range, mapping.protection)?;
             }
         }
         Ok(())
@@ -297,10 +401,12 @@ impl Owner for AddressSpaces {
 
     fn forget(&self, thread: &Thread) {
         self.newly_mapped.remove(thread.id);
+        self.read_implies_exec.remove(thread.id);
         self.views.forget(thread);
     }
 
     fn forget_space(&self, space: &Space) {
+        self.locking.remove(space.id);
         self.views.forget_space(space);
         self.sites.forget_space(space);
         self.stacks.forget_space(space);

@@ -4,6 +4,7 @@
 use std::io;
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use linux_raw_sys::general::RLIMIT_STACK;
 use rrpage::layout::RESERVED;
@@ -21,11 +22,13 @@ pub struct Stacks {
     journal: Rc<Journal>,
     /// The main stack, with as much of its room to grow as replay has mapped.
     main: Table<SpaceId, Span>,
+    /// The same for the `MAP_GROWSDOWN` mappings that there have been.
+    others: Table<SpaceId, Vec<Span>>,
 }
 
 impl Stacks {
     pub(super) fn new(journal: Rc<Journal>) -> Self {
-        Self { journal, main: Table::default() }
+        Self { journal, main: Table::default(), others: Table::default() }
     }
 
     /// For the stack that `exec` has made, which is one of `mappings`.
@@ -36,6 +39,7 @@ impl Stacks {
         mappings: &[Mapping],
     ) -> io::Result<()> {
         self.main.set(thread.space().id, range);
+        thread.space().slot.stack_floor.store(range.start.0, Relaxed);
         self.resize(thread, mappings)
     }
 
@@ -50,17 +54,45 @@ impl Stacks {
         let Some(own) = mappings.iter().position(|it| it.range.overlaps(mapped)) else {
             return Ok(());
         };
-        let below = mappings[..own].last().map_or(Addr::NULL, |below| below.range.end());
-        let start = Addr(mapped.end().0.saturating_sub(limit(thread)?))
-            .page_up()
-            .max(below)
-            .max(maps::LOWEST);
-        let (range, protection) =
-            (Span::between(start, mappings[own].range.start), mappings[own].protection);
-        if range.length != 0 && !range.overlaps(RESERVED) {
-            self.journal.log(thread, &Event::Map { range, protection, backing: Backing::Zeros });
+        let reach = Span::between(lowest_start(mapped, limit(thread)?), mapped.end());
+        let (space, mut others) = (thread.space(), self.others.row(thread.space().id));
+        others.retain(|other| *other != reach);
+        others.push(reach);
+        space.slot.stack_floor.fetch_min(reach.start.0, Relaxed);
+        self.log_room_below(thread, &mappings[..=own], reach);
+        Ok(())
+    }
+
+    /// For a range that has just been unmapped, in replay too, though a stack may yet grow over it.
+    pub(super) fn log_freed_room(&self, thread: &Thread, freed: Span) -> io::Result<()> {
+        let is_near = |stack: &Span| stack.overlaps(freed);
+        if !self.main_of(thread).iter().chain(&*self.others.row(thread.space().id)).any(is_near) {
+            return Ok(());
+        }
+        let (mappings, details): (Vec<_>, Vec<_>) =
+            maps::read_in_detail(thread.task())?.into_iter().unzip();
+        let limit = limit(thread)?;
+        for own in (0..mappings.len()).filter(|own| details[*own].has_flag("gd")) {
+            let stack = mappings[own].range;
+            if let Some(room) =
+                Span::between(lowest_start(stack, limit), stack.end()).intersection(freed)
+            {
+                self.log_room_below(thread, &mappings[..=own], room);
+            }
         }
         Ok(())
+    }
+
+    /// Maps what lies `within` of the gap below the last of `mappings`.
+    fn log_room_below(&self, thread: &Thread, mappings: &[Mapping], within: Span) {
+        let Some((Mapping { range, protection, .. }, lower)) = mappings.split_last() else {
+            return;
+        };
+        let gap = Span::between(lower.last().map_or(Addr::NULL, |it| it.range.end()), range.start);
+        if let Some(range) = gap.intersection(within).filter(|room| !room.overlaps(RESERVED)) {
+            let protection = *protection;
+            self.journal.log(thread, &Event::Map { range, protection, backing: Backing::Zeros });
+        }
     }
 
     /// `PROT_GROWSDOWN` extends a change to the mapping's start, and so to all that it grows into.
@@ -80,10 +112,13 @@ impl Stacks {
 
     pub(super) fn inherit(&self, parent: &Space, child: &Space) {
         self.main.copy(parent.id, child.id);
+        self.others.copy(parent.id, child.id);
+        child.slot.stack_floor.store(parent.slot.stack_floor.load(Relaxed), Relaxed);
     }
 
     pub(super) fn forget_space(&self, space: &Space) {
         self.main.remove(space.id);
+        self.others.remove(space.id);
     }
 
     fn main_of(&self, thread: &Thread) -> Option<Span> {
@@ -107,8 +142,13 @@ impl Stacks {
             self.journal.log(thread, &Event::Unmap(Span::between(old.start.max(below), start)));
         }
         self.main.set(thread.space().id, Span::between(start, old.end()));
+        thread.space().slot.stack_floor.fetch_min(start.0, Relaxed);
         Ok(())
     }
+}
+
+fn lowest_start(stack: Span, limit: u64) -> Addr {
+    Addr(stack.end().0.saturating_sub(limit)).page_up().max(maps::LOWEST)
 }
 
 fn limit(thread: &Thread) -> io::Result<u64> {

@@ -3,10 +3,12 @@
 use std::io;
 use std::rc::{Rc, Weak};
 
+use rrpage::record::VIEW_STARTS;
 use trace_format::{Addr, Span, ThreadId};
 
 use super::objects::Object;
 use crate::procfs::maps;
+use crate::record::arena::Slots;
 use crate::record::failure::refusable;
 use crate::record::journal::Journal;
 use crate::record::model::{Group, Space, SpaceId, Thread, Threads};
@@ -21,16 +23,37 @@ const VIEWS_PER_PRUNING: usize = 512;
 pub struct View {
     pub range: Span,
     pub object: Rc<Object>,
+    pub offset: u64,
+    pub writes_through: bool,
     /// Private, executable and not writable, and so safe to patch.
     pub is_code: bool,
+    pub(super) watch: Option<Rc<Watch>>,
 }
 
-/// A call that is changing an object through a descriptor.
+/// While this exists, a call that unmaps from this address on takes the slow path.
+pub(super) struct Watch(Addr, Rc<Slots>);
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.1.commons().watched.remove(VIEW_STARTS, self.0.0);
+    }
+}
+
+impl View {
+    /// The same view, cut down or extended to `range`, which does not start below it.
+    pub(super) fn over(&self, range: Span) -> Self {
+        Self { range, offset: self.offset + (range.start - self.range.start), ..self.clone() }
+    }
+}
+
+/// A call that is using an object through a descriptor: changing it, or about to map it.
 pub struct Change {
     pub object: Rc<Object>,
+    is_write: bool,
 }
 
 pub struct Views {
+    slots: Rc<Slots>,
     threads: Rc<Threads>,
     journal: Rc<Journal>,
     spaces: Table<SpaceId, Vec<View>>,
@@ -39,8 +62,8 @@ pub struct Views {
 }
 
 impl Views {
-    pub fn new(threads: Rc<Threads>, journal: Rc<Journal>) -> Self {
-        Self { threads, journal, spaces: Table::default(), changing: Table::default() }
+    pub fn new(slots: Rc<Slots>, threads: Rc<Threads>, journal: Rc<Journal>) -> Self {
+        Self { slots, threads, journal, spaces: Table::default(), changing: Table::default() }
     }
 
     pub fn at(&self, space: &Space, address: Addr) -> Option<View> {
@@ -51,13 +74,25 @@ impl Views {
         self.spaces.row(space.id).clone()
     }
 
+    pub fn select(&self, space: &Space, wanted: impl Fn(&View) -> bool) -> Vec<View> {
+        self.spaces.row(space.id).iter().filter(|view| wanted(view)).cloned().collect()
+    }
+
     /// For a range that has no view.
     pub(super) fn add(&self, thread: &Thread, view: View) -> io::Result<()> {
         let count = self.spaces.row(thread.space().id).len();
         if count != 0 && count.is_multiple_of(VIEWS_PER_PRUNING) {
             self.prune(thread)?;
         }
-        self.spaces.row(thread.space().id).push(view);
+        view.object.note_shown(view.offset..view.offset.saturating_add(view.range.length));
+        // A library's segments adjoin, and go together.
+        let mut views = self.spaces.row(thread.space().id);
+        let mut is_first = true;
+        for other in views.iter_mut().filter(|other| Rc::ptr_eq(&other.object, &view.object)) {
+            is_first &= other.range.end() != view.range.start;
+            other.watch.take_if(|_| other.range.start == view.range.end());
+        }
+        views.push(View { watch: is_first.then(|| self.watch(view.range.start)), ..view });
         Ok(())
     }
 
@@ -70,15 +105,50 @@ impl Views {
                 Span::between(range.end(), view.range.end()),
             ];
             let rest = rest.into_iter().filter(|range| range.length != 0);
-            views.extend(rest.map(|range| View { range, ..view.clone() }));
+            views.extend(rest.map(|part| {
+                let watch = if part.start == view.range.start {
+                    view.watch.clone()
+                } else {
+                    Some(self.watch(part.start))
+                };
+                View { watch, ..view.over(part) }
+            }));
         }
+    }
+
+    fn watch(&self, start: Addr) -> Rc<Watch> {
+        self.slots.commons().watched.insert(VIEW_STARTS, start.0);
+        Rc::new(Watch(start, self.slots.clone()))
     }
 
     /// Counts the thread among the object's users for as long as the result is kept.
     pub fn note_change(&self, thread: &Thread, object: Rc<Object>) -> Rc<Change> {
-        let change = Rc::new(Change { object });
+        self.note(thread, Change { object, is_write: true })
+    }
+
+    /// The same, for a thread that is about to map it.
+    pub fn note_mapping(&self, thread: &Thread, object: Rc<Object>) -> Rc<Change> {
+        self.note(thread, Change { object, is_write: false })
+    }
+
+    fn note(&self, thread: &Thread, change: Change) -> Rc<Change> {
+        let change = Rc::new(change);
         self.changing.set(thread.id, Rc::downgrade(&change));
         change
+    }
+
+    /// Whether its file may be ahead of it, by a write that has yet to be logged.
+    pub fn is_being_written(&self, object: &Rc<Object>) -> bool {
+        let changes = self.changing.select(|_, change| change.upgrade());
+        changes.iter().any(|it| it.is_write && Rc::ptr_eq(&it.object, object))
+    }
+
+    /// Whether the thread's address space does map the object, and no other uses it.
+    pub(super) fn is_last_user(&self, thread: &Thread, object: &Rc<Object>) -> io::Result<bool> {
+        let is_mapped =
+            || self.spaces.row(thread.space().id).iter().any(|it| Rc::ptr_eq(&it.object, object));
+        Ok(self.find_user(object, |other| !other.shares_space_with(thread))?.is_none()
+            && self.still(thread, is_mapped)?)
     }
 
     /// Whether it had a view of a mutable object when last looked at.

@@ -54,6 +54,8 @@ pub enum SlowPath {
     HoldsSignals,
     /// Its descriptor table is not in its own arena.
     ForeignDescriptors,
+    /// Its personality may add to the protections that it asks for.
+    ReadImpliesExec,
 }
 
 /// What a thread may share with others.

@@ -122,6 +122,7 @@ impl Owners {
         let families = Families::new(
             threads(),
             journal(),
+            points.clone(),
             scheduler.clone(),
             signals.clone(),
             spaces.clone(),

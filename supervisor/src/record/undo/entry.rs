@@ -124,6 +124,12 @@ impl Entry {
         self.position.borrow()
     }
 
+    /// For a call that the recorder has carried out itself, and that must not be made again.
+    pub fn note_result(&self, call: &Call, result: i64) {
+        let registers = Registers { rax: result as u64, orig_rax: UNMOVED, ..call.registers };
+        self.note(Position::At(registers.into()));
+    }
+
     pub fn note(&self, position: Position) {
         self.position.replace(position);
         self.has_named_child.set(false);

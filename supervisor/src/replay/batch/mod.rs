@@ -75,6 +75,9 @@ impl Batcher {
             Plan::new(Start { index, event_number, processes, objects }, events, size, observer)
         };
         let plan = make_plan(processes, self.size, observer);
+        if plan.exposes_file {
+            processes.invalidate_views();
+        }
         for &id in &plan.objects {
             self.channel.send(objects.file_to_map(id)?)?;
         }

@@ -47,6 +47,8 @@ pub struct Plan {
     pub current: usize,
     /// The objects to send, in the order in which they are mapped.
     pub objects: Vec<ObjectId>,
+    /// Stores can now reach a file, and so any code that is mapped from it.
+    pub exposes_file: bool,
     pub remapped: Vec<Span>,
     pub vacated: Vec<Span>,
     /// Each piece of output, with its length and the number of the event that wrote it.
@@ -109,7 +111,7 @@ impl Plan {
                 if let Event::Map { range, .. } | Event::Unmap(range) = *event {
                     self.vacated.push(range);
                 }
-                start.objects.expect(event);
+                self.exposes_file |= start.objects.expect(event);
                 self.remapped.extend(effects::ranges(event).into_iter().flatten());
             }
             _ => return None,

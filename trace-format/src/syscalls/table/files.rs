@@ -110,8 +110,8 @@ pub const ROWS: &[Syscall] = &[
     call(listmount, &[Pointer, returned(array(2, 8)), Size, Flags]),
     instant(quotactl, &[Flags, Text, Int, QUOTA]),
     instant(quotactl_fd, &[Fd, Flags, Int, QUOTA]),
-    call(ustat, &[Flags, Pointer]).obsolete(),
-    call(sysfs, &[Int, Pointer, Pointer]).obsolete(),
+    call(ustat, &[Flags, Pointer]).undescribed(),
+    call(sysfs, &[Int, Pointer, Pointer]).undescribed(),
 ];
 
 /// The largest answer to any quota command: `fs_quota_statv`.

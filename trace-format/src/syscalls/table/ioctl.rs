@@ -10,21 +10,14 @@ const fn request(argument: Param) -> Syscall {
 
 const BARE: Syscall = call(ioctl, &[Fd, Command]);
 
-pub const ROWS: &[Syscall] = &[request(Pointer).only(ENOTTY, &[KNOWN, DECLARED])];
-
-/// The direction bit of a request that says that the kernel writes.
-const IOC_READ: u32 = 1 << 31;
-/// The argument stays in place, because some requests declare only the header of a longer one.
-const DECLARED: Choice = choice!(1 & IOC_READ {
-    IOC_READ => request(edit_in(Room::Declared)).waits(Wait::Never).guessed(),
-});
+pub const ROWS: &[Syscall] = &[request(Pointer).undescribed().except(&[KNOWN])];
 
 const SIOCGSTAMPNS: u32 = 0x8907;
-const SIOCETHTOOL: u32 = 0x8946;
 const SIOCOUTQNSD: u32 = 0x894b;
 const SIOCGSKNS: u32 = 0x894c;
 const SIOCGIWNAME: u32 = 0x8b01;
 const FS_IOC_GETFSUUID: u32 = 0x8011_1500;
+const USERFAULTFD_IOC_NEW: u32 = 0xaa00;
 const SECCOMP_IOCTL_NOTIF_RECV: u32 = 0xc050_2100;
 
 const INTERFACE: Param = edit(40);
@@ -73,7 +66,6 @@ const KNOWN: Choice = choice!(1 {
     SIOCSIFMETRIC | SIOCSIFMTU | SIOCSIFHWADDR | SIOCSIFTXQLEN | SIOCADDMULTI | SIOCDELMULTI | TUNSETIFF | TUNGETIFF => request(INTERFACE),
     SIOCSPGRP | SIOCADDRT | SIOCDELRT | SIOCSARP | SIOCDARP => request(Pointer),
     SIOCGARP => request(edit(68)),
-    SIOCETHTOOL => request(Pointer).refused(EOPNOTSUPP, "the size of its output depends on the driver"),
     // Files.
     FICLONE => request(Fd).changes(0, FileChange::Whole),
     FICLONERANGE => request(Pointer).changes(0, FileChange::Whole),
@@ -86,7 +78,6 @@ const KNOWN: Choice = choice!(1 {
     FS_IOC_SETFLAGS | FS_IOC_SETVERSION | FS_IOC_FSSETXATTR | FS_IOC_SETFSLABEL | FS_IOC_ENABLE_VERITY => request(Pointer),
     FS_IOC_GET_ENCRYPTION_POLICY => request(edit(12)),
     FS_IOC_GET_ENCRYPTION_POLICY_EX => request(edit(32)),
-    FS_IOC_READ_VERITY_METADATA => request(Pointer).refused(ENOTTY, "it writes more than it declares"),
     FIBMAP => request(edit(4)),
     // Block devices, randomness and namespaces.
     BLKSSZGET | BLKPBSZGET | BLKBSZGET | BLKROGET | BLKIOMIN | BLKIOOPT | BLKALIGNOFF | BLKDISCARDZEROES => request(INT),
@@ -94,5 +85,6 @@ const KNOWN: Choice = choice!(1 {
     BLKSECTGET | BLKROTATIONAL => request(edit(4)),
     BLKFLSBUF | BLKRRPART | NS_GET_USERNS | NS_GET_PARENT | NS_GET_NSTYPE | SIOCGSKNS => BARE,
     RNDGETENTCNT | NS_GET_OWNER_UID => request(INT),
+    USERFAULTFD_IOC_NEW => request(Flags).hidden(ENOTTY, "it would fill pages outside syscalls"),
     SECCOMP_IOCTL_NOTIF_RECV => request(edit_in(Room::Declared)).waits(Wait::UntilReadable),
 });

@@ -15,15 +15,14 @@ const MESSAGE: Param = returned(Room::Counted { arg: 2, unit: 1, header: 8 });
 
 const WAKE: Syscall = call(futex_wake, &[Pointer, Pointer, Int, Flags]);
 const WAIT: Syscall = blocking(futex_wait, &[Pointer, Size, Pointer, Flags, Pointer, Int]);
-const NUMA: &str = "the kernel would write a node number beside the futex";
 
 #[rustfmt::skip]
 pub const ROWS: &[Syscall] = &[
     call(futex, &[Pointer, Command]).only(ENOSYS, &[FUTEX]),
-    WAKE.by(Handler::Wake).except(&[choice!(3 & FUTEX2_NUMA { FUTEX2_NUMA => WAKE.refused(EINVAL, NUMA) })]),
-    WAIT.except(&[choice!(3 & FUTEX2_NUMA { FUTEX2_NUMA => WAIT.refused(EINVAL, NUMA) })]),
-    blocking(futex_waitv, &[Pointer, Unsigned, Flags, Pointer, Int]),
-    call(futex_requeue, &[Pointer, Flags, Int, Int]).by(Handler::Wake),
+    WAKE.by(Handler::Wake).except(&[choice!(3 & FUTEX2_NUMA { FUTEX2_NUMA => WAKE.slow(SlowCall::FutexNodes) })]),
+    WAIT.except(&[choice!(3 & FUTEX2_NUMA { FUTEX2_NUMA => WAIT.slow(SlowCall::FutexNodes) })]),
+    blocking(futex_waitv, &[Pointer, Unsigned, Flags, Pointer, Int]).slow(SlowCall::FutexNodes),
+    call(futex_requeue, &[Pointer, Flags, Int, Int]).slow(SlowCall::FutexNodes),
     instant(set_robust_list, &[Pointer, Size]),
     instant(get_robust_list, &[Int, LONG, LONG]),
 

@@ -26,10 +26,10 @@ pub const ROWS: &[Syscall] = &[
         MADV_COLD | MADV_PAGEOUT | MADV_WILLNEED | MADV_COLLAPSE => ADVISE_PROCESS,
     })]),
 
-    call(msync, &[Pointer, Size, Flags]),
+    call(msync, &[Pointer, Size, Flags]).slow(SlowCall::Flush),
     instant(mincore, &[Pointer, Size, edit_in(Room::Pages(1))]),
-    instant(mlock, &[Pointer, Size]),
-    instant(mlock2, &[Pointer, Size, Flags]),
+    instant(mlock, &[Pointer, Size]).slow(SlowCall::Populate),
+    instant(mlock2, &[Pointer, Size, Flags]).slow(SlowCall::Populate),
     instant(munlock, &[Pointer, Size]),
     instant(mlockall, &[Flags]).slow(SlowCall::LockAll),
     instant(munlockall, &[]),
@@ -58,7 +58,8 @@ pub const ROWS: &[Syscall] = &[
 const ADVICE: Choice = choice!(2 {
     MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE | MADV_REMOVE | MADV_GUARD_INSTALL | MADV_GUARD_REMOVE => ADVISE.memory(MemoryCall::Madvise),
     MADV_WIPEONFORK | MADV_KEEPONFORK | MADV_DONTFORK | MADV_DOFORK => ADVISE.memory(MemoryCall::Madvise),
-    MADV_NORMAL | MADV_RANDOM | MADV_SEQUENTIAL | MADV_WILLNEED | MADV_COLD | MADV_PAGEOUT | MADV_POPULATE_READ | MADV_POPULATE_WRITE => ADVISE,
+    MADV_NORMAL | MADV_RANDOM | MADV_SEQUENTIAL | MADV_WILLNEED | MADV_COLD | MADV_PAGEOUT | MADV_POPULATE_READ => ADVISE,
+    MADV_POPULATE_WRITE => ADVISE.slow(SlowCall::Populate),
     MADV_HUGEPAGE | MADV_NOHUGEPAGE | MADV_COLLAPSE | MADV_MERGEABLE | MADV_UNMERGEABLE | MADV_DONTDUMP | MADV_DODUMP => ADVISE,
     MADV_HWPOISON | MADV_SOFT_OFFLINE => ADVISE.refused(EPERM, "replay cannot imitate broken memory"),
 });

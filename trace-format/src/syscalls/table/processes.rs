@@ -11,6 +11,9 @@ const SETRLIMIT: Syscall = instant(setrlimit, &[Int, Pointer]).slow(SlowCall::Se
 const PRLIMIT: Syscall = instant(prlimit64, &[Int, Int, Pointer, LIMIT]);
 const NULL: u32 = 0;
 
+const PERSONALITY: Syscall = instant(personality, &[Flags]);
+const READ_IMPLIES_EXEC: u32 = 0x40_0000;
+
 #[rustfmt::skip]
 pub const ROWS: &[Syscall] = &[
     instant(fork, &[]).slow(SlowCall::Clone),
@@ -27,7 +30,7 @@ pub const ROWS: &[Syscall] = &[
     blocking(wait4, &[Int, out_if_positive(4), Flags, out_if_positive(USAGE)]).unless_flag(2, WNOHANG).by(Handler::Wait4),
     blocking(waitid, &[Int, Int, edit(size_of::<kernel::siginfo>()), Flags, edit(USAGE)]).unless_flag(3, WNOHANG),
     instant(ptrace, &[Long, Int, Pointer, Pointer]).slow(SlowCall::Ptrace),
-    instant(personality, &[Flags]),
+    PERSONALITY.except(&[choice!(0 & READ_IMPLIES_EXEC { READ_IMPLIES_EXEC => PERSONALITY.slow(SlowCall::ReadImpliesExec) })]),
     instant(pidfd_open, &[Int, Flags]),
     call(pidfd_getfd, &[Fd, Int, Flags]),
     call(kcmp, &[Int, Int, Int, Pointer, Pointer]),

@@ -45,6 +45,9 @@ pub const ROWS: &[Syscall] = &[
     RECVMMSG.except(&[choice!(3 & MSG_TRUNC { MSG_TRUNC => RECVMMSG.with_gaps() })]),
 ];
 
+const SOL_SCTP: u32 = 132;
+const SOL_RDS: u32 = 276;
+
 const fn get_option(unit: u8) -> Syscall {
     instant(getsockopt, &[Fd, Int, Int, edit_in(Room::Pointed { arg: 4, unit }), LENGTH])
 }
@@ -53,6 +56,8 @@ const fn get_option(unit: u8) -> Syscall {
 const GET_OPTION: Choice = choice!(1 {
     // The length counts instructions.
     SOL_SOCKET => get_option(1).except(&[choice!(2 { SO_GET_FILTER => get_option(8) })]),
+    // Some options hold a pointer to their output.
+    SOL_SCTP | SOL_RDS => instant(getsockopt, &[Fd, Int, Int, Pointer, Pointer]).undescribed(),
     SOL_TCP => get_option(1).except(&[choice!(2 { TCP_ZEROCOPY_RECEIVE => get_option(1).refused(ENOPROTOOPT, "it maps packets into memory") })]),
 });
 

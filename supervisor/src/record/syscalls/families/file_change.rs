@@ -6,18 +6,16 @@ use std::io;
 use std::ops::Range;
 use std::rc::Rc;
 
-use linux_raw_sys::errno::EINVAL;
 use linux_raw_sys::general::{
     __NR_pwritev2, __NR_splice, FALLOC_FL_KEEP_SIZE, O_APPEND, O_NONBLOCK, POLLIN, RWF_APPEND,
     SPLICE_F_NONBLOCK,
 };
 use rrpage::record::Class;
-use syscalls::Sysno;
 use trace_format::syscalls::FileChange;
 use trace_format::{Addr, Span, Stream};
-use zerocopy::IntoBytes;
 
 use super::mapped_file::MappedFile;
+use super::output_copy::{Ends, OutputCopy, is_ready};
 use super::remote_write::RemoteWrite;
 use crate::procfs::{FdInfo, ProcDir};
 use crate::record::call::Call;
@@ -37,6 +35,7 @@ pub struct ChangeFile {
     change: FileChange,
     mapped: MappedFile,
     remote: RemoteWrite,
+    copy: OutputCopy,
     outputs: Rc<Outputs>,
     /// The recorder's stream that it writes to. Another thread may close the descriptor meanwhile.
     stream: Option<Stream>,
@@ -58,7 +57,7 @@ impl Family for ChangeFile {
             return Ok(verdict);
         }
         let file = FileId::of(&status);
-        let verdict = self.mapped.aim(thread, call, file, link.clone())?;
+        let verdict = self.mapped.aim(thread, call, &status, link.clone())?;
         if !matches!(verdict, Verdict::Run) {
             return Ok(verdict);
         }
@@ -77,10 +76,10 @@ impl Family for ChangeFile {
             _ => Class::Plain,
         };
         descriptors.set(fd, class);
-        Ok(if let Class::Output(stream) = class {
-            self.lock_output(thread, call, stream)
-        } else {
-            Verdict::Run
+        let Class::Output(stream) = class else { return Ok(Verdict::Run) };
+        Ok(match (self.lock_output(thread, stream), self.ends(call)) {
+            (Verdict::Run, Some(ends)) => self.copy.before(turn, call, ends, stream)?,
+            (verdict, _) => verdict,
         })
     }
 
@@ -109,22 +108,22 @@ impl ChangeFile {
         change: FileChange,
         mapped: MappedFile,
         remote: RemoteWrite,
+        copy: OutputCopy,
         outputs: Rc<Outputs>,
     ) -> Self {
-        Self { fd, change, mapped, remote, outputs, stream: None, data: Vec::new() }
+        Self { fd, change, mapped, remote, copy, outputs, stream: None, data: Vec::new() }
     }
 
-    fn lock_output(&mut self, thread: &Rc<Thread>, call: &Call, stream: Stream) -> Verdict {
-        match self.change {
-            FileChange::Range { .. } | FileChange::Size | FileChange::Whole => return Verdict::Run,
-            FileChange::Copy { source, .. } => {
-                let source = fs::metadata(files::link(thread.task(), call.argument(source) as u32));
-                // What comes from a pipe cannot be read again. Callers fall back to `read` and `write`.
-                if source.is_ok_and(|source| !source.is_file()) {
-                    return Verdict::fail(EINVAL);
-                }
-            }
-            FileChange::Write | FileChange::WriteAt(_) => {}
+    /// For a call that copies from another descriptor.
+    fn ends(&self, call: &Call) -> Option<Ends> {
+        let FileChange::Copy { source, source_offset, .. } = self.change else { return None };
+        let [source, target] = [source, self.fd].map(|at| call.argument(at) as u32);
+        Some(Ends { source, offset: source_offset.map(|at| call.argument(at)), target })
+    }
+
+    fn lock_output(&mut self, thread: &Rc<Thread>, stream: Stream) -> Verdict {
+        if matches!(self.change, FileChange::Range { .. } | FileChange::Size | FileChange::Whole) {
+            return Verdict::Run;
         }
         self.stream = Some(stream);
         if self.outputs.try_lock(thread, stream) {
@@ -151,19 +150,10 @@ impl ChangeFile {
         else {
             return Ok(());
         };
-        let task = thread.task();
-        if let FileChange::Copy { source, source_offset, .. } = self.change {
-            let fd = call.argument(source) as u32;
-            let end =
-                files::offset_after_copy(task, fd, source_offset.map(|at| call.argument(at)))?;
-            return self.outputs.log_copied(
-                thread,
-                stream,
-                files::reopen(task, fd)?,
-                end.saturating_sub(length)..end,
-            );
+        if let Some(ends) = self.ends(call) {
+            return self.copy.log(thread, ends, stream, length);
         }
-        call.sent(task, length as i64)?
+        call.sent(thread.task(), length as i64)?
             .into_iter()
             .try_for_each(|span| log_sent(&self.outputs, thread, stream, span))
     }
@@ -239,9 +229,7 @@ fn would_await_pipe(turn: &mut Turn, call: &Call) -> io::Result<bool> {
     if call.number != __NR_splice || flags as u32 & SPLICE_F_NONBLOCK != 0 {
         return Ok(false);
     }
-    let entry = turn.thread().slot.spare();
-    turn.write(entry, [source as u32, POLLIN].as_bytes())?;
-    Ok(refusable(turn.inject(Sysno::poll, &[entry.0, 1, 0]))? == Ok(0)
+    Ok(!is_ready(turn, source as u32, POLLIN)?
         && refusable(ProcDir::from(turn.task()).fd_info(source as u32))?
             .is_ok_and(|it| it.flags & O_NONBLOCK == 0))
 }
@@ -257,7 +245,7 @@ impl Family for ResizeFile {
     fn before(&mut self, turn: &mut Turn, call: &mut Call) -> Result<Verdict> {
         let link = call.link_to(turn.task(), self.directory, self.path)?;
         let Ok(status) = fs::metadata(&link) else { return Ok(Verdict::Run) };
-        Ok(self.mapped.aim(&turn.thread(), call, FileId::of(&status), link)?)
+        Ok(self.mapped.aim(&turn.thread(), call, &status, link)?)
     }
 
     fn after(&mut self, turn: &mut Turn, call: &Call, result: i64) -> Result<()> {

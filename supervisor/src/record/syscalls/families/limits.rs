@@ -101,11 +101,12 @@ impl Family for AddressSpaceLimit {
 }
 
 /// Does `mlockall` for the program's own mappings, one by one.
-pub struct LockAll;
+pub struct LockAll(pub Rc<AddressSpaces>);
 
 impl Family for LockAll {
     fn before(&mut self, turn: &mut Turn, call: &mut Call) -> Result<Verdict> {
         let (task, flags) = (turn.task(), call.args[0] as u32);
+        self.0.note_locking(&turn.thread());
         if flags & MCL_CURRENT == 0 || flags & !(MCL_CURRENT | MCL_FUTURE | MCL_ONFAULT) != 0 {
             return Ok(Verdict::Run);
         }
@@ -121,6 +122,7 @@ impl Family for LockAll {
             // `mlockall` too passes over what it cannot bring into memory.
             refusable(turn.inject(Sysno::mlock2, &[range.start.0, range.length, lazily.into()]))?
                 .ok();
+            self.0.log_private_copies(&turn.thread(), range)?;
         }
         if flags & MCL_FUTURE != 0 {
             turn.inject(Sysno::mlockall, &[(flags & !MCL_CURRENT).into()])?;

@@ -1,14 +1,15 @@
 //! What a call that changes a file has to do if the file is mapped.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use trace_format::Event;
 use trace_format::syscalls::Wait;
+use trace_format::{Addr, Event};
 
+use super::flush::Tails;
 use crate::record::call::Call;
 use crate::record::files::FileId;
 use crate::record::journal::Journal;
@@ -24,11 +25,12 @@ pub struct MappedFile {
     spaces: Rc<AddressSpaces>,
     /// The object that the call changes, and a link to its file.
     target: Option<(Rc<Change>, PathBuf)>,
+    tails: Tails,
 }
 
 impl MappedFile {
     pub fn new(journal: Rc<Journal>, spaces: Rc<AddressSpaces>) -> Self {
-        Self { journal, spaces, target: None }
+        Self { journal, spaces, target: None, tails: Tails::default() }
     }
 
     /// Makes the file the call's target if it is mapped.
@@ -36,12 +38,12 @@ impl MappedFile {
         &mut self,
         thread: &Thread,
         call: &mut Call,
-        file: FileId,
+        status: &Metadata,
         link: PathBuf,
     ) -> io::Result<Verdict> {
         let (objects, views) = (self.spaces.objects(), self.spaces.views());
         self.target = None;
-        let object = objects.file(file);
+        let (file, object) = (FileId::of(status), objects.file(status));
         if let Some(pending) =
             objects.pending_mapping(file).or_else(|| object.as_ref()?.pending_copy())
         {
@@ -58,6 +60,7 @@ impl MappedFile {
         }
         // Memory changes while the call runs, so no other thread may.
         call.wait = Wait::Never;
+        self.tails = Tails::of(thread, &self.spaces);
         self.target = Some((views.note_change(thread, object), link));
         Ok(Verdict::Run)
     }
@@ -71,9 +74,16 @@ impl MappedFile {
         let Some((change, link)) = &self.target else { return Ok(None) };
         let (object, file) = (&change.object, File::open(link)?);
         let status = file.metadata()?;
+        if !object.is_of(&status) {
+            return Ok(None);
+        }
         if status.len() != object.size() {
             self.journal.log(thread, &Event::ObjectResize { id: object.id, size: status.len() });
         }
+        // What was stored past the old end may or may not have become part of the file.
+        let (old, new) = (Addr(object.size()), Addr(status.len()));
+        self.log_contents(thread, file.try_clone()?, old.0..old.page_up().min(new).0)?;
+        self.tails.log(thread, &self.journal)?;
         object.restamp(&status);
         Ok(Some((file, status.len())))
     }

@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use linux_raw_sys::errno::{EFAULT, EINVAL, ENOMEM};
 use linux_raw_sys::general::{
-    MADV_DONTFORK, MADV_DONTNEED, MADV_DONTNEED_LOCKED, MADV_FREE, MADV_REMOVE, MADV_WIPEONFORK,
-    MAP_GROWSDOWN, MREMAP_DONTUNMAP, PROT_GROWSDOWN,
+    MADV_DONTFORK, MADV_DONTNEED, MADV_FREE, MADV_WIPEONFORK, MAP_FIXED, MAP_GROWSDOWN,
+    MREMAP_DONTUNMAP, MREMAP_FIXED, PROT_GROWSDOWN, PROT_WRITE,
 };
 use rrpage::layout::RESERVED;
 use rrpage::record::{kernel_advice, memory_change, reaches_reserved};
@@ -18,17 +18,21 @@ use trace_format::syscalls::MemoryCall;
 use trace_format::{Addr, Event, Span};
 
 use super::plain::refuse;
-use crate::procfs::maps::{self, Details, Mapping};
+use super::remap::SplitRemap;
+use crate::faults;
+use crate::procfs::maps;
 use crate::record::call::Call;
 use crate::record::failure::{Result, refusable};
 use crate::record::journal::Journal;
 use crate::record::memory::{AddressSpaces, is_replayed};
 use crate::record::model::{Thread, Turn};
+use crate::record::points::Points;
 use crate::record::syscalls::family::{Family, Verdict};
 
 pub struct ChangeMappings {
     kind: MemoryCall,
     journal: Rc<Journal>,
+    points: Rc<Points>,
     spaces: Rc<AddressSpaces>,
 }
 
@@ -38,73 +42,108 @@ impl Family for ChangeMappings {
         if reaches_reserved(self.kind, &call.args) {
             return Ok(self.judge_reserved(turn, call, range)?);
         }
-        if self.kind == MemoryCall::Brk {
-            thread
-                .slot
-                .break_before_call
-                .store(thread.space().slot.program_break.load(Relaxed), Relaxed);
-        } else if self.kind == MemoryCall::Madvise && call.args[2] as u32 == MADV_FREE {
-            call.kernel_args[2] = kernel_advice(call.args[2]);
-            return Ok(self.judge_free(turn, call, range)?);
+        match self.kind {
+            MemoryCall::Brk => {
+                let program_break = thread.space().slot.program_break.load(Relaxed);
+                thread.slot.break_before_call.store(program_break, Relaxed);
+            }
+            MemoryCall::Madvise if call.args[2] as u32 == MADV_FREE => {
+                call.kernel_args[2] = kernel_advice(call.args[2]);
+                return Ok(self.judge_free(turn, call)?);
+            }
+            MemoryCall::Munmap => self.spaces.release(turn, range)?,
+            MemoryCall::Mmap if call.args[3] as u32 & MAP_FIXED != 0 => {
+                self.spaces.release(turn, range)?
+            }
+            MemoryCall::Mremap if self.points.may_have_split_mappings(&thread.space()) => {
+                return self.judge_remap(turn, call);
+            }
+            _ => {}
         }
         Ok(Verdict::Run)
     }
 
     fn after(&mut self, turn: &mut Turn, call: &Call, result: i64) -> Result<()> {
-        let (thread, [start, length, third, fourth, ..]) = (&turn.thread(), call.args);
-        let (range, failed) = (Span::pages(Addr(start), length), result < 0);
-        // The kernel does nothing at all with a range that starts within a page.
-        let is_aligned = range.start == range.start.page_down();
-        match self.kind {
-            MemoryCall::Mmap if !failed && fourth as u32 & MAP_GROWSDOWN != 0 => self
-                .spaces
-                .stacks()
-                .log_room_to_grow(thread, Span::pages(Addr(result as u64), length))?,
-            MemoryCall::Mprotect if failed && is_aligned => self.log_protections(thread, range)?,
-            MemoryCall::Mprotect if !failed => {
-                self.spaces.note_protection(thread, third as u32);
-                if third as u32 & PROT_GROWSDOWN != 0 {
-                    self.spaces.stacks().log_protection_below(thread, range.start)?;
-                }
-            }
-            MemoryCall::Madvise if matches!(third as u32, MADV_DONTFORK | MADV_WIPEONFORK) => {
-                thread.space().slot.has_fork_advice.store(true, Relaxed)
-            }
-            MemoryCall::Madvise if failed && is_aligned && result != -i64::from(ENOMEM) => {
-                if let Some(range) = advised_part(thread, range, third as u32)? {
-                    self.journal.log(thread, &Event::Advise { range, advice: third as u32 });
-                }
-            }
-            MemoryCall::Mremap if !failed => {
-                let keep_source = fourth as u32 & MREMAP_DONTUNMAP != 0;
-                self.spaces.log_move(
-                    thread,
-                    range,
-                    Span::pages(Addr(result as u64), third),
-                    keep_source,
-                )?
-            }
-            MemoryCall::Brk if !failed => {
-                thread.space().slot.program_break.store(result as u64, Relaxed)
-            }
-            MemoryCall::Mmap
-            | MemoryCall::Munmap
-            | MemoryCall::Mprotect
-            | MemoryCall::Mremap
-            | MemoryCall::Madvise
-            | MemoryCall::Brk => {}
-        }
+        let thread = &turn.thread();
         let break_before = Addr(thread.slot.break_before_call.load(Relaxed));
         if let Some(change) = memory_change(self.kind, &call.args, result, break_before) {
-            self.spaces.log(thread, &change);
+            self.spaces.log(thread, &change)?;
+        }
+        match u64::try_from(result) {
+            Ok(result) => self.log_success(thread, call, Addr(result))?,
+            Err(_) => self.log_failure(turn, call, -result as u32)?,
+        }
+        if self.kind == MemoryCall::Madvise
+            && matches!(call.args[2] as u32, MADV_DONTFORK | MADV_WIPEONFORK)
+        {
+            thread.space().slot.has_fork_advice.store(true, Relaxed);
         }
         Ok(())
     }
 }
 
 impl ChangeMappings {
-    pub fn new(kind: MemoryCall, journal: Rc<Journal>, spaces: Rc<AddressSpaces>) -> Self {
-        Self { kind, journal, spaces }
+    pub fn new(
+        kind: MemoryCall,
+        journal: Rc<Journal>,
+        points: Rc<Points>,
+        spaces: Rc<AddressSpaces>,
+    ) -> Self {
+        Self { kind, journal, points, spaces }
+    }
+
+    fn log_success(&self, thread: &Thread, call: &Call, result: Addr) -> io::Result<()> {
+        let [start, length, third, flags, ..] = call.args;
+        let (range, stacks) = (Span::pages(Addr(start), length), self.spaces.stacks());
+        match self.kind {
+            MemoryCall::Mmap if flags as u32 & MAP_GROWSDOWN != 0 => {
+                stacks.log_room_to_grow(thread, Span::pages(result, length))
+            }
+            MemoryCall::Mprotect => {
+                self.spaces.note_protection(thread, third as u32);
+                if third as u32 & PROT_GROWSDOWN != 0 {
+                    stacks.log_protection_below(thread, range.start)?;
+                }
+                if third as u32 & PROT_WRITE != 0 && self.spaces.locks_memory(thread) {
+                    self.spaces.log_private_copies(thread, range)?;
+                }
+                self.spaces.log_implied_exec(thread, range)
+            }
+            MemoryCall::Mremap => {
+                let keep_source = flags as u32 & MREMAP_DONTUNMAP != 0;
+                self.spaces.log_move(thread, range, Span::pages(result, third), keep_source)
+            }
+            MemoryCall::Brk => {
+                let old = thread.space().slot.program_break.swap(result.0, Relaxed);
+                let grown = Span::between(Addr(old).page_up(), result.page_up());
+                self.spaces.log_implied_exec(thread, grown)
+            }
+            MemoryCall::Mmap | MemoryCall::Munmap | MemoryCall::Madvise => Ok(()),
+        }
+    }
+
+    /// Asks the kernel what a failed call has done all the same.
+    fn log_failure(&self, turn: &mut Turn, call: &Call, errno: u32) -> io::Result<()> {
+        let (thread, [start, length, third, flags, target, _]) = (&turn.thread(), call.args);
+        let range = Span::pages(Addr(start), length);
+        match self.kind {
+            MemoryCall::Mmap if flags as u32 & MAP_FIXED != 0 => {
+                self.spaces.log_holes(thread, range)
+            }
+            MemoryCall::Mremap if flags as u32 & MREMAP_FIXED != 0 => {
+                self.spaces.log_holes(thread, Span::pages(Addr(target), third))?;
+                self.spaces.log_holes(thread, range)
+            }
+            MemoryCall::Mprotect => self.spaces.log_protections(thread, range),
+            MemoryCall::Madvise if errno != ENOMEM => {
+                let advice = kernel_advice(third);
+                let Span { start, length } = accepting_part(turn, call, advice)?;
+                let args = [start.0, length, advice, 0, 0, 0];
+                let advised = memory_change(self.kind, &args, 0, Addr::NULL);
+                advised.map_or(Ok(()), |advised| self.spaces.log(thread, &advised))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// To the program, the recorder's memory is a hole that nothing can be mapped in.
@@ -122,7 +161,7 @@ impl ChangeMappings {
                     {
                         return Ok(Verdict::fail(EINVAL));
                     }
-                    self.spaces.log(&turn.thread(), &Event::Unmap(piece));
+                    self.spaces.log(&turn.thread(), &Event::Unmap(piece))?;
                 }
                 Verdict::Return(0)
             }
@@ -138,50 +177,70 @@ impl ChangeMappings {
     }
 
     /// `MADV_FREE` is run as `MADV_DONTNEED`, which would also accept memory that it must refuse.
-    fn judge_free(&self, turn: &mut Turn, call: &Call, range: Span) -> io::Result<Verdict> {
+    fn judge_free(&self, turn: &mut Turn, call: &Call) -> io::Result<Verdict> {
         if refusable(turn.inject(Sysno::madvise, &call.args[..3]))? != Err(Errno::INVAL) {
             return Ok(Verdict::Run);
         }
-        if let Some(range) = advised_part(&turn.thread(), range, MADV_FREE)? {
+        let range = accepting_part(turn, call, MADV_FREE.into())?;
+        if range.length != 0 {
             // It fails if the range has holes, having advised the rest.
-            refusable(
-                turn.inject(Sysno::madvise, &[range.start.0, range.length, MADV_DONTNEED.into()]),
-            )?
-            .ok();
+            let args = [range.start.0, range.length, MADV_DONTNEED.into()];
+            refusable(turn.inject(Sysno::madvise, &args))?.ok();
             self.journal.log(&turn.thread(), &Event::Advise { range, advice: MADV_DONTNEED });
         }
         Ok(Verdict::fail(EINVAL))
     }
 
-    /// Logs what an `mprotect` that failed has left.
-    fn log_protections(&self, thread: &Thread, asked: Span) -> io::Result<()> {
-        for Mapping { range, protection, .. } in
-            maps::read(thread.task())?.into_iter().filter(is_replayed)
-        {
-            if range.overlaps(asked) {
-                let range =
-                    Span::between(range.start.max(asked.start), range.end().min(asked.end()));
-                self.journal.log(thread, &Event::Protect { range, protection });
-            }
-        }
-        Ok(())
+    fn judge_remap(&mut self, turn: &mut Turn, call: &Call) -> Result<Verdict> {
+        let Some(remap) = SplitRemap::of(turn.task(), &call.args)? else { return Ok(Verdict::Run) };
+        let moved = refusable(faults::as_one(|| remap.run(turn)))?;
+        let result = moved.map_or_else(|it| -i64::from(it.raw_os_error()), |to| to.0 as i64);
+        turn.thread().undo.note_result(call, result);
+        self.after(turn, call, result)?;
+        Ok(Verdict::Return(result))
     }
 }
 
-/// The start of `range`, up to the mapping at which the kernel gave up on `advice`.
-fn advised_part(thread: &Thread, range: Span, advice: u32) -> io::Result<Option<Span>> {
-    let accepts = |mapping: &Mapping, details: &Details| {
-        let suits = match advice {
-            MADV_FREE => mapping.inode == 0,
-            MADV_REMOVE => details.has_flag("sh") && details.has_flag("mw"),
-            _ => true,
-        };
-        let locked = details.has_flag("lo") && advice != MADV_DONTNEED_LOCKED;
-        suits && !locked && is_replayed(mapping)
-    };
-    let mappings = maps::read_in_detail(thread.task())?;
-    let obstacle =
-        mappings.iter().find(|(it, details)| it.range.overlaps(range) && !accepts(it, details));
-    let part = obstacle.map(|(obstacle, _)| Span::between(range.start, obstacle.range.start));
-    Ok(part.filter(|part| part.length != 0 && part.start == part.start.page_down()))
+/// The start of a failed `madvise`'s range, up to the mapping at which the kernel gave up. Advice can
+/// be repeated to no further effect, so each mapping is asked again.
+fn accepting_part(turn: &mut Turn, call: &Call, advice: u64) -> io::Result<Span> {
+    let [start, length, ..] = call.args;
+    let (range, mut end) = (Span::pages(Addr(start), length), Addr(start));
+    // The kernel does nothing at all with a range that starts within a page, or wraps around.
+    if range.start == range.start.page_down() && start.checked_add(range.length).is_some() {
+        for mapping in maps::read(turn.task())? {
+            let Some(part) = mapping.range.intersection(range) else { continue };
+            let args = [part.start.0, part.length, advice];
+            if !is_replayed(&mapping) || refusable(turn.inject(Sysno::madvise, &args))?.is_err() {
+                break;
+            }
+            end = part.end();
+        }
+    }
+    Ok(Span::between(range.start, end))
+}
+
+/// `mlock` and `MADV_POPULATE_WRITE`.
+pub struct Populate(pub Rc<AddressSpaces>);
+
+impl Family for Populate {
+    fn after(&mut self, turn: &mut Turn, call: &Call, _: i64) -> Result<()> {
+        let (thread, start) = (&turn.thread(), Addr(call.args[0]));
+        let end = Span { start, length: call.args[1] }.end();
+        self.0.note_locking(thread);
+        Ok(self.0.log_private_copies(thread, Span::between(start.page_down(), end.page_up()))?)
+    }
+}
+
+/// `personality`, where it may make all that is readable executable.
+pub struct ReadImpliesExec(pub Rc<AddressSpaces>);
+
+impl Family for ReadImpliesExec {
+    fn after(&mut self, turn: &mut Turn, call: &Call, _: i64) -> Result<()> {
+        const QUERY: u32 = u32::MAX;
+        if call.args[0] as u32 != QUERY {
+            self.0.note_read_implies_exec(&turn.thread());
+        }
+        Ok(())
+    }
 }

@@ -4,22 +4,29 @@ use std::fs::{self, Metadata};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use linux_raw_sys::errno::ENODEV;
 use linux_raw_sys::general::{
-    MAP_ANONYMOUS, MAP_PRIVATE, MAP_TYPE, PROT_EXEC, PROT_READ, PROT_WRITE,
+    HUGETLBFS_MAGIC, MAP_ANONYMOUS, MAP_DROPPABLE, MAP_HUGETLB, MAP_LOCKED, MAP_NORESERVE,
+    MAP_POPULATE, MAP_SHARED, MAP_SHARED_VALIDATE, MAP_TYPE, OVERLAYFS_SUPER_MAGIC, PROT_EXEC,
+    PROT_READ, PROT_WRITE,
 };
+use rrpage::record::maps_private_zeros;
 use rustix::fs::makedev;
-use trace_format::{Addr, Span};
+use trace_format::{Addr, PAGE_SIZE, Span};
 
 use super::mapping::ChangeMappings;
 use super::plain::refuse;
+use crate::procfs::maps;
 use crate::record::call::Call;
 use crate::record::failure::{Failure, Result};
 use crate::record::files::{self, FileId};
 use crate::record::journal::Journal;
-use crate::record::memory::{AddressSpaces, Expected, Placement};
-use crate::record::model::Turn;
+use crate::record::memory::{AddressSpaces, Change, Expected, Placement, TICK};
+use crate::record::model::{Thread, Turn};
+use crate::record::pending::Pending;
 use crate::record::syscalls::family::{Family, Verdict};
 
 pub struct Mmap {
@@ -28,11 +35,13 @@ pub struct Mmap {
     spaces: Rc<AddressSpaces>,
     /// Keeps writes off a file that is about to be copied.
     expected: Option<Rc<Expected>>,
+    /// Makes writes to a file that is copied already take turns with this call.
+    _known: Option<Rc<Change>>,
 }
 
 impl Mmap {
     pub fn new(change: ChangeMappings, journal: Rc<Journal>, spaces: Rc<AddressSpaces>) -> Self {
-        Self { change, journal, spaces, expected: None }
+        Self { change, journal, spaces, expected: None, _known: None }
     }
 }
 
@@ -53,46 +62,89 @@ impl Family for Mmap {
                 "a mapped TCP socket would receive data unrecorded",
             ));
         }
-        if status.is_file()
-            && self.expected.is_none()
-            && self.spaces.current_object(&status)?.is_none()
-        {
-            let (expected, writers) = self.spaces.objects().expect(FileId::of(&status));
-            self.expected = Some(expected);
-            return Ok(writers.map_or(Verdict::Run, Verdict::Await));
+        if !status.is_file() || self.expected.is_some() {
+            return Ok(Verdict::Run);
         }
-        Ok(Verdict::Run)
+        if let Some(object) = self.spaces.current_object(&status)? {
+            self._known = Some(self.spaces.views().note_mapping(&turn.thread(), object));
+            return Ok(Verdict::Run);
+        }
+        // Only its time of birth tells a file from the copy that overlayfs makes to write to.
+        let age = status.created().ok().and_then(|born| born.elapsed().ok());
+        if let Some(rest) = age.and_then(|age| TICK.checked_sub(age))
+            && !files::is_open_for_writing(turn.task(), call.args[4] as u32)?
+            && files::system_of(&link)? == OVERLAYFS_SUPER_MAGIC
+        {
+            return Ok(Verdict::Await(Pending::until_time(Instant::now() + rest)));
+        }
+        let (expected, writers) = self.spaces.objects().expect(FileId::of(&status));
+        self.expected = Some(expected);
+        Ok(writers.map_or(Verdict::Run, Verdict::Await))
     }
 
     fn after(&mut self, turn: &mut Turn, call: &Call, result: i64) -> Result<()> {
-        let (thread, [_, length, protection, flags, fd, offset]) = (&turn.thread(), call.args);
-        let (flags, fd) = (flags as u32, fd as u32);
-        let protection = protection as u32 & (PROT_READ | PROT_WRITE | PROT_EXEC);
-        let (shared, anonymous) = (flags & MAP_TYPE != MAP_PRIVATE, flags & MAP_ANONYMOUS != 0);
-        if result >= 0 && (shared || anonymous) {
+        self.change.after(turn, call, result)?;
+        let Ok(start) = u64::try_from(result).map(Addr) else { return Ok(()) };
+        let (thread, range) = (&turn.thread(), Span::pages(start, call.args[1]));
+        let protection = call.args[2] as u32 & (PROT_READ | PROT_WRITE | PROT_EXEC);
+        if maps_private_zeros(&call.args) {
+            self.spaces.note_protection(thread, protection);
+        } else {
+            self.log_object(thread, call, range, protection)?;
+        }
+        Ok(self.spaces.log_implied_exec(thread, range)?)
+    }
+}
+
+impl Mmap {
+    fn log_object(
+        &self,
+        thread: &Thread,
+        call: &Call,
+        mut range: Span,
+        protection: u32,
+    ) -> Result<()> {
+        let (flags, fd, offset) = (call.args[3] as u32, call.args[4] as u32, call.args[5]);
+        let shared = matches!(flags & MAP_TYPE, MAP_SHARED | MAP_SHARED_VALIDATE);
+        let link = files::link(thread.task(), fd);
+        let status = (flags & MAP_ANONYMOUS == 0).then(|| fs::metadata(&link)).transpose()?;
+        let status = status.filter(|status| !is_dev_zero(status));
+        if shared || status.is_none() {
             self.spaces.note_protection(thread, protection);
         }
-        self.change.after(turn, call, result)?;
-        if result < 0 || (anonymous && !shared) {
-            return Ok(());
+        if flags & MAP_TYPE == MAP_DROPPABLE {
+            // A `fork` wipes it.
+            thread.space().slot.has_fork_advice.store(true, Relaxed);
         }
-        let (range, link) =
-            (Span::pages(Addr(result as u64), length), files::link(thread.task(), fd));
-        let status = (!anonymous).then(|| fs::metadata(&link)).transpose()?;
-        match status.filter(|status| !is_dev_zero(status)) {
-            None if shared => {
-                let object = self.spaces.objects().add_memory(range.length, "");
-                let placement = Placement { range, protection, offset: 0, writes_through: true };
-                self.spaces.log_view(thread, &object, placement)?;
+        let is_huge = match &status {
+            Some(status) => {
+                status.blksize() > PAGE_SIZE && files::system_of(&link)? == HUGETLBFS_MAGIC
             }
-            None => {
-                self.spaces.note_protection(thread, protection);
-                self.spaces.log_zeros(thread, range, protection);
+            None => flags & MAP_HUGETLB != 0,
+        };
+        if is_huge {
+            // The kernel has rounded the length up, and merges no such mapping with another.
+            range = maps::at(thread.task(), range.start)?.range;
+        }
+        let placement = Placement { range, protection, offset: 0, writes_through: shared };
+        let add_memory = |size| self.spaces.objects().add_memory(size, "");
+        match status {
+            // With no huge page to be had, every access raises `SIGBUS`, as past an object's end.
+            None if is_huge
+                && flags & MAP_NORESERVE != 0
+                && thread.space().memory.peek(range.start, &mut [0]) == 0 =>
+            {
+                self.spaces.log_view(thread, &add_memory(0), placement)?
             }
+            None if shared => self.spaces.log_view(thread, &add_memory(range.length), placement)?,
+            None => self.spaces.log_zeros(thread, range, protection)?,
             Some(status) if status.is_file() => {
                 let writes_through = shared && files::is_open_for_writing(thread.task(), fd)?;
-                let placement = Placement { range, protection, offset, writes_through };
+                let placement = Placement { offset, writes_through, ..placement };
                 self.spaces.log_file_view(thread, (&link, None), placement, !shared)?;
+                if flags & (MAP_POPULATE | MAP_LOCKED) != 0 || self.spaces.locks_memory(thread) {
+                    self.spaces.log_private_copies(thread, range)?;
+                }
             }
             Some(_) => {
                 let name = fs::read_link(&link)?;

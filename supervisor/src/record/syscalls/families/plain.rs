@@ -1,24 +1,40 @@
-//! Calls that need nothing but their row, and calls that are refused.
+//! Calls that need nothing but their row, calls that no row can describe, and calls that are refused.
 
 use std::rc::Rc;
 
+use crate::points::Baseline;
 use crate::record::call::Call;
 use crate::record::failure::Result;
 use crate::record::journal::Journal;
 use crate::record::model::Turn;
+use crate::record::points::Points;
 use crate::record::syscalls::family::{Family, Verdict};
 
-pub struct Plain(pub Rc<Journal>);
+pub struct Plain;
 
-impl Family for Plain {
-    fn after(&mut self, _: &mut Turn, call: &Call, result: i64) -> Result<()> {
-        if call.row.is_guess() && result >= 0 {
-            self.0.warn(format!(
-                "ioctl {:#x} is unknown to Backspin; replay will diverge if it writes more than its number declares",
-                call.args[1] as u32
-            ));
-        }
-        Ok(())
+impl Family for Plain {}
+
+/// A call that may write anywhere. The pages that change while it runs are logged whole.
+pub struct Undescribed {
+    points: Rc<Points>,
+    baseline: Option<Baseline>,
+}
+
+impl Undescribed {
+    pub fn new(points: Rc<Points>) -> Self {
+        Self { points, baseline: None }
+    }
+}
+
+impl Family for Undescribed {
+    fn before(&mut self, turn: &mut Turn, _: &mut Call) -> Result<Verdict> {
+        self.baseline = Some(self.points.baseline(turn)?);
+        Ok(Verdict::Run)
+    }
+
+    fn after(&mut self, turn: &mut Turn, _: &Call, _: i64) -> Result<()> {
+        let Some(baseline) = &self.baseline else { return Ok(()) };
+        Ok(self.points.log_changes_since(baseline, &turn.thread())?)
     }
 }
 

@@ -12,11 +12,14 @@ use super::descriptors::ChangeDescriptors;
 use super::exec::Exec;
 use super::exit::{Exit, SetTidAddress};
 use super::file_change::{ChangeFile, ResizeFile};
+use super::flush::Flush;
+use super::futex_nodes::FutexNodes;
 use super::limits::{AddressSpaceLimit, LockAll, SetLimit};
 use super::mapped_file::MappedFile;
-use super::mapping::ChangeMappings;
+use super::mapping::{ChangeMappings, Populate, ReadImpliesExec};
 use super::mmap::Mmap;
-use super::plain::{Plain, Refuse};
+use super::output_copy::OutputCopy;
+use super::plain::{Plain, Refuse, Undescribed};
 use super::ptrace::{Ptrace, Tracers, Wait4};
 use super::remote_write::RemoteWrite;
 use super::seccomp::Seccomp;
@@ -28,6 +31,7 @@ use crate::record::lifecycle::{Births, Exits, LastCall};
 use crate::record::memory::AddressSpaces;
 use crate::record::model::{Thread, Threads};
 use crate::record::outputs::Outputs;
+use crate::record::points::Points;
 use crate::record::schedule::Scheduler;
 use crate::record::seccomp::Filters;
 use crate::record::signals::Signals;
@@ -36,6 +40,7 @@ use crate::record::syscalls::family::Family;
 pub struct Families {
     threads: Rc<Threads>,
     journal: Rc<Journal>,
+    points: Rc<Points>,
     scheduler: Rc<Scheduler>,
     signals: Rc<Signals>,
     spaces: Rc<AddressSpaces>,
@@ -51,6 +56,7 @@ impl Families {
     pub fn new(
         threads: Rc<Threads>,
         journal: Rc<Journal>,
+        points: Rc<Points>,
         scheduler: Rc<Scheduler>,
         signals: Rc<Signals>,
         spaces: Rc<AddressSpaces>,
@@ -63,6 +69,7 @@ impl Families {
         Self {
             threads,
             journal,
+            points,
             scheduler,
             signals,
             spaces,
@@ -82,18 +89,20 @@ impl Families {
         let remote = || RemoteWrite::new(threads(), journal());
         match handler {
             Handler::Plain | Handler::Wake | Handler::Slow(SlowCall::RestartSyscall) => {
-                Box::new(Plain(journal()))
+                Box::new(Plain)
             }
             Handler::Wait4 => Box::new(Wait4(self.tracers.clone())),
             Handler::File(FileCall::Change { fd, change }) => {
-                Box::new(ChangeFile::new(fd, change, mapped(), remote(), self.outputs.clone()))
+                let (copy, outputs) =
+                    (OutputCopy::new(journal(), self.outputs.clone()), self.outputs.clone());
+                Box::new(ChangeFile::new(fd, change, mapped(), remote(), copy, outputs))
             }
             Handler::File(FileCall::Resize { directory, path }) => {
                 Box::new(ResizeFile { directory, path, mapped: mapped() })
             }
             Handler::Descriptor(call) => Box::new(ChangeDescriptors(call, threads())),
             Handler::Memory(call) => {
-                let change = ChangeMappings::new(call, journal(), spaces());
+                let change = ChangeMappings::new(call, journal(), self.points.clone(), spaces());
                 if call == MemoryCall::Mmap {
                     Box::new(Mmap::new(change, journal(), spaces()))
                 } else {
@@ -124,7 +133,7 @@ impl Families {
             Handler::Slow(SlowCall::AddressSpaceLimit) => {
                 Box::new(AddressSpaceLimit::new(threads(), journal()))
             }
-            Handler::Slow(SlowCall::LockAll) => Box::new(LockAll),
+            Handler::Slow(SlowCall::LockAll) => Box::new(LockAll(spaces())),
             Handler::Slow(SlowCall::GetAffinity) => Box::new(GetAffinity(threads(), journal())),
             Handler::Slow(SlowCall::SetAffinity) => {
                 Box::new(SetAffinity(threads(), self.scheduler.clone()))
@@ -132,6 +141,11 @@ impl Families {
             Handler::Slow(SlowCall::Seccomp) => Box::new(Seccomp(self.filters.clone())),
             Handler::Slow(SlowCall::Ptrace) => Box::new(Ptrace(self.tracers.clone())),
             Handler::Slow(SlowCall::ProcessVmWritev) => Box::new(remote()),
+            Handler::Slow(SlowCall::Undescribed) => Box::new(Undescribed::new(self.points.clone())),
+            Handler::Slow(SlowCall::FutexNodes) => Box::new(FutexNodes(journal())),
+            Handler::Slow(SlowCall::Flush) => Box::new(Flush::new(journal(), spaces())),
+            Handler::Slow(SlowCall::Populate) => Box::new(Populate(spaces())),
+            Handler::Slow(SlowCall::ReadImpliesExec) => Box::new(ReadImpliesExec(spaces())),
         }
     }
 

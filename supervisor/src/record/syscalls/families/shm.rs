@@ -12,7 +12,7 @@ use crate::record::failure::{Failure, Result};
 use crate::record::journal::Journal;
 use crate::record::memory::{AddressSpaces, Placement};
 use crate::record::model::Turn;
-use crate::record::syscalls::family::Family;
+use crate::record::syscalls::family::{Family, Verdict};
 
 pub struct Shmat(pub Rc<Journal>, pub Rc<AddressSpaces>);
 
@@ -60,6 +60,14 @@ impl Family for Shmat {
 pub struct Shmdt(pub Rc<AddressSpaces>);
 
 impl Family for Shmdt {
+    fn before(&mut self, turn: &mut Turn, call: &mut Call) -> Result<Verdict> {
+        let start = Addr(call.args[0]);
+        if let Some(view) = self.0.views().at(&turn.thread().space(), start) {
+            self.0.release(turn, Span { start, length: view.object.size() })?;
+        }
+        Ok(Verdict::Run)
+    }
+
     fn after(&mut self, turn: &mut Turn, call: &Call, result: i64) -> Result<()> {
         let (thread, start) = (&turn.thread(), Addr(call.args[0]));
         let views = self.0.views().all(&thread.space());
@@ -71,7 +79,7 @@ impl Family for Shmdt {
             .iter()
             .filter(|it| Rc::ptr_eq(&it.object, &first.object) && whole.overlaps(it.range))
         {
-            self.0.log(thread, &Event::Unmap(view.range));
+            self.0.log(thread, &Event::Unmap(view.range))?;
         }
         Ok(())
     }
