@@ -48,7 +48,8 @@ fn record_and_replay(seed: u64, recordings: u64) {
     let flags = rng.choice(["-O0", "-O2", "-O2 -static", "-O1 -no-pie"]).unwrap();
     sandbox.shell(&format!("cc -w -pthread {flags} mixture.c -o mixture"));
     for _ in 0..recordings {
-        let mut options = vec!["--checksum"];
+        // A thread that dies with its process may leave a child running.
+        let mut options = vec!["--checksum", "--wait"];
         options.extend((rng.u32(..4) == 0).then_some("-n"));
         options.extend((rng.u32(..4) == 0).then_some("--dirty-pages=hash"));
         let recorded = sandbox.record(&options, &["./mixture"]).succeeds();

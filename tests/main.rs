@@ -30,5 +30,6 @@ mod programs;
 mod seccomp;
 mod shape;
 mod signals;
+mod stand_in;
 mod timeline;
 mod unnoticed;

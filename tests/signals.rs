@@ -111,7 +111,7 @@ fn the_last_output_of_a_killed_thread_is_replayed() {
 }
 
 #[test]
-fn signals_for_the_recorder_reach_the_program_once() {
+fn signals_from_outside_reach_the_program_once() {
     for options in PATHS {
         let sandbox = Sandbox::new();
         sandbox.add_guest("jobs", &[]);

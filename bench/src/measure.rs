@@ -160,8 +160,10 @@ impl Samples {
             peak_bytes: median(runs.iter().map(|run| run.peak_bytes).collect()),
         };
         let recording = |runs: &[Run]| -> Result<Recording> {
+            // The tracer is no child of the benchmark's, and so is not in what `wait4` reports.
+            let (cost, tracer) = (cost(runs), statistic(runs, "recorder's peak resident bytes")?);
             Ok(Recording {
-                cost: cost(runs),
+                cost: Cost { peak_bytes: cost.peak_bytes.max(tracer), ..cost },
                 fast_syscalls: statistic(runs, "fast syscalls")?,
                 stops: statistic(runs, "ptrace stops")?,
                 trace_bytes: statistic(runs, "trace bytes")?,

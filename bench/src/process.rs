@@ -13,7 +13,9 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow, ensure};
 use linux_raw_sys::general::rusage;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open};
+use rustix::process::{
+    Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, kill_process_group, pidfd_open, waitid,
+};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use syscalls::{Sysno, syscall};
 
@@ -25,7 +27,7 @@ pub struct Run {
     /// `None` if it ran out of time.
     status: Option<ExitStatus>,
     pub seconds: f64,
-    /// The resident size of the largest process.
+    /// The resident size of the largest process, a tracer aside.
     pub peak_bytes: u64,
     pub stdout: Vec<u8>,
     pub stderr: String,
@@ -65,6 +67,10 @@ pub fn attempt(command: &mut Command) -> Result<Run> {
     let pid = Pid::from_child(&child);
     let exit = pidfd_open(pid, PidfdFlags::empty())?;
     let in_time = poll(&mut [PollFd::new(&exit, PollFlags::IN)], Some(&TIME_LIMIT))? > 0;
+    if in_time {
+        // A pidfd shows a death that a tracer is still holding back, to finish its trace.
+        waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)?;
+    }
     let seconds = start.elapsed().as_secs_f64();
     let _ = kill_process_group(pid, Signal::KILL);
     let (status, usage) = reap(pid)?;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 use std::{fs, thread};
 
-use rustix::process::{Signal, kill_process};
+use rustix::process::{Pid, Signal, kill_process};
 
 use super::{info, replay};
 use crate::harness::{Finished, PATHS, Run, Sandbox};
@@ -27,7 +27,7 @@ fn stopped_early(sandbox: &Sandbox, recorded: Finished, why: &str) -> Finished {
 }
 
 #[test]
-fn a_killed_recorder_takes_the_program_along_and_leaves_all_but_the_last_second() {
+fn a_killed_tracer_takes_the_program_along_and_leaves_all_but_the_last_second() {
     for options in PATHS {
         let sandbox = chatter();
         let mut record = sandbox.backspin(&["record", "-o", "trace"]);
@@ -37,7 +37,10 @@ fn a_killed_recorder_takes_the_program_along_and_leaves_all_but_the_last_second(
         thread::sleep(Duration::from_secs(1));
         let has_caught_up = || replay(&sandbox, "trace").stdout == output;
         assert!((0..5).any(|_| has_caught_up()));
-        kill_process(running.pid(), Signal::KILL).unwrap();
+        let status = fs::read_to_string(format!("/proc/{}/status", running.pid().as_raw_pid()));
+        let tracer = |line: &str| line.strip_prefix("TracerPid:\t")?.parse().ok();
+        let tracer = status.unwrap().lines().find_map(tracer).and_then(Pid::from_raw);
+        kill_process(tracer.unwrap(), Signal::KILL).unwrap();
 
         let stat = format!("/proc/{}/stat", output.split_whitespace().last().unwrap());
         let is_dead = || fs::read_to_string(&stat).map_or(true, |stat| stat.contains(") Z "));

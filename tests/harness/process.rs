@@ -7,7 +7,9 @@ use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
+use rustix::process::{
+    Pid, Signal, WaitId, WaitIdOptions, WaitIdStatus, kill_process_group, waitid,
+};
 
 /// Only a hang takes this long, even on a busy machine.
 const TIME_LIMIT: Duration = Duration::from_secs(120);
@@ -72,9 +74,13 @@ impl Running {
     }
 
     /// Leaves the leader unreaped, so that its group's id cannot pass to a stranger.
-    fn status(&self) -> Option<i32> {
+    fn end(&self) -> Option<WaitIdStatus> {
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        let status = waitid(WaitId::Pid(self.pid()), options).unwrap()?;
+        waitid(WaitId::Pid(self.pid()), options).unwrap()
+    }
+
+    fn status(&self) -> Option<i32> {
+        let status = self.end()?;
         status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal))
     }
 
@@ -82,6 +88,7 @@ impl Running {
         Finished {
             command: self.command.clone(),
             status: self.status().unwrap_or(-1),
+            signal: self.end().and_then(|end| end.terminating_signal()),
             stdout: contents(&self.stdout),
             stderr: contents(&self.stderr),
         }
@@ -108,6 +115,8 @@ pub struct Finished {
     command: String,
     /// As a shell gives it: 128 + N for death by signal N.
     pub status: i32,
+    /// The one that killed it.
+    pub signal: Option<i32>,
     pub stdout: String,
     pub stderr: String,
 }
@@ -121,6 +130,12 @@ impl Finished {
     #[track_caller]
     pub fn exits_with(self, status: i32) -> Self {
         assert!(self.status == status, "expected status {status}: {self}");
+        self
+    }
+
+    #[track_caller]
+    pub fn dies_of(self, signal: Signal) -> Self {
+        assert!(self.signal == Some(signal.as_raw()), "expected death by {signal:?}: {self}");
         self
     }
 

@@ -6,7 +6,9 @@ use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 use super::compile::{GUESTS, compile};
@@ -101,7 +103,36 @@ impl Sandbox {
         self.give_away(name);
     }
 
+    /// The processes that run this sandbox's own `backspin`, such as tracers.
+    pub fn own_processes(&self) -> Vec<Pid> {
+        let binary = self.path("bin/backspin");
+        let all = fs::read_dir("/proc").unwrap().flatten();
+        let own =
+            all.filter(|it| fs::read_link(it.path().join("exe")).is_ok_and(|it| it == binary));
+        own.filter_map(|it| Pid::from_raw(it.file_name().to_str()?.parse().ok()?)).collect()
+    }
+
+    /// Waits for a tracer that has outlived its `record`.
+    pub fn await_own_processes(&self) {
+        for _ in 0..6000 {
+            if self.own_processes().is_empty() {
+                return;
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        panic!("the tracer never ended");
+    }
+
     fn give_away(&self, name: &str) {
         chown(self.path(name), self.user, self.user).unwrap();
+    }
+}
+
+/// A tracer is in no group that a test kills. All that it traces dies with it.
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        for pid in self.own_processes() {
+            let _ = kill_process(pid, Signal::KILL);
+        }
     }
 }

@@ -65,6 +65,7 @@ impl Scenario {
         let native = sandbox.command(&self.command[0]).args(&self.command[1..]).run();
         let native = native.exits_with(self.status);
         for recorded in self.replays() {
+            assert_eq!(recorded.signal, native.signal, "{recorded}");
             recorded.prints_the_same_as(&native);
         }
     }

@@ -73,8 +73,16 @@ impl Corpus {
             run(compiler.args(["-O2", "-pthread", "-I"]).arg(&guests).args(flags).arg(source))?;
         }
         let backspin = self.backspin.to_str().context("the binary's path is not UTF-8")?;
-        let record =
-            [backspin, "record", "-o", "trace", "--keep-failed", "--timeout", HANG_SECONDS];
+        let record = [
+            backspin,
+            "record",
+            "--wait",
+            "-o",
+            "trace",
+            "--keep-failed",
+            "--timeout",
+            HANG_SECONDS,
+        ];
         let (native, _) = self.first_failure(&["timeout", HANG_SECONDS, "./racy"])?;
         let (plain, _) = self.first_failure(&[&record[..], &["./racy"]].concat())?;
         let (chaotic, caught) =

@@ -1,6 +1,7 @@
 //! `record --until-fail`: records again and again, and keeps the first run that fails.
 //!
-//! Each attempt is a recorder of its own, which writes to a folder inside the trace's directory.
+//! Each attempt is a recorder of its own, which waits for all that its program starts. It writes to
+//! a folder inside the trace's directory.
 //! The program may keep its own results in that directory, so the folders have names that it will
 //! not choose, and nothing else there is deleted or replaced.
 
@@ -21,13 +22,24 @@ use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
 use super::complain;
 use super::home::{self, NewTrace};
-use super::record::{OWN_FAILURE, shell_status};
+use super::record::{OWN_FAILURE, end_as, shell_status};
 use crate::progress::Progress;
 use crate::sys::process::{self, StringArray};
 use crate::tracee::{Signal, SignalInfo, Task};
-use crate::{trace, units};
+use crate::{record, trace, units};
 
-const INTERRUPTING: u64 = Signal::mask(&[Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
+const INTERRUPTING: u64 =
+    Signal::mask(&[Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM, Signal::SIGHUP]);
+/// These act on the hunt itself.
+const NOT_PASSED_ON: u64 = Signal::mask(&[
+    Signal::SIGTSTP,
+    Signal::SIGTTIN,
+    Signal::SIGTTOU,
+    Signal::SIGCONT,
+    Signal::SIGPIPE,
+]);
+/// How long the runs of a hunt that is interrupted get to clean up.
+const TIME_TO_CLEAN_UP: Duration = Duration::from_secs(2);
 /// As for `timeout`. A hunt in which no run finished has shown nothing, so it must not succeed.
 const NONE_FINISHED: u8 = 124;
 /// How soon the time limit is noticed.
@@ -112,7 +124,10 @@ impl Hunt {
                 complain(format_args!("none of {runs} runs failed, in {seconds:.1} s{remark}"));
                 Ok(0)
             }
-            Ok(Outcome::Interrupted(signal)) => Ok(128 + signal.0),
+            Ok(Outcome::Interrupted(signal)) => {
+                trace.discard();
+                return Ok(end_as(ExitStatus::from_raw(signal.0.into())));
+            }
             Err(error) => Err(error),
         };
         trace.discard();
@@ -122,7 +137,7 @@ impl Hunt {
     fn search(&self, directory: &Path, began: Instant) -> Result<Outcome> {
         // Once blocked, even a signal that is ignored, as under `nohup`, would be taken.
         let [ignored] = Task(std::process::id() as i32).status_masks(["SigIgn"])?;
-        let waking = INTERRUPTING & !ignored | Signal::SIGCHLD.bit();
+        let waking = !NOT_PASSED_ON & !ignored | Signal::SIGCHLD.bit();
         let mask = process::block_signals(waking)?;
         crate::sys::query::set_ignored(Signal::SIGCHLD.0.into(), false)?;
         let most_runs = self.max_runs.map_or(u64::MAX, NonZeroU64::get);
@@ -140,18 +155,12 @@ impl Hunt {
             progress.count(passed, "passed");
             let ended = process::wait(-1, false)?;
             let sleep = if has_room || ended.is_some() { Duration::ZERO } else { LONGEST_SLEEP };
-            let signal = process::take_signal(waking, sleep).map(|info| SignalInfo(info).signal());
-            if let Some(signal) = signal.filter(|signal| *signal != Signal::SIGCHLD) {
+            let ended = ended.and_then(|(pid, status)| Some((take(&mut running, pid)?, status)));
+            if let Some(signal) = relay_signal(&running, waking, sleep) {
+                let_clean_up(running, waking)?;
                 return Ok(Outcome::Interrupted(signal));
             }
-            let Some((pid, status)) = ended else { continue };
-            // As PID 1, this process also inherits orphans.
-            let Some(mut attempt) =
-                running.extract_if(.., |attempt| attempt.pid == Some(pid)).next()
-            else {
-                continue;
-            };
-            attempt.pid = None;
+            let Some((attempt, status)) = ended else { continue };
             match shell_status(ExitStatus::from_raw(status)) {
                 0 => passed += 1,
                 status => return Ok(Outcome::Failed(attempt, status)),
@@ -160,6 +169,35 @@ impl Hunt {
         let unfinished = running.first().map(|attempt| attempt.began.elapsed());
         Ok(Outcome::NoneFailed { runs: passed, unfinished })
     }
+}
+
+/// Takes the attempt that has been reaped, if `pid` was one. As PID 1, a hunt also inherits orphans.
+fn take(running: &mut Vec<Attempt>, pid: i32) -> Option<Attempt> {
+    let mut attempt = running.extract_if(.., |attempt| attempt.pid == Some(pid)).next()?;
+    attempt.pid = None;
+    Some(attempt)
+}
+
+/// Waits for a signal, and passes it on to every run. Returns it if it interrupts the hunt.
+fn relay_signal(running: &[Attempt], waking: u64, longest: Duration) -> Option<Signal> {
+    let info = SignalInfo(process::take_signal(waking, longest)?);
+    if info.signal() != Signal::SIGCHLD {
+        running.iter().filter_map(|it| it.pid).for_each(|pid| record::pass_on(&info, pid));
+    }
+    Some(info.signal()).filter(|signal| signal.bit() & INTERRUPTING != 0)
+}
+
+/// Kills the runs that have not ended after a while, or at a second interruption.
+fn let_clean_up(mut running: Vec<Attempt>, waking: u64) -> io::Result<()> {
+    let began = Instant::now();
+    while !running.is_empty() && began.elapsed() < TIME_TO_CLEAN_UP {
+        match process::wait(-1, false)? {
+            Some((pid, _)) => drop(take(&mut running, pid)),
+            None if relay_signal(&running, waking, LONGEST_SLEEP).is_some() => break,
+            None => {}
+        }
+    }
+    Ok(())
 }
 
 impl Attempt {
@@ -221,11 +259,16 @@ impl Attempt {
 impl Drop for Attempt {
     fn drop(&mut self) {
         if let Some(pid) = self.pid {
-            // Its program dies with it.
+            // Its tracer dies with it, and its program with that.
             let _ = process::signal_process(pid, Signal::SIGKILL.0.into());
             let _ = process::wait(pid, true);
         }
         if let Some(directory) = &self.directory {
+            // A tracer that has been killed may be about to make one more file.
+            let began = Instant::now();
+            while trace::is_being_recorded(directory) && began.elapsed() < TIME_TO_CLEAN_UP {
+                std::thread::sleep(Duration::from_millis(1));
+            }
             let _ = trace::discard(directory).and_then(|()| fs::remove_dir(directory));
         }
     }

@@ -7,15 +7,14 @@ use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
 use anyhow::{Result, bail};
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
 use super::complain;
 use super::home::{self, NewTrace};
 use super::hunt::Hunt;
-use crate::record::{self, CannotStart};
+pub use crate::record::OWN_FAILURE;
+use crate::record::{self, CannotStart, Fate, Recorded};
 use crate::sys;
-
-/// As for `env` and `timeout`: the highest status that a shell gives no meaning of its own.
-pub const OWN_FAILURE: u8 = 125;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -65,12 +64,22 @@ impl Arguments {
     }
 
     fn record(&self, trace: NewTrace) -> Result<u8> {
-        let recorded = record::run(&self.command, trace.path(), &self.options);
-        let is_worthless = match &recorded {
-            Ok(recorded) => self.keep_failed && recorded.status == 0,
-            Err(error) => error.is::<CannotStart>(),
-        };
-        if is_worthless {
+        let (directory, mut trace) = (trace.path().to_owned(), Some(trace));
+        let ended = record::run(&self.command, &directory, &self.options, |recorded| {
+            trace.take().map_or(Fate::Discarded, |trace| self.conclude(trace, recorded))
+        });
+        if let (Err(error), Some(trace)) = (&ended, trace)
+            && error.is::<CannotStart>()
+        {
+            trace.discard();
+        }
+        Ok(end_as(ended?))
+    }
+
+    /// All that is done once the trace is whole, and before the program's parent sees it end.
+    fn conclude(&self, trace: NewTrace, recorded: &Recorded) -> Fate {
+        let is_unwanted = self.keep_failed && recorded.status == 0;
+        if is_unwanted {
             trace.discard();
         } else if self.keep_failed {
             // Runs that began later may have taken the link, and passed.
@@ -78,12 +87,21 @@ impl Arguments {
             let command = home::replay_command(trace.path());
             complain(format_args!("kept the trace of this failure; replay it with\n  {command}"));
         }
-        let recorded = recorded?;
         if self.stats {
             let _ = writeln!(io::stderr(), "{}", recorded.stats.to_string().trim_end());
         }
-        Ok(shell_status(ExitStatus::from_raw(recorded.status)))
+        if is_unwanted { Fate::Discarded } else { Fate::Kept }
     }
+}
+
+/// Dies of the same signal, if one is in `status`, but leaves no core. PID 1 cannot, and exits.
+pub fn end_as(status: ExitStatus) -> u8 {
+    if let Some(signal) = status.signal() {
+        let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
+        let _ = sys::query::set_ignored(signal as u32, false);
+        let _ = sys::process::raise_unblocked(signal as u32);
+    }
+    shell_status(status)
 }
 
 fn print_path(path: &Path, descriptor: u32) -> io::Result<()> {

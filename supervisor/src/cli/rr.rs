@@ -18,7 +18,7 @@ pub fn adapt(command: Command) -> Command {
     if !is_linked() {
         return command;
     }
-    let record = |record| with_h_for("chaos", record).arg(needless('w', "wait"));
+    let record = |record| with_h_for("chaos", record);
     let replay = |replay| {
         with_h_for("dbghost", replay)
             .arg(needless('u', "cpu-unbound"))

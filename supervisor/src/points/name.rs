@@ -88,6 +88,20 @@ impl Namer {
         Ok(())
     }
 
+    /// Like [`Self::name`], for a task in its exit stop, which can run no injected call.
+    pub fn name_last(
+        mut self,
+        stopped: &Stopped,
+        memory: &Memory,
+        cpu_nanoseconds: u64,
+        emit: &mut dyn FnMut(&Event),
+    ) -> io::Result<()> {
+        if let Method::Unchosen(_) = self.method {
+            self.method = Method::HashAll(Vec::new());
+        }
+        self.describe(stopped, memory, cpu_nanoseconds, emit)
+    }
+
     /// The part of [`Self::name`] that follows the choice of a method. The task does not run.
     pub(super) fn describe(
         &mut self,

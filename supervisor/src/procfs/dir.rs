@@ -79,6 +79,17 @@ impl ProcDir {
         Ok(self.fields("status")?.number("Tgid", 10)? as i32)
     }
 
+    /// The thread that traces it, or 0.
+    pub fn tracer(self) -> io::Result<i32> {
+        Ok(self.fields("status")?.number("TracerPid", 10)? as i32)
+    }
+
+    /// The numbers of its open descriptors.
+    pub fn descriptors(self) -> io::Result<Vec<u32>> {
+        let entries = fs::read_dir(self.path("fd"))?.flatten();
+        Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
+    }
+
     /// What `gettid` tells the thread itself.
     pub fn tid_in_own_namespace(self) -> io::Result<u32> {
         let status = self.fields("status")?;

@@ -39,6 +39,7 @@ mod table;
 mod trapping;
 mod undo;
 
-pub use launch::CannotStart;
+pub use launch::{CannotStart, OWN_FAILURE};
 pub use options::Options;
-pub use run::run;
+pub use parent::pass_on;
+pub use run::{Fate, Recorded, run};

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use super::parent::Arrangement;
 use crate::counter::{self, Counter, Unusable};
 use crate::cpu::{Level, Shown};
 use crate::points::DirtyTracking;
@@ -37,6 +38,11 @@ pub struct Options {
     /// Kill a run that takes longer than this, such as 90, 500ms or 2m, and count it as failed
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
     pub(super) timeout: Option<Duration>,
+    /// Stay as the program's parent, and end only when every process that it started has ended
+    #[arg(short, long)]
+    wait: bool,
+    #[arg(skip)]
+    is_attempt: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -54,9 +60,20 @@ impl Options {
         Ok(())
     }
 
-    /// Gives each run of a hunt a seed of its own.
+    /// Makes this a run of a hunt, with a seed of its own.
     pub fn vary_for_attempt(&mut self, number: u64) {
+        self.is_attempt = true;
         self.chaos = self.chaos.map(|seed| seed.map(|seed| seed.wrapping_add(number)));
+    }
+
+    pub(super) fn arrangement(&self) -> Arrangement {
+        match self {
+            Self { is_attempt: true, .. } => Arrangement::Attempt,
+            Self { wait: true, .. } => Arrangement::Wait,
+            // An orphaned tracer would come back as the program's child.
+            _ if std::process::id() == 1 => Arrangement::Container,
+            _ => Arrangement::StandIn,
+        }
     }
 
     pub(super) fn chaos_seed(&self) -> Option<u64> {

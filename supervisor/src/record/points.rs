@@ -152,6 +152,16 @@ impl Points {
         result
     }
 
+    /// Names the moment at which a thread was killed, from its exit stop.
+    pub fn name_last(&self, halted: &Halted) -> io::Result<()> {
+        let thread = &halted.thread();
+        let (space, quiet) = (thread.space(), thread.group().quiet_for().as_nanos() as u64);
+        let namer = self.namers.remove(space.id).unwrap_or_else(|| Namer::new(self.tracking));
+        namer.name_last(halted, &space.memory, quiet, &mut |it| self.journal.log(thread, it))?;
+        self.counters.count_point_by_state();
+        Ok(())
+    }
+
     /// Under `--checksum`, logs hashes of all that the program has written.
     pub fn log_checksum(&self, thread: &Thread) -> io::Result<()> {
         if !self.logs_checksums {

@@ -1,8 +1,11 @@
 //! A recording from its start to its end.
 
+use std::cell::Cell;
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
+use std::process::ExitStatus;
 use std::rc::Rc;
 
 use anyhow::Result;
@@ -10,11 +13,11 @@ use anyhow::Result;
 use super::arena::Slots;
 use super::failure::{Failure, catching_panics};
 use super::journal::Journal;
-use super::launch::launch;
+use super::launch::{self, CannotStart, Program};
 use super::model::Threads;
 use super::options::Options;
 use super::outputs::Streams;
-use super::parent::{Parent, Relay};
+use super::parent::{Arrangement, Line, Parent, Role};
 use super::pass_through::PassThrough;
 use super::recorder::{Foundation, Owners, Recorder};
 use super::stats::Stats;
@@ -22,8 +25,12 @@ use super::stops::Stops;
 use super::trapping::Trapping;
 use super::undo::UndoLog;
 use crate::faults;
+use crate::sys::descriptor;
 use crate::trace::TraceWriter;
-use crate::tracee::Signal;
+use crate::tracee::{Signal, Task};
+
+/// How many of the processes that outlive the program are named.
+const MOST_NAMED: usize = 3;
 
 pub struct Recorded {
     /// As `wait` gives it.
@@ -31,31 +38,118 @@ pub struct Recorded {
     pub stats: Stats,
 }
 
-/// Runs `command` until its last process has ended, and writes its trace to `directory`.
-pub fn run(command: &[OsString], directory: &Path, options: &Options) -> Result<Recorded> {
+/// What has become of the trace, and so whether to go on recording the processes that are left.
+#[derive(PartialEq)]
+pub enum Fate {
+    Kept,
+    Discarded,
+}
+
+/// Runs `command`, and writes its trace to `directory`.
+///
+/// This splits the process, and returns in each part that does not become the program, with the way
+/// in which that part is to end. At most one part returns an error.
+///
+/// The tracer calls `conclude` once, when the trace can be replayed to the program's end and before
+/// the user's process is seen to end. That process is a zombie meanwhile, and takes no Ctrl-C.
+pub fn run(
+    command: &[OsString],
+    directory: &Path,
+    options: &Options,
+    conclude: impl FnOnce(&Recorded) -> Fate,
+) -> Result<ExitStatus> {
+    let (program, arrangement) = (Program::find(command)?, options.arrangement());
+    let mut line = match arrangement.split().map_err(CannotStart::NoTracer)? {
+        Role::Program(line) => return Err(program.exec(line).into()),
+        Role::Relay(relay) => return Ok(relay.run()?),
+        Role::Tracer(line) => line,
+    };
     let streams = Streams::inherited();
-    // First, so that a limit on file size is an error and not a fatal signal.
-    let (relay, inherited) = Relay::install()?;
-    let (slots, undo) = (Rc::new(Slots::new()?), Rc::new(UndoLog::default()));
-    let stops = Rc::new(Stops::new(launch(command, inherited)?));
+    let Some(task) = line.seize() else { return Ok(ExitStatus::default()) };
+    if arrangement == Arrangement::StandIn {
+        task.hold_death();
+    }
+    // A pipe has to reach its end when the program closes it.
+    let _ = descriptor::close_inherited();
+    let Some(root) = program.follow_to_exec(task)? else { return Ok(ExitStatus::default()) };
+    let (stops, undo) = (Rc::new(Stops::new(root)), Rc::new(UndoLog::default()));
+    let base = lay_foundation(command, directory, options, line, &stops, &undo)
+        .inspect_err(|_| stops.take_newborn(task).into_iter().for_each(launch::call_off))?;
+    trace(&base, &undo, options, streams, conclude)?;
+    Ok(ExitStatus::from_raw(i32::from(base.parent.finish()) << 8))
+}
+
+fn lay_foundation(
+    command: &[OsString],
+    directory: &Path,
+    options: &Options,
+    line: Line,
+    stops: &Rc<Stops>,
+    undo: &Rc<UndoLog>,
+) -> Result<Foundation> {
+    let slots = Rc::new(Slots::new()?);
     let writer = TraceWriter::create(directory, command, options.trace_settings())?;
     let threads = Rc::new(Threads::new(slots.clone(), undo.clone()));
-    let base = Foundation {
-        parent: Rc::new(Parent::new(stops.clone(), relay, options.timeout)),
+    Ok(Foundation {
+        parent: Rc::new(Parent::new(line, stops.clone(), options.timeout)),
         journal: Rc::new(Journal::new(writer, threads.clone())),
         trapping: Rc::new(Trapping::for_launched_program(!options.no_syscall_buffer)),
         counters: Rc::default(),
+        stops: stops.clone(),
         slots,
-        stops,
         threads,
+    })
+}
+
+/// Runs until the last traced process has ended. A death that is still held then is let through by
+/// the tracer's own exit, so whoever sees it finds no tracer left.
+fn trace(
+    base: &Foundation,
+    undo: &UndoLog,
+    options: &Options,
+    streams: Streams,
+    conclude: impl FnOnce(&Recorded) -> Fate,
+) -> io::Result<()> {
+    let (conclude, is_discarded) = (Cell::new(Some(conclude)), Cell::new(false));
+    let conclude = |trace_bytes, operations| {
+        if let Some(conclude) = conclude.take() {
+            let stats = base.counters.finish(trace_bytes, operations);
+            let fate = conclude(&Recorded { status: base.parent.status(), stats });
+            is_discarded.set(fate == Fate::Discarded);
+        }
+    };
+    let when_outlived = || {
+        conclude(base.journal.make_replayable(), 0);
+        if !is_discarded.get() {
+            name_survivors(base);
+        }
+        let_death_through(base);
+        if is_discarded.get() { Err(Failure::must_end("the trace is not wanted")) } else { Ok(()) }
     };
 
     faults::begin();
-    let recorded =
-        catching_panics(|| Recorder::new(&base, Owners::new(options, streams, &base)).run());
+    let recorded = catching_panics(|| {
+        let recorder = Recorder::new(base, Owners::new(options, streams, base));
+        recorder.run(|| faults::uncounted(when_outlived))
+    });
     let operations = faults::end();
     let written = base.journal.finish(recorded.as_ref().err().map(Failure::reason));
-    match (&recorded, &written) {
+    if !is_discarded.get() {
+        report_early_end(&recorded, &written);
+    }
+    let trace_bytes = written.unwrap_or(0);
+    if recorded.is_err() {
+        PassThrough::new(base, undo, options.cpu()).run(|| {
+            conclude(trace_bytes, operations);
+            let_death_through(base);
+        })?;
+    }
+    conclude(trace_bytes, operations);
+    Ok(())
+}
+
+fn report_early_end(recorded: &Result<(), Failure>, written: &Result<u64, String>) {
+    match (recorded, written) {
         (Ok(()), Ok(_)) => {}
         (Ok(()), Err(why)) => {
             warn(format_args!("recording stopped early: {why}. What was written replays"))
@@ -74,13 +168,31 @@ pub fn run(command: &[OsString], directory: &Path, options: &Options) -> Result<
             ));
         }
     }
-    if recorded.is_err() {
-        PassThrough::new(&base, &undo, options.cpu()).run()?;
+}
+
+fn name_survivors(base: &Foundation) {
+    let mut pids: Vec<_> = base.threads.filter(|_| true).iter().map(|it| it.process.pid).collect();
+    pids.sort_unstable();
+    pids.dedup();
+    let name = |pid: &i32| {
+        let name = Task(*pid).proc().comm().unwrap_or_default();
+        format!("{} (pid {pid})", String::from_utf8_lossy(&name).escape_debug())
+    };
+    let mut names: Vec<_> = pids.iter().take(MOST_NAMED).map(name).collect();
+    names.extend((pids.len() > MOST_NAMED).then(|| format!("{} more", pids.len() - MOST_NAMED)));
+    if !names.is_empty() {
+        let _ = writeln!(
+            io::stderr(),
+            "backspin: still recording what the program left running: {}; --wait waits for that",
+            names.join(", ")
+        );
     }
-    Ok(Recorded {
-        status: base.parent.status(),
-        stats: base.counters.finish(written.unwrap_or(0), operations),
-    })
+}
+
+/// Whoever reads the program's stderr to its end must not have to wait for the tracer.
+fn let_death_through(base: &Foundation) {
+    descriptor::close_stderr_if_piped();
+    base.stops.root().release_death();
 }
 
 fn warn(message: std::fmt::Arguments) {

@@ -5,7 +5,10 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{env, io, ptr};
 
-use linux_raw_sys::general::{__WALL, __WNOTHREAD, SIG_BLOCK, SIG_SETMASK, SIGCHLD, WNOHANG};
+use linux_raw_sys::general::{
+    __WALL, __WNOTHREAD, CLD_DUMPED, CLD_EXITED, CLD_KILLED, P_ALL, P_PID, SIG_BLOCK, SIG_SETMASK,
+    SIG_UNBLOCK, SIGCHLD, WEXITED, WNOHANG, WNOWAIT, WSTOPPED,
+};
 use linux_raw_sys::ptrace::{
     SECCOMP_FILTER_FLAG_SPEC_ALLOW, SECCOMP_SET_MODE_FILTER, sock_filter, sock_fprog,
 };
@@ -19,14 +22,46 @@ use super::checked;
 pub fn fork(child: impl FnOnce() -> i32) -> io::Result<i32> {
     // SAFETY: the child has its own copy of memory, and never returns from this function.
     match checked(unsafe { syscall!(Sysno::clone, SIGCHLD, 0, 0, 0, 0) })? {
-        0 => {
-            let status = child();
-            loop {
-                // SAFETY: ending the process touches no memory.
-                let _ = unsafe { syscall!(Sysno::exit_group, status) };
-            }
-        }
+        0 => exit(child()),
         pid => Ok(pid as i32),
+    }
+}
+
+/// Returns the child's pid in this process, and `None` in the child, which may do anything. The
+/// caller must have no other thread.
+pub fn fork_and_return() -> io::Result<Option<i32>> {
+    unsafe extern "C" {
+        #[link_name = "fork"]
+        fn c_fork() -> i32;
+    }
+    // SAFETY: with one thread, the child is a whole copy, and the C library sets itself up in it.
+    match unsafe { c_fork() } {
+        -1 => Err(io::Error::last_os_error()),
+        pid => Ok((pid != 0).then_some(pid)),
+    }
+}
+
+/// Like [`fork_and_return`], by way of a child that ends at once and sends no `SIGCHLD`. Returns
+/// true in the grandchild.
+pub fn fork_twice() -> io::Result<bool> {
+    // SAFETY: the child has its own copy of memory, and only forks and exits.
+    let child = checked(unsafe { syscall!(Sysno::clone, 0, 0, 0, 0, 0) })?;
+    if child == 0 {
+        match fork_and_return() {
+            Ok(None) => return Ok(true),
+            forked => exit(forked.err().and_then(|error| error.raw_os_error()).unwrap_or(0)),
+        }
+    }
+    match wait(child as i32, true)?.map_or(0, |(_, status)| status >> 8) {
+        0 => Ok(false),
+        errno => Err(io::Error::from_raw_os_error(errno)),
+    }
+}
+
+fn exit(status: i32) -> ! {
+    loop {
+        // SAFETY: ending the process touches no memory.
+        let _ = unsafe { syscall!(Sysno::exit_group, status) };
     }
 }
 
@@ -94,6 +129,24 @@ pub fn signal_process(pid: i32, signal: u32) -> io::Result<()> {
     checked(unsafe { syscall!(Sysno::kill, pid, signal) }).map(drop)
 }
 
+pub fn signal_group(group: i32, signal: u32) -> io::Result<()> {
+    assert!(group > 1);
+    // SAFETY: it takes no pointer.
+    checked(unsafe { syscall!(Sysno::kill, -group, signal) }).map(drop)
+}
+
+/// Sends the signal that a `siginfo_t` describes.
+pub fn queue_signal(pid: i32, info: &[u8; 128]) -> io::Result<()> {
+    // SAFETY: the kernel only reads the one `siginfo_t`.
+    checked(unsafe { syscall!(Sysno::rt_sigqueueinfo, pid, info[0], info.as_ptr()) }).map(drop)
+}
+
+/// Has a signal act on this process before the call returns, even if it is blocked.
+pub fn raise_unblocked(signal: u32) -> io::Result<()> {
+    signal_process(std::process::id() as i32, signal)?;
+    set_signal_mask(change_signal_mask(SIG_UNBLOCK, 1 << (signal - 1))?).map(drop)
+}
+
 /// The next change of state of `tid`, or of any child or tracee of this thread where that is -1.
 pub fn wait(tid: i32, block: bool) -> io::Result<Option<(i32, i32)>> {
     let flags = __WALL | __WNOTHREAD | if block { 0 } else { WNOHANG };
@@ -105,6 +158,35 @@ pub fn wait(tid: i32, block: bool) -> io::Result<Option<(i32, i32)>> {
             result => return result.map(|tid| (tid != 0).then_some((tid as i32, status))),
         }
     }
+}
+
+/// The waits that reap nothing.
+#[derive(Clone, Copy)]
+pub enum Look {
+    /// Finds a stop or a death, and leaves it to be found again.
+    Peek,
+    TakeStop,
+}
+
+/// Like [`wait`], and with a status of the same form.
+pub fn look(tid: i32, look: Look, block: bool) -> io::Result<Option<(i32, i32)>> {
+    let what = match look {
+        Look::Peek => WEXITED | WNOWAIT,
+        Look::TakeStop => WSTOPPED,
+    };
+    let flags = what | __WALL | __WNOTHREAD | if block { 0 } else { WNOHANG };
+    let (kind, id) = if tid == -1 { (P_ALL, 0) } else { (P_PID, tid) };
+    let mut info = [0i32; 32];
+    // SAFETY: the kernel writes one `siginfo_t` of 128 bytes.
+    checked(unsafe { syscall!(Sysno::waitid, kind, id, &raw mut info, flags, 0) })?;
+    let [_, _, code, _, found, _, status, ..] = info;
+    let status = match code as u32 {
+        CLD_EXITED => status << 8,
+        CLD_KILLED => status,
+        CLD_DUMPED => status | 0x80,
+        _ => status << 8 | 0x7f,
+    };
+    Ok((found != 0).then_some((found, status)))
 }
 
 /// Blocks these signals in the calling thread, and returns the mask from before.

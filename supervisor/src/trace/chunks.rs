@@ -32,6 +32,12 @@ impl ChunkWriter {
         self.append_if(contents, |_, _| Ok(()))
     }
 
+    /// The next chunk takes the place of this one.
+    pub fn append_provisionally(&mut self, contents: &[u8]) -> io::Result<()> {
+        let length = self.length;
+        self.append(contents).map(|()| self.length = length)
+    }
+
     /// `admit` learns first how long the file would become. After a failure, the next chunk
     /// takes the place of this one.
     pub fn append_if(

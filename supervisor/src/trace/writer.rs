@@ -3,7 +3,7 @@
 //! That thread works strictly in order, so a chunk reaches the disk only after every copy that it
 //! names. After its first failure it writes only `End`, so the trace is always a valid prefix.
 //!
-//! Nothing here waits for that thread, except [`TraceWriter::finish`]. The recorder bounds the queue
+//! Nothing here waits for that thread, except at the program's end. The recorder bounds the queue
 //! itself, by adding little while [`TraceWriter::is_behind`].
 
 use std::ffi::OsString;
@@ -59,14 +59,22 @@ type Producer = Box<dyn FnOnce(Emit) -> io::Result<()> + Send>;
 
 enum Job {
     Chunk(Vec<u8>),
-    Store { id: ObjectId, file: File, size: u64, modified: Option<SystemTime> },
+    Store {
+        id: ObjectId,
+        file: File,
+        size: u64,
+        modified: Option<SystemTime>,
+    },
     Produce(Producer),
+    /// Takes the size of the trace.
+    KeepReplayable(SyncSender<u64>),
 }
 
 impl Job {
     fn cost(&self) -> Cost {
         match self {
             Self::Chunk(buffer) => Cost::Bytes(buffer.len()),
+            Self::KeepReplayable(_) => Cost::Bytes(0),
             Self::Store { .. } | Self::Produce(_) => Cost::Descriptor,
         }
     }
@@ -154,6 +162,15 @@ impl TraceWriter {
         self.backlog.failure().map(String::from)
     }
 
+    /// Waits until all is written, and returns the size of the trace. From now on the trace always
+    /// has an end, whose place the next chunk takes.
+    pub fn keep_replayable(&mut self) -> u64 {
+        self.flush();
+        let (sender, size) = mpsc::sync_channel(1);
+        self.send(Job::KeepReplayable(sender));
+        size.recv().unwrap_or(0)
+    }
+
     /// Waits until all is written. Returns the size of the trace, holes aside, or its [`Self::failure`].
     pub fn finish(&mut self) -> Result<u64, String> {
         self.flush();
@@ -188,6 +205,7 @@ struct Files {
     limit: u64,
     /// How much of the events file has its place on the disk.
     allocated: u64,
+    has_provisional_end: bool,
 }
 
 impl Files {
@@ -199,6 +217,7 @@ impl Files {
             objects: ObjectWriter::create(directory)?,
             limit: max_size.unwrap_or(u64::MAX).saturating_sub(ROOM_FOR_END),
             allocated: 0,
+            has_provisional_end: false,
         })
     }
 
@@ -220,7 +239,15 @@ impl Files {
                 }
             }
             Ok(())
-        })
+        })?;
+        if self.has_provisional_end { self.end_provisionally() } else { Ok(()) }
+    }
+
+    fn end_provisionally(&mut self) -> io::Result<()> {
+        self.has_provisional_end = true;
+        let early = Some("processes that outlived the program were still being recorded");
+        let end = postcard::to_stdvec(&Event::End { early }).expect("every event has an encoding");
+        self.events.append_provisionally(&end)
     }
 
     fn store(
@@ -275,8 +302,15 @@ impl Worker {
                     self.attempt(|files| files.store(id, &file, size, modified))
                 }
                 Job::Produce(produce) => self.attempt(|files| append_produced(files, produce)),
+                Job::KeepReplayable(size) => {
+                    self.attempt(Files::end_provisionally);
+                    let _ = size.send(self.files.length());
+                }
             }
             self.backlog.remove(cost);
+        }
+        if self.files.has_provisional_end {
+            self.attempt(|files| files.events.file.set_len(files.events.length()));
         }
         self.files.length()
     }

@@ -7,6 +7,7 @@ mod gpr;
 pub mod image;
 mod inject;
 mod memory;
+mod reaping;
 mod signal;
 mod stopped;
 mod task;

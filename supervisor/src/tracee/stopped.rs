@@ -17,10 +17,10 @@ use trace_format::Registers;
 use zerocopy::IntoBytes;
 
 use super::extended::ExtendedState;
+use super::reaping;
 use super::signal::{Signal, SignalInfo};
 use super::task::Task;
 use crate::faults;
-use crate::sys::process;
 use crate::sys::ptrace::{self, Command, Item};
 
 /// `offsetof(struct user, u_debugreg)`.
@@ -140,18 +140,18 @@ impl Task {
     }
 
     pub fn wait(self) -> io::Result<Waited> {
-        let (_, status) = process::wait(self.0, true)?.ok_or(io::ErrorKind::WouldBlock)?;
+        let (_, status) = reaping::wait(self.0, true)?.ok_or(io::ErrorKind::WouldBlock)?;
         Ok(Waited::from_status(self, status))
     }
 
     /// This task's next stop or its death, if that has happened.
     pub fn poll(self) -> io::Result<Option<Waited>> {
-        Ok(process::wait(self.0, false)?.map(|(_, status)| Waited::from_status(self, status)))
+        Ok(reaping::wait(self.0, false)?.map(|(_, status)| Waited::from_status(self, status)))
     }
 
     /// Any task's next stop or its death, if there is one.
     pub fn poll_any() -> io::Result<Option<(Self, Waited)>> {
-        let found = process::wait(-1, false)?;
+        let found = reaping::wait(-1, false)?;
         Ok(found.map(|(tid, status)| (Self(tid), Waited::from_status(Self(tid), status))))
     }
 

@@ -63,7 +63,7 @@ impl<'a> Site<'a> {
 
     pub fn record(&self, options: &[String]) -> Result<Run> {
         self.reset()?;
-        let record = ["./backspin", "record", "-o", "trace"].into_iter();
+        let record = ["./backspin", "record", "--wait", "-o", "trace"].into_iter();
         let words = record.chain(options.iter().map(String::as_str));
         self.step("record", self.row.client, words.chain(self.row.command.split_whitespace()))
     }

@@ -253,6 +253,13 @@ impl Journal {
         }
     }
 
+    /// Waits until all that has happened so far can be replayed. Returns the size of the trace.
+    pub fn make_replayable(&self) -> u64 {
+        self.drain_all();
+        self.append(&Event::Clock(self.began.elapsed().as_nanos() as u64));
+        self.writer.borrow_mut().keep_replayable()
+    }
+
     /// Logs the last event, with the reason if the program has not ended, and waits for the writer.
     /// Returns the size of the trace, or why it is short.
     pub fn finish(&self, early: Option<&str>) -> Result<u64, String> {

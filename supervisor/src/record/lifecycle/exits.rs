@@ -16,6 +16,7 @@ use crate::record::memory::AddressSpaces;
 use crate::record::model::{
     AtRest, Continuation, Halted, Next, Owner, Space, State, Thread, Threads, Turn,
 };
+use crate::record::pending::Pending;
 use crate::record::stats::Counters;
 use crate::record::table::Table;
 
@@ -118,11 +119,13 @@ impl Exits {
     }
 
     /// `may_have_run` says that the thread was neither held by the recorder nor given a fatal signal.
+    /// The kernel must write nothing for it before `last_point` is done.
     pub fn on_exit_stop(
         &self,
         halted: Halted,
         status: i32,
         may_have_run: bool,
+        last_point: Option<Pending>,
     ) -> io::Result<Next> {
         let thread = &halted.thread();
         let last_call = self.leaving.row(thread.id).last_call;
@@ -146,7 +149,10 @@ impl Exits {
             group.wake_holder();
             return Ok(Next::WithBaton(Continuation::Exit(halted)));
         }
-        self.let_die(halted)
+        match last_point {
+            Some(pending) => Ok(Next::After(pending, Continuation::Death(halted))),
+            None => self.let_die(halted),
+        }
     }
 
     /// Logs what the kernel is about to write.

@@ -17,8 +17,10 @@
 mod births;
 mod execs;
 mod exits;
+mod kills;
 mod parting;
 
 pub use births::Births;
 pub use execs::Execs;
 pub use exits::{Exits, LastCall};
+pub use kills::Kills;

@@ -1,24 +1,37 @@
-//! Passes signals on, enforces `--timeout`, and stands in for a container's first process.
+//! The tracer's side: when the program's death is let through, and when the program is killed.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::io::{self, Write};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use super::relay::Relay;
+use super::roles::{Arrangement, Line};
+use crate::faults;
 use crate::record::stops::Stops;
 use crate::sys::process;
-use crate::tracee::{Signal, SignalInfo, Task};
+use crate::tracee::{Signal, Task};
 
-/// How long threads that make no syscall get to come to rest. Replay cannot run them any further.
-const GRACE: Duration = Duration::from_millis(100);
+/// The tracer's exit status after `--timeout`.
+pub(super) const OUT_OF_TIME: u8 = 128 + Signal::SIGKILL.0;
+/// How long threads that make no syscall get to come to rest before `--timeout` kills them.
+const TIME_TO_REST: Duration = Duration::from_millis(100);
+/// How long the first process's death is held back for others that may be about to end too. It is
+/// short, because a zombie takes no Ctrl-C.
+const TIME_TO_FOLLOW: Duration = Duration::from_millis(100);
+/// The same for others that have been killed already, which only a stuck device keeps for so long.
+const TIME_TO_DIE: Duration = Duration::from_secs(10);
 
 pub struct Parent {
+    arrangement: Arrangement,
     stops: Rc<Stops>,
-    relay: RefCell<Relay>,
+    /// The process that stays as the program's parent, for as long as it lives.
+    relay: Cell<Option<i32>>,
     deadline: Option<Instant>,
     /// When the time limit was found to be reached.
     timed_out: Cell<Option<Instant>>,
+    killed_for_time: Cell<bool>,
+    /// When the first process was found dead, with others left.
+    outlived: Cell<Option<Instant>>,
 }
 
 #[derive(PartialEq)]
@@ -30,42 +43,52 @@ pub enum TimeLimit {
 }
 
 impl Parent {
-    pub fn new(stops: Rc<Stops>, relay: Relay, timeout: Option<Duration>) -> Self {
+    pub fn new(line: Line, stops: Rc<Stops>, timeout: Option<Duration>) -> Self {
+        let arrangement = line.arrangement;
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        Self { stops, relay: relay.into(), deadline, timed_out: Cell::default() }
+        let relay = Cell::new((arrangement != Arrangement::StandIn).then_some(line.starter));
+        let (timed_out, killed_for_time, outlived) = Default::default();
+        Self { arrangement, stops, relay, deadline, timed_out, killed_for_time, outlived }
     }
 
-    /// Sleeps until a task stops, a signal comes, or `longest` has passed.
+    /// Sleeps until a task stops, or `longest` has passed.
     pub fn sleep(&self, longest: Duration) {
-        self.relay.borrow_mut().sleep(longest, &self.stops);
+        process::take_signal(Signal::SIGCHLD.bit(), longest);
     }
 
-    pub fn note_arrival(&self, info: &SignalInfo) {
-        self.relay.borrow_mut().note_arrival(info);
-    }
-
+    /// The relay stops with the program, and has to go on with it whoever continues that.
     pub fn note_job_control(&self, pid: i32, is_stopped: bool) {
-        if Task(pid) == self.stops.root() {
-            self.relay.borrow_mut().follow_job_control(is_stopped);
+        if Task(pid) == self.stops.root() && !is_stopped {
+            self.continue_relay();
         }
     }
 
-    /// Returns whether more signals wait to be passed on.
-    pub fn relay_signals(&self, now: Instant) -> bool {
-        self.relay.borrow_mut().pass_on(now, &self.stops)
-    }
-
-    pub fn enforce_time_limit(&self, now: Instant) -> TimeLimit {
+    /// Kills what has to end: at the time limit, with the container, or with a relay that was killed.
+    pub fn enforce_limits(&self, now: Instant) -> TimeLimit {
+        if self.arrangement == Arrangement::Container && self.stops.root_status().is_some() {
+            self.kill_all();
+        }
+        if self.relay.get().is_some() && self.living_relay().is_none() {
+            // `SIGKILL` cannot be passed on. Nobody can tell whether it was for the whole job.
+            self.relay.set(None);
+            let (root, kill) = (self.stops.root(), Signal::SIGKILL.0.into());
+            if self.stops.root_status().is_none() {
+                let _ = process::signal_process(root.0, kill);
+                let _ = process::signal_group(root.0, kill);
+            }
+        }
         if self.deadline.is_none_or(|deadline| now < deadline) {
             return TimeLimit::NotReached;
         }
         let Some(since) = self.timed_out.get() else {
             self.timed_out.set(Some(now));
-            let warning = "the program has run out of time (--timeout), and is killed";
-            let _ = writeln!(io::stderr(), "backspin: warning: {warning}");
             return TimeLimit::JustReached;
         };
-        if now - since >= GRACE {
+        if now - since >= TIME_TO_REST && !self.stops.tasks().is_empty() {
+            if !self.killed_for_time.replace(true) {
+                let warning = "the program has run out of time (--timeout), and is killed";
+                let _ = writeln!(io::stderr(), "backspin: warning: {warning}");
+            }
             self.kill_all();
         }
         TimeLimit::Passed
@@ -75,22 +98,44 @@ impl Parent {
         self.timed_out.get().is_some()
     }
 
-    /// A container ends with its first process, in whose place Backspin may be. Returns whether all
-    /// is over, though processes that were never traced may be left.
-    pub fn ends_container(&self) -> bool {
-        let ends = std::process::id() == 1 && self.stops.root_status().is_some();
-        if ends {
-            self.kill_all();
+    /// Whether the first process's death can be held back no longer for the processes that are left.
+    pub fn is_outlived(&self) -> bool {
+        if !self.stops.is_holding_death() || !self.stops.is_empty() {
+            return false;
         }
-        ends && self.stops.tasks().is_empty()
+        let since = self.outlived.get().unwrap_or_else(Instant::now);
+        self.outlived.set(Some(since));
+        let is_killed = |task: &Task| {
+            let pending = faults::uncounted(|| task.status_masks(["ShdPnd"]));
+            pending.ok().is_none_or(|[pending]| pending & Signal::SIGKILL.bit() != 0)
+        };
+        let waited = since.elapsed();
+        waited >= TIME_TO_FOLLOW
+            && (waited >= TIME_TO_DIE || !self.stops.tasks().iter().all(is_killed))
     }
 
-    /// As `wait` gives it. Only death by `SIGKILL` can go unseen, while code is being injected.
+    /// What the user is told of the run, as `wait` gives it. Only death by `SIGKILL` can go unseen,
+    /// while code is being injected.
     pub fn status(&self) -> i32 {
-        self.stops
-            .root_status()
-            .filter(|_| !self.has_timed_out())
-            .unwrap_or(Signal::SIGKILL.0.into())
+        let is_overruled = self.killed_for_time.get() && self.arrangement != Arrangement::StandIn;
+        self.stops.root_status().filter(|_| !is_overruled).unwrap_or(Signal::SIGKILL.0.into())
+    }
+
+    /// Returns the tracer's exit status.
+    pub fn finish(&self) -> u8 {
+        // It may have stopped only after the program was continued.
+        self.continue_relay();
+        if self.killed_for_time.get() { OUT_OF_TIME } else { 0 }
+    }
+
+    fn living_relay(&self) -> Option<i32> {
+        self.relay.get().filter(|relay| *relay == std::os::unix::process::parent_id() as i32)
+    }
+
+    fn continue_relay(&self) {
+        if let Some(relay) = self.living_relay() {
+            let _ = process::signal_process(relay, Signal::SIGCONT.0.into());
+        }
     }
 
     fn kill_all(&self) {

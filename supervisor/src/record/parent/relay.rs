@@ -1,125 +1,174 @@
-//! Signals sent to the recorder. Whoever sends one means the program.
+//! Backspin as the program's parent. Whoever sends it a signal means the program.
 //!
-//! The two share a process group, so a signal for the group reaches the program by itself. The
-//! kernel does not say which kind a signal was: one is passed on unless the program gets its twin.
+//! The program has a process group of its own, so no signal reaches both, and every signal that
+//! comes here is passed on. That group takes over the terminal, and this process stops when the
+//! program does, so a shell sees one job.
 
-use std::collections::VecDeque;
+use std::fs::File;
 use std::io;
-use std::time::{Duration, Instant};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::Duration;
 
-use linux_raw_sys::general::SI_KERNEL;
+use linux_raw_sys::general::{SI_KERNEL, SI_TKILL};
+use rustix::io::Errno;
+use rustix::process::{self as own, Pid, WaitOptions};
+use rustix::termios::{tcgetpgrp, tcsetpgrp};
 
-use crate::faults;
-use crate::procfs::ProcDir;
+use super::duties::OUT_OF_TIME;
+use super::roles::Arrangement;
+use crate::procfs;
 use crate::record::signals::STOPPING;
-use crate::record::stops::Stops;
-use crate::sys::{process, query};
-use crate::tracee::{Signal, SignalInfo, Task};
+use crate::sys::process;
+use crate::tracee::{Signal, SignalInfo};
 
-/// How far apart the recorder and the program may notice one signal.
-const TWIN_WINDOW: Duration = Duration::from_millis(40);
-/// What a terminal sends to its whole foreground group.
+/// What a terminal sends to a whole process group.
 const FROM_TERMINAL: u64 =
-    STOPPING | Signal::mask(&[Signal::SIGINT, Signal::SIGQUIT, Signal::SIGWINCH]);
-/// What the kernel sends the recorder about its own doings.
-const OWN: u64 = Signal::mask(&[Signal::SIGCHLD, Signal::SIGPIPE, Signal::SIGXFSZ]);
+    Signal::mask(&[Signal::SIGINT, Signal::SIGQUIT, Signal::SIGWINCH, Signal::SIGHUP]);
+const JOB_CONTROL: u64 = STOPPING | Signal::SIGCONT.bit();
 
-/// What the program must inherit, and the recorder has changed for itself.
-#[derive(Clone, Copy)]
-pub struct Inherited {
-    mask: u64,
-    ignores_children: bool,
-}
-
-impl Inherited {
-    pub fn restore(self) -> io::Result<()> {
-        query::set_ignored(Signal::SIGCHLD.0.into(), self.ignores_children)?;
-        process::set_signal_mask(self.mask).map(drop)
-    }
-}
-
-#[derive(Default)]
 pub struct Relay {
-    /// What the recorder has received, and what the program has, with the times.
-    received: VecDeque<(SignalInfo, Instant)>,
-    arrived: VecDeque<(SignalInfo, Instant)>,
-    asked_to_stop: bool,
-    program_stopped: bool,
+    arrangement: Arrangement,
+    /// The program's first process, whose pid is also its group's.
+    program: i32,
+    tracer: i32,
+    terminal: Terminal,
+    /// The program's, once it has ended.
+    status: Option<ExitStatus>,
 }
 
 impl Relay {
-    /// Blocks every signal, so that they come through [`Self::sleep`] alone.
-    pub fn install() -> io::Result<(Self, Inherited)> {
-        let mask = process::block_signals(u64::MAX)?;
-        // A tracer that ignores `SIGCHLD` is not told of stops.
-        let ignores_children = query::set_ignored(Signal::SIGCHLD.0.into(), false)?;
-        Ok((Self::default(), Inherited { mask, ignores_children }))
+    pub(super) fn new(arrangement: Arrangement, program: i32, tracer: i32, tty: Terminal) -> Self {
+        Self { arrangement, program, tracer, terminal: tty, status: None }
     }
 
-    pub fn note_arrival(&mut self, info: &SignalInfo) {
-        let now = Instant::now();
-        if self.received.is_empty() {
-            while self.arrived.pop_front_if(|(_, time)| now - *time > TWIN_WINDOW).is_some() {}
-        }
-        self.arrived.push_back((*info, now));
-    }
-
-    /// A shell waits for the recorder, so that has to stop when the whole job is told to.
-    pub fn follow_job_control(&mut self, program_stopped: bool) {
-        self.program_stopped = program_stopped;
-        if program_stopped && std::mem::take(&mut self.asked_to_stop) {
-            let _ = process::signal_process(std::process::id() as i32, Signal::SIGSTOP.0.into());
-        }
-    }
-
-    /// Sleeps until a task stops, a signal comes, or `longest` has passed.
-    pub fn sleep(&mut self, longest: Duration, stops: &Stops) {
-        let Some(info) = process::take_signal(u64::MAX, longest).map(SignalInfo) else { return };
-        let signal = info.signal();
-        if signal.bit() & OWN != 0 {
-            return;
-        }
-        if signal.bit() & STOPPING != 0 || signal == Signal::SIGCONT {
-            self.asked_to_stop = signal != Signal::SIGCONT;
-            self.follow_job_control(self.program_stopped);
-        }
-        let from_terminal = info.code() == SI_KERNEL as i32 && signal.bit() & FROM_TERMINAL != 0;
-        let from_program = info.code() <= 0 && stops.tasks().contains(&Task(info.sender()));
-        if !from_terminal && !from_program {
-            self.received.push_back((info, Instant::now()));
-        }
-    }
-
-    /// Passes on the signals whose twins have not come. Returns whether more are waiting.
-    pub fn pass_on(&mut self, now: Instant, stops: &Stops) -> bool {
-        while let Some((info, time)) =
-            self.received.pop_front_if(|(_, time)| now - *time >= TWIN_WINDOW)
-        {
-            if !self.has_twin(&info, time) {
-                faults::uncounted(|| send(info.signal(), stops));
+    /// Returns how the run ended, once both the program and the tracer have.
+    pub fn run(mut self) -> io::Result<ExitStatus> {
+        let mut tracers = None;
+        loop {
+            // As PID 1, this process also reaps orphans.
+            while let Some((pid, status)) = next_change()? {
+                match status.stopped_signal() {
+                    Some(signal) if pid == self.program => self.stop_too(Signal(signal as u8))?,
+                    Some(_) => {}
+                    None if pid == self.tracer => tracers = Some(status),
+                    None if pid == self.program && self.status.is_none() => {
+                        self.status = Some(status);
+                        self.take_terminal_back();
+                    }
+                    None => {}
+                }
+            }
+            match (self.status, tracers) {
+                (Some(_), Some(tracers)) if tracers.code() == Some(OUT_OF_TIME.into()) => {
+                    return Ok(ExitStatus::from_raw(Signal::SIGKILL.0.into()));
+                }
+                // The processes that were left have died with a tracer that was killed.
+                (Some(status), Some(tracers)) if status.success() => return Ok(tracers),
+                (Some(status), Some(_)) => return Ok(status),
+                _ => {}
+            }
+            if let Some(info) = process::take_signal(u64::MAX, Duration::from_hours(1)) {
+                self.forward(&SignalInfo(info));
             }
         }
-        !self.received.is_empty()
     }
 
-    fn has_twin(&self, info: &SignalInfo, time: Instant) -> bool {
-        self.arrived.iter().any(|(other, other_time)| {
-            (other.signal(), other.code(), other.sender())
-                == (info.signal(), info.code(), info.sender())
-                && time.saturating_duration_since(*other_time) <= TWIN_WINDOW
-        })
+    fn forward(&self, info: &SignalInfo) {
+        let (signal, sender) = (info.signal(), (info.code() <= 0).then(|| info.sender()));
+        let is_own = signal == Signal::SIGCHLD && sender.is_none() || sender == Some(self.tracer);
+        let is_terminals = info.code() == SI_KERNEL as i32 && signal.bit() & FROM_TERMINAL != 0;
+        if is_own {
+            return;
+        }
+        if self.status.is_some() && signal != Signal::SIGHUP {
+            // Only those that are left can be meant. A hang-up is not for one that has left the job.
+            let left = procfs::processes().filter(|it| it.tracer().ok() == Some(self.tracer));
+            left.filter(|it| Some(it.0) != sender).for_each(|it| pass_on(info, it.0));
+        } else if self.status.is_some() || is_terminals || signal.bit() & JOB_CONTROL != 0 {
+            self.signal_job(signal);
+        } else if sender != Some(self.program) {
+            pass_on(info, self.program);
+        } else if let (Arrangement::Wait, Some(parent)) = (self.arrangement, own::getppid()) {
+            // The program means its parent, which would be this process's.
+            pass_on(info, parent.as_raw_pid());
+        }
+    }
+
+    fn signal_job(&self, signal: Signal) {
+        if signal == Signal::SIGCONT && self.status.is_none() && self.terminal.is_ours() {
+            Pid::from_raw(self.program).inspect(|group| self.terminal.give_to(*group));
+        }
+        let _ = process::signal_group(self.program, signal.0.into());
+    }
+
+    /// Returns once this process has been continued.
+    fn stop_too(&self, signal: Signal) -> io::Result<()> {
+        self.take_terminal_back();
+        process::raise_unblocked(signal.0.into())?;
+        match process::take_signal(Signal::SIGCONT.bit(), Duration::ZERO) {
+            Some(info) => self.forward(&SignalInfo(info)),
+            // A job that no shell could continue ignores the terminal's stops, and so does PID 1.
+            None if signal != Signal::SIGSTOP => self.signal_job(Signal::SIGCONT),
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn take_terminal_back(&self) {
+        if self.terminal.foreground() == Pid::from_raw(self.program)
+            && let Some(group) = own_group()
+        {
+            self.terminal.give_to(group);
+        }
     }
 }
 
-/// The signal is for the first process, or for all the rest once that has ended.
-fn send(signal: Signal, stops: &Stops) {
-    let is_target = |task: &&Task| match stops.root_status() {
-        None => **task == stops.root(),
-        Some(_) => ProcDir::from(**task).thread_group().is_ok_and(|pid| pid == task.0),
+/// A group that is led from outside this pid namespace has no id here.
+fn own_group() -> Option<Pid> {
+    const PGRP: usize = 5;
+    Pid::from_raw(procfs::ProcDir::own().stat_field(PGRP).ok()? as i32)
+}
+
+fn next_change() -> io::Result<Option<(i32, ExitStatus)>> {
+    match own::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED) {
+        Ok(it) => Ok(it.map(|(pid, how)| (pid.as_raw_pid(), ExitStatus::from_raw(how.as_raw())))),
+        Err(Errno::CHILD) => Ok(None),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+/// Sends `pid` a signal that this process has received. One that was queued keeps its value and its
+/// sender. The kernel lets no other kind be sent in another's name.
+pub fn pass_on(info: &SignalInfo, pid: i32) {
+    let _ = match info.code() {
+        SI_TKILL | 0.. => process::signal_process(pid, info.signal().0.into()),
+        _ => process::queue_signal(pid, &info.0),
     };
-    for task in stops.tasks().iter().filter(is_target) {
-        if !task.status_masks(["ShdPnd"]).is_ok_and(|[pending]| pending & signal.bit() != 0) {
-            let _ = process::signal_process(task.0, signal.0.into());
+}
+
+/// The controlling terminal, if there is one.
+pub(super) struct Terminal(Option<File>);
+
+impl Terminal {
+    pub fn find() -> Self {
+        // A container may have a terminal and no `/dev`.
+        let streams = (0..=2).filter_map(|it| crate::sys::descriptor::duplicate(it).ok());
+        Self(File::open("/dev/tty").into_iter().chain(streams).find(|it| tcgetpgrp(it).is_ok()))
+    }
+
+    pub fn is_ours(&self) -> bool {
+        self.foreground().is_some_and(|group| Some(group) == own_group())
+    }
+
+    /// `SIGTTOU` has to be blocked.
+    pub fn give_to(&self, group: Pid) {
+        if let Some(terminal) = &self.0 {
+            let _ = tcsetpgrp(terminal, group);
         }
+    }
+
+    fn foreground(&self) -> Option<Pid> {
+        tcgetpgrp(self.0.as_ref()?).ok()
     }
 }

@@ -23,7 +23,7 @@ use crate::record::stops::Polling;
 use crate::record::undo::{Entry, Position, UndoLog};
 use crate::tracee::{Memory, Resume, Signal, Stop, Stopped, Task, Waited, is_gone};
 
-/// How soon a time limit, or a signal that is to be passed on, is noticed.
+/// How soon a time limit is noticed.
 const LONGEST_SLEEP: Duration = Duration::from_millis(10);
 
 pub struct PassThrough<'a> {
@@ -44,11 +44,14 @@ impl<'a> PassThrough<'a> {
         Self { base, undo, cpu, calls_began, left_their_spaces: HashSet::new() }
     }
 
-    /// Runs until the last task has ended.
-    pub fn run(mut self) -> io::Result<()> {
+    /// Runs until the last task has ended. `when_outlived` is as for the recorder.
+    pub fn run(mut self, when_outlived: impl Fn()) -> io::Result<()> {
         let (Foundation { stops, parent, .. }, mut polling) = (self.base, Polling::default());
         self.begin();
-        while stops.collect()? && !parent.ends_container() {
+        while stops.collect()? {
+            if parent.is_outlived() {
+                when_outlived();
+            }
             self.claim_orphans();
             if !stops.is_empty() {
                 while let Some((task, waited)) = stops.pop() {
@@ -58,8 +61,7 @@ impl<'a> PassThrough<'a> {
             } else if !polling.goes_on(Instant::now()) {
                 parent.sleep(LONGEST_SLEEP);
             }
-            parent.enforce_time_limit(Instant::now());
-            parent.relay_signals(Instant::now());
+            parent.enforce_limits(Instant::now());
         }
         Ok(())
     }
@@ -160,7 +162,6 @@ impl<'a> PassThrough<'a> {
             Stop::GroupStop(_) | Stop::Interrupted => {
                 parent.note_job_control(task.0, stop != Stop::Interrupted)
             }
-            Stop::Signal(_) => parent.note_arrival(&stopped.signal_info()?),
             Stop::Exec => drop(self.left_their_spaces.insert(task)),
             Stop::Seccomp if self.answers_for_filters(&mut stopped)? => {
                 return stopped.resume(Resume::Continue);

@@ -192,7 +192,6 @@ impl<'a> Dispatch<'a> {
                 info,
             )?);
         }
-        self.base.parent.note_arrival(&info);
         match signals.note_arrival(thread, &info)? {
             Disposition::Ignore if syscalls.is_finishing_write(thread) => Next::resume(halted),
             Disposition::Ignore => syscalls.resume_undisturbed(halted, stop, registers),

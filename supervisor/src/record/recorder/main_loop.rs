@@ -32,14 +32,18 @@ impl<'a> Recorder<'a> {
     }
 
     /// Records until the last task has ended. After a failure, every stop is in the undo log.
-    pub fn run(self) -> Result<()> {
+    /// `when_outlived` has to let the first process's death through, while others go on.
+    pub fn run(self, when_outlived: impl Fn() -> Result<()>) -> Result<()> {
         let (Foundation { stops, journal, parent, .. }, mut polling) =
             (self.base, Polling::default());
         self.adopt_root()
             .map_err(|failure| failure.context("cannot prepare the program for recording"))?;
         self.release_waiting()?;
-        while stops.collect()? && !parent.ends_container() {
+        while stops.collect()? {
             journal.check()?;
+            if parent.is_outlived() {
+                when_outlived()?;
+            }
             let has_work = !stops.is_empty() && !journal.is_behind();
             if !has_work && !polling.goes_on(Instant::now()) {
                 parent.sleep(self.clock.until_next_tick());
@@ -151,7 +155,12 @@ impl<'a> Recorder<'a> {
         syscalls.log_last_call(&halted)?;
         let was_held =
             was_waiting || matches!(before, State::EnteringHandler(_) | State::JobStopped);
-        Ok(exits.on_exit_stop(halted, status, !was_held && !signals.is_doomed(thread))?)
+        let may_have_run = !was_held && !signals.is_doomed(thread);
+        if may_have_run && before == State::Running {
+            self.owners.kills.name_point(&halted, status)?;
+        }
+        let last_point = self.owners.kills.pending_point(thread, status);
+        Ok(exits.on_exit_stop(halted, status, may_have_run, last_point)?)
     }
 
     /// Follows a thread from its `first` step on. It may be killed at any point, which is no failure.
@@ -278,10 +287,10 @@ impl<'a> Recorder<'a> {
         if !self.clock.is_tick_due(now) {
             return Ok(());
         }
-        if parent.enforce_time_limit(now) == TimeLimit::JustReached {
+        if parent.enforce_limits(now) == TimeLimit::JustReached {
             threads.filter(|it| it.state() == State::Running).iter().for_each(|it| it.interrupt());
         }
-        let mut is_urgent = parent.relay_signals(now) | self.waiting.has_pending();
+        let mut is_urgent = self.waiting.has_pending();
         // Stops pile up while the writer is behind, and the rest would only add to them.
         if !journal.is_behind() {
             if self.clock.take_flush(now) {

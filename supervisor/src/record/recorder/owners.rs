@@ -10,7 +10,7 @@ use crate::record::audit::Audit;
 use crate::record::chaos::{Chaos, ChaosTraps};
 use crate::record::instructions::Instructions;
 use crate::record::journal::Journal;
-use crate::record::lifecycle::{Births, Execs, Exits};
+use crate::record::lifecycle::{Births, Execs, Exits, Kills};
 use crate::record::memory::{AddressSpaces, NewPrograms, Objects};
 use crate::record::model::{Owner, Threads};
 use crate::record::options::Options;
@@ -49,6 +49,7 @@ pub struct Owners {
     pub(super) births: Rc<Births>,
     pub(super) execs: Execs,
     pub(super) exits: Rc<Exits>,
+    pub(super) kills: Rc<Kills>,
     pub(super) syscalls: Syscalls,
 }
 
@@ -89,7 +90,10 @@ impl Owners {
         let spaces = Rc::new(spaces);
         let filters = Rc::new(Filters::new(threads(), signals.clone(), spaces.clone()));
 
+        let kills = Rc::new(Kills::new(threads(), points.clone(), spaces.clone()));
+
         let all: Vec<Rc<dyn Owner>> = vec![
+            kills.clone(),
             points.clone(),
             groups.clone(),
             scheduler.clone(),
@@ -154,6 +158,7 @@ impl Owners {
             births,
             execs,
             exits,
+            kills,
             syscalls,
         }
     }

@@ -57,12 +57,32 @@ impl Stops {
         loop {
             match Task::poll_any() {
                 Ok(Some((task, waited))) => self.push(task, waited),
-                Ok(None) => return Ok(true),
+                Ok(None) => {
+                    self.collect_hidden();
+                    return Ok(true);
+                }
                 Err(error) if Errno::from_io_error(&error) == Some(Errno::CHILD) => {
+                    self.collect_hidden();
                     return Ok(!self.is_empty());
                 }
                 Err(error) => return Err(error),
             }
+        }
+    }
+
+    /// Whether the first process has died, and its parent has yet to learn that.
+    pub fn is_holding_death(&self) -> bool {
+        self.root.is_death_held()
+    }
+
+    /// Takes the deaths that a held one hides from a wait for any task.
+    fn collect_hidden(&self) {
+        if !self.is_holding_death() {
+            return;
+        }
+        let tasks = self.tasks().clone();
+        for task in tasks {
+            task.poll().into_iter().flatten().for_each(|waited| self.push(task, waited));
         }
     }
 
