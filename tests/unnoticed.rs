@@ -36,3 +36,26 @@ fn namespaces_and_their_first_processes() {
     }
     Scenario::guest("namespaces").matches_native();
 }
+
+fn undisturbed(script: &str) -> Scenario {
+    Scenario::shell(script).after(|sandbox| sandbox.add_guest("undisturbed", &[]))
+}
+
+#[test]
+fn no_call_is_cut_short() {
+    undisturbed("./undisturbed").matches_native();
+}
+
+#[test]
+fn scratch_space_changes_no_result() {
+    undisturbed("THREADED=1 ./undisturbed").matches_native();
+}
+
+#[test]
+fn no_call_is_cut_short_after_the_trace_has_ended() {
+    let (sandbox, command) = (Sandbox::new(), ["env", "ENDED=1", "./undisturbed"]);
+    sandbox.add_guest("undisturbed", &[]);
+    let native = sandbox.shell(&command.join(" "));
+    let recorded = sandbox.record(&[], &command).succeeds().complains_of(&["trap flag"]);
+    assert_eq!(recorded.stdout, native.stdout, "{recorded}");
+}

@@ -61,6 +61,15 @@ impl ProcDir {
         Ok(member.namespace("pid") == Some(namespace))
     }
 
+    /// By how many nanoseconds its time namespace has put the monotonic clock forward.
+    pub fn monotonic_offset(self) -> i64 {
+        let offsets = fs::read_to_string(self.path("timens_offsets")).unwrap_or_default();
+        let words = offsets.split_whitespace().skip(1).take(2);
+        words
+            .filter_map(|word| word.parse().ok())
+            .fold(0, |sum, part: i64| sum * 1_000_000_000 + part)
+    }
+
     fn status(self) -> io::Result<Fields> {
         Fields::read(&self.path("status"))
     }

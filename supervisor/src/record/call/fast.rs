@@ -53,7 +53,8 @@ pub fn abandon(slot: &ThreadSlot, log: &Log, live: &Registers) -> Abandoned {
         Phase::Fresh => Abandoned::Fresh(call),
         Phase::Entered => Abandoned::Entered(call),
         Phase::Returned => {
-            call.plan = Some(slot.plan.get());
+            let plan = call.plan.insert(slot.plan.get());
+            call.kernel_args = plan.kernel_args(call.row, &call.args);
             // On its way out of the kernel, the call may yet be restarted.
             let is_leaving = ip == image::RECORD_RETURNED && is_in_syscall(live);
             let orig_rax = if is_leaving { live.orig_rax } else { UNMOVED };

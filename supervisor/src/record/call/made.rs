@@ -11,8 +11,9 @@ use linux_raw_sys::general::{AT_FDCWD, PATH_MAX};
 use trace_format::syscalls::{self, Args, Memory, Plan, Syscall, Unprepared, Wait};
 use trace_format::{Addr, Event, Registers, Span};
 
-use super::memory::TaskMemory;
+use super::memory::{TaskMemory, end_of_writable};
 use super::scratch::{LargeScratch, Lease};
+use super::sockets;
 use crate::tracee::{Stopped, Task, image};
 
 /// An `orig_rax` that means "in no syscall", as the kernel reads only its low half. Every entry to
@@ -126,11 +127,43 @@ impl Call {
         }
         match prepared {
             Ok(()) => return Ok(()),
+            Err(Unprepared::Fault) if self.mirror_bad_buffer(stopped, scratch, large)? => {
+                return Ok(());
+            }
             // The kernel will meet the same bad pointer, perhaps only after it has waited.
             Err(Unprepared::Fault) => {}
             Err(Unprepared::NeedsScratch(_)) => self.wait = Wait::Never,
         }
         self.leave_outputs_in_place(stopped.task())
+    }
+
+    /// For a buffer of which only the start can be written: gives the kernel scratch space that ends
+    /// as soon, so that it takes no more data than it would natively. Says whether it has.
+    fn mirror_bad_buffer(
+        &mut self,
+        stopped: &mut Stopped,
+        scratch: Span,
+        large: &LargeScratch,
+    ) -> io::Result<bool> {
+        let (task, args) = (stopped.task(), self.kernel_args);
+        let mut memory = TaskMemory::new(task);
+        let buffer = syscalls::data_buffer(self.row, &args, &mut memory);
+        memory.finish()?;
+        let Some((position, home)) = buffer else { return Ok(false) };
+        let length = end_of_writable(task, home.start)? - home.start;
+        if length == 0 || length >= home.length {
+            return Ok(false);
+        }
+        let Some(lease) = large.lease(stopped, length)? else { return Ok(false) };
+        self.kernel_args[position] = 0;
+        if self.prepare(task, Some(scratch))?.is_err() {
+            self.kernel_args = args;
+            return Ok(false);
+        }
+        let given = Span { start: lease.span().end() - length, length };
+        self.plan.get_or_insert_default().redirect(position, given);
+        (self.kernel_args[position], self.large_scratch) = (given.start.0, Some(Rc::new(lease)));
+        Ok(true)
     }
 
     fn prepare(&mut self, task: Task, scratch: Option<Span>) -> io::Result<Result<(), Unprepared>> {
@@ -159,7 +192,7 @@ impl Call {
     pub fn left(&self, live: &Registers) -> Registers {
         let rip = if live.ip() == image::INJECTED { self.registers.rip } else { live.rip };
         let orig_rax = if is_in_syscall(live) { live.orig_rax } else { self.number.into() };
-        Registers { rip, orig_rax, ..*live }
+        Registers { rip, orig_rax, rax: sockets::first_result(self, live.rax), ..*live }
     }
 
     /// The registers with which the program sees it end, from those that the kernel has left.

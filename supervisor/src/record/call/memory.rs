@@ -2,9 +2,11 @@
 
 use std::io;
 
+use linux_raw_sys::general::PROT_WRITE;
 use trace_format::syscalls::{Fault, Memory};
 use trace_format::{Addr, MAX_PAYLOAD, Span};
 
+use crate::procfs::maps;
 use crate::record::failure::refusable;
 use crate::sys::ptrace;
 use crate::tracee::{self, Task};
@@ -28,20 +30,32 @@ impl TaskMemory {
         self.error.map_or(Ok(self.written), Err)
     }
 
-    fn check(&mut self, outcome: io::Result<()>) -> Result<(), Fault> {
-        let refused = refusable(outcome).map_err(|error| self.error = Some(error));
+    /// The program's own access would make its stack grow. Ours does so only through `/proc`.
+    fn access(
+        &mut self,
+        at: Addr,
+        mut work: impl FnMut(Task) -> io::Result<()>,
+    ) -> Result<(), Fault> {
+        let outcome = refusable(work(self.task)).and_then(|first| match first {
+            Ok(()) => Ok(first),
+            Err(_) => {
+                refusable(tracee::Memory::open(self.task).map(|it| it.peek(at, &mut [0])))?.ok();
+                refusable(work(self.task))
+            }
+        });
+        let refused = outcome.map_err(|error| self.error = Some(error));
         refused.ok().and_then(Result::ok).ok_or(Fault)
     }
 }
 
 impl Memory for TaskMemory {
     fn read(&mut self, at: Addr, into: &mut [u8]) -> Result<(), Fault> {
-        self.check(self.task.read(at, into))
+        self.access(at, |task| task.read(at, into))
     }
 
     fn write(&mut self, at: Addr, bytes: &[u8]) -> Result<(), Fault> {
         self.written.push(Span { start: at, length: bytes.len() as u64 });
-        self.check(self.task.write(at, bytes))
+        self.access(at, |task| task.write(at, bytes))
     }
 
     fn copy(&mut self, to: Addr, from: Addr, length: u64) -> Result<(), Fault> {
@@ -96,4 +110,10 @@ pub fn writable_start(task: Task, span: Span) -> io::Result<Span> {
         }
     }
     Ok(Span::between(span.start, end))
+}
+
+/// Where the writable mappings end that follow each other from `start` on.
+pub fn end_of_writable(task: Task, start: Addr) -> io::Result<Addr> {
+    let writable = maps::read(task)?.into_iter().filter(|it| it.protection & PROT_WRITE != 0);
+    Ok(writable.fold(start, |end, it| if it.range.contains(end) { it.range.end() } else { end }))
 }

@@ -5,9 +5,11 @@ mod clone;
 mod fast;
 mod made;
 mod memory;
+mod pieces;
 mod remainder;
 pub mod restart;
 mod scratch;
+pub mod sockets;
 
 pub use clone::CloneRequest;
 pub use fast::{Abandoned, abandon, last_fast_call};

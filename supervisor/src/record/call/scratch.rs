@@ -10,7 +10,7 @@ use linux_raw_sys::general::{
 };
 use rrpage::layout::LARGE_SCRATCH;
 use syscalls::Sysno;
-use trace_format::Span;
+use trace_format::{PAGE_SIZE, Span};
 
 use crate::record::failure::refusable;
 use crate::tracee::Stopped;
@@ -25,7 +25,7 @@ struct Parts {
     free: Vec<Span>,
 }
 
-/// A part that a call is using. It is free again once this is dropped.
+/// A part that a call is using, after which nothing is mapped. It is free again once this is dropped.
 pub struct Lease(Span, Rc<RefCell<Parts>>);
 
 impl LargeScratch {
@@ -42,7 +42,7 @@ impl LargeScratch {
         if let Some(index) = parts.free.iter().position(|span| span.length >= length) {
             return Ok(Some(Lease(parts.free.swap_remove(index), self.0.clone())));
         }
-        let length = length.checked_next_power_of_two().unwrap_or(u64::MAX);
+        let length = length.max(PAGE_SIZE).checked_next_power_of_two().unwrap_or(u64::MAX);
         let span = Span { start: LARGE_SCRATCH.start + parts.used, length };
         if span.end() > LARGE_SCRATCH.end() {
             return Ok(None);
@@ -54,7 +54,7 @@ impl LargeScratch {
             return Ok(None);
         }
         stopped.inject(Sysno::madvise, &[span.start.0, length, MADV_DONTFORK.into()])?;
-        parts.used += length;
+        parts.used += length + PAGE_SIZE;
         Ok(Some(Lease(span, self.0.clone())))
     }
 }

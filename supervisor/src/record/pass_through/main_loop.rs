@@ -16,6 +16,7 @@ use super::release::Release;
 use crate::cpu::Shown;
 use crate::record::call::{Call, CloneRequest, is_in_syscall, restart};
 use crate::record::instructions::emulate;
+use crate::record::model::Thread;
 use crate::record::recorder::Foundation;
 use crate::record::seccomp::Trapped;
 use crate::record::signals::{Disposition, init};
@@ -39,8 +40,12 @@ pub struct PassThrough<'a> {
 impl<'a> PassThrough<'a> {
     pub fn new(base: &'a Foundation, undo: &'a UndoLog, cpu: Shown) -> Self {
         let threads = base.threads.filter(|_| true);
-        let calls_began =
-            threads.iter().map(|it| (it.task(), it.slot.wait_began.load(Relaxed))).collect();
+        // The fast path notes the time only for a call that has a timeout among its arguments.
+        let began = |thread: &Thread| match thread.call_in_kernel() {
+            Some(call) if call.row.timeout(&call.args).is_none() => restart::now(),
+            _ => thread.slot.wait_began.load(Relaxed),
+        };
+        let calls_began = threads.iter().map(|it| (it.task(), began(it))).collect();
         Self { base, undo, cpu, calls_began, left_their_spaces: HashSet::new() }
     }
 
@@ -243,6 +248,9 @@ impl<'a> PassThrough<'a> {
         let task = stopped.task();
         if stop == Stop::Spawned {
             return self.on_unreleased_spawn(stopped, entry);
+        }
+        if stop == Stop::Seccomp && entry.is_restored() && !entry.is_restarting() {
+            self.calls_began.insert(task, restart::now());
         }
         let began = *self.calls_began.entry(task).or_default();
         if Release::new(self.base, task, entry).on_stop(stopped, stop, began)? {

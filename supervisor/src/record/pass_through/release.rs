@@ -10,7 +10,7 @@ use trace_format::{Addr, Registers};
 use super::filters::may_have_own_filter;
 use crate::record::call::{
     Abandoned, Call, HandleMemory, Remainder, VSYSCALL_PAGE, abandon, is_in_syscall, restart,
-    rewound,
+    rewound, sockets,
 };
 use crate::record::install;
 use crate::record::model::Thread;
@@ -70,7 +70,13 @@ impl<'a> Release<'a> {
             return self.run_restarted(stopped, &live, began);
         }
         let signal = self.signal_for_program(&mut stopped, stop, &live, is_entry)?;
-        let (mut registers, write) = self.true_registers(stop, &live, is_entry)?;
+        let (mut registers, ended) = self.true_registers(stop, &live, is_entry)?;
+        if let Some(call) = ended.as_ref().filter(|_| restart::has_eintr(&registers))
+            && let Some(timeout) = sockets::peek_timeout(self.task, call)
+            && u128::from(restart::now().saturating_sub(began)) >= timeout.as_nanos()
+        {
+            registers.rax = sockets::timed_out(self.task, call);
+        }
         if restart::undo_eintr(self.task, stop, &mut registers)?
             || entry.interrupted_call().is_some()
         {
@@ -97,7 +103,7 @@ impl<'a> Release<'a> {
             return self.resume(stopped, Signal(0)).map(|()| false);
         }
         entry.signals().restore_mask(&stopped)?;
-        if let Some(call) = write
+        if let Some(call) = ended
             && let Ok(Some((remainder, piece))) = Remainder::of(self.task, &call, &registers)
             && (piece.rax == u64::from(call.number) || !may_have_own_filter(self.task))
         {
@@ -168,7 +174,7 @@ impl<'a> Release<'a> {
     }
 
     /// The registers that the program should have, once any outputs are in place. With them comes the
-    /// call that has just ended, if it may be a write with more to do.
+    /// call that has just ended, if it may be a transfer with more to do.
     fn true_registers(
         &self,
         stop: Stop,
@@ -192,7 +198,7 @@ impl<'a> Release<'a> {
             }
             Position::Returned(call, left) => (*call, *left),
             Position::Remainder(call, rest) if stop == Stop::SyscallExit => {
-                may_go_on = Remainder::is_unhindered(live) || live.rax as i64 > 0;
+                may_go_on = rest.is_unhindered(live) || live.rax as i64 > 0;
                 (*call, rest.with_piece(live))
             }
             Position::Remainder(call, rest) => (*call, rest.without_piece()),
@@ -248,6 +254,7 @@ impl<'a> Release<'a> {
             return stopped.resume(Resume::Continue).map(|()| true);
         }
         let mut call = Call::new(registers.rax as u32, &registers);
+        call.restarted = true;
         if let Some(interrupted) = interrupted.filter(|_| call.number == __NR_restart_syscall) {
             call = interrupted;
             call.registers = registers;

@@ -305,6 +305,7 @@ impl<'a> Recorder<'a> {
                 }
             }
             journal.drain_early();
+            self.owners.syscalls.tick(now);
             for (thread, deadline) in signals.deadlines() {
                 is_urgent = true;
                 if now >= deadline && !scheduler.is_job_stopped(&thread) {

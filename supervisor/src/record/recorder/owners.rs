@@ -22,7 +22,7 @@ use crate::record::seccomp::Filters;
 use crate::record::signals::Signals;
 use crate::record::stats::Counters;
 use crate::record::stops::Stops;
-use crate::record::syscalls::{Families, Routing, Syscalls};
+use crate::record::syscalls::{Families, Routing, SocketTimeouts, Syscalls};
 use crate::record::trapping::Trapping;
 
 /// What outlasts the recorder, should that fail.
@@ -138,6 +138,7 @@ impl Owners {
         let syscalls = Syscalls::new(
             families,
             Routing::new(spaces.clone(), counters()),
+            SocketTimeouts::new(threads()),
             journal(),
             points.clone(),
             scheduler.clone(),

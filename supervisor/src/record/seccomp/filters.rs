@@ -116,6 +116,12 @@ impl Filters {
         None
     }
 
+    /// For a call that only the thread's slot tells of, which the program can write to.
+    pub fn allow(&self, thread: &Thread, call: &Call) -> bool {
+        let policy = self.policies.get(thread.id);
+        policy.is_none_or(|policy| policy.verdict(&describe(call), &mut 0).is_some_and(allows))
+    }
+
     /// Whether the kernel would refuse a call that has been judged, in the form in which it gets it.
     pub fn needs_vouching(&self, thread: &Thread, call: &Call) -> bool {
         // These do not return where they were made, or not only there.

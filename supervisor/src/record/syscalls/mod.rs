@@ -8,7 +8,7 @@
 //! 3. Its [family](family::Family) does what it needs beforehand. That may answer the call, or keep the
 //!    thread waiting, after which the family is asked again.
 //! 4. If other threads may run meanwhile, its outputs are sent to scratch space. The kernel runs it.
-//! 5. A call that only tracing has cut short is made to go on.
+//! 5. A call that only tracing has cut short is made to go on, until any timeout of its socket.
 //! 6. With the baton held again, the outputs are put in place and logged. The family logs any other
 //!    effects, and `Return` follows.
 //!
@@ -21,7 +21,9 @@ mod legacy;
 mod routing;
 mod slow_path;
 mod stages;
+mod timeouts;
 
 pub use families::Families;
 pub use routing::Routing;
 pub use slow_path::Syscalls;
+pub use timeouts::SocketTimeouts;

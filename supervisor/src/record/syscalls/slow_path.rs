@@ -3,7 +3,7 @@
 use std::io;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use linux_raw_sys::errno::{EFAULT, EINTR, ENOSYS};
 use linux_raw_sys::general::{__NR_exit, __NR_restart_syscall};
@@ -16,9 +16,11 @@ use super::family::{Ending, Verdict};
 use super::legacy;
 use super::routing::Routing;
 use super::stages::{Stage, Syscall};
+use super::timeouts::SocketTimeouts;
+use crate::procfs::ProcDir;
 use crate::record::call::{
     Abandoned, Call, Remainder, TaskMemory, VSYSCALL_PAGE, abandon, is_in_syscall, last_fast_call,
-    restart, rewound, writable_start,
+    restart, rewound, sockets, writable_start,
 };
 use crate::record::failure::{Failure, Result};
 use crate::record::journal::Journal;
@@ -38,6 +40,7 @@ const RETRY_DELAY: Duration = Duration::from_millis(2);
 pub struct Syscalls {
     families: Families,
     routing: Routing,
+    timeouts: SocketTimeouts,
     journal: Rc<Journal>,
     points: Rc<Points>,
     scheduler: Rc<Scheduler>,
@@ -53,6 +56,7 @@ impl Syscalls {
     pub fn new(
         families: Families,
         routing: Routing,
+        timeouts: SocketTimeouts,
         journal: Rc<Journal>,
         points: Rc<Points>,
         scheduler: Rc<Scheduler>,
@@ -65,6 +69,7 @@ impl Syscalls {
         Self {
             families,
             routing,
+            timeouts,
             journal,
             points,
             scheduler,
@@ -77,9 +82,10 @@ impl Syscalls {
     }
 
     /// For a thread in a seccomp stop.
-    pub fn on_entry(&self, halted: Halted) -> Result<Next> {
+    pub fn on_entry(&self, mut halted: Halted) -> Result<Next> {
         let thread = &halted.thread();
-        if let Some(Stage::Remainder(_, rest)) = self.stages.get(thread.id).as_deref() {
+        if let Some(Stage::Remainder(syscall, rest)) = self.stages.get(thread.id).as_deref() {
+            self.timeouts.resume(&mut halted, &syscall.call)?;
             // The filters have allowed the call, and may not allow the one that makes the piece.
             halted.set_registers(&vouch_for(&rest.entering()))?;
             halted.resume_in_call()?;
@@ -133,13 +139,21 @@ impl Syscalls {
                 if restart::has_eintr(&live)
                     && self.was_woken(thread, &syscall, Disposition::ignores_all_pending)?
                 {
+                    if self.timeouts.is_over(thread) {
+                        live.rax = sockets::timed_out(thread.task(), &syscall.call);
+                    }
                     restart::undo_eintr(thread.task(), Stop::SyscallExit, &mut live)?;
                 }
                 self.conclude(halted, syscall, live)
             }
             Some(Stage::Remainder(syscall, remainder)) => {
                 let sum = remainder.with_piece(&live);
-                if Remainder::is_unhindered(&live) {
+                if live.rax as i64 > 0 {
+                    self.timeouts.start(thread);
+                }
+                if remainder.is_unhindered(&live)
+                    || restart::has_eintr(&live) && !self.timeouts.is_over(thread)
+                {
                     thread.undo.note_woken();
                 } else if live.rax as i64 <= 0 {
                     return Ok(self.await_completion(halted, syscall, sum));
@@ -169,6 +183,7 @@ impl Syscalls {
         let (thread, group) = (&halted.thread(), halted.thread().group());
         thread.slot.needs_help.store(false, SeqCst);
         group.wake_holder();
+        self.timeouts.take_over(thread);
         let abandoned = abandon(&thread.slot, &thread.space().slot.log, live);
         if !matches!(abandoned, Abandoned::Returned(..)) {
             self.outputs.unlock(thread);
@@ -214,13 +229,22 @@ impl Syscalls {
         thread.undo.take_woken();
         if live.ip() == image::RECORD_RETURNED && is_in_syscall(&live) {
             let mut call = last_fast_call(&thread.slot);
+            call.kernel_args = live.syscall_args();
             if Remainder::of(thread.task(), &call, &live)?.is_some() {
                 thread.undo.note_woken();
                 return self.take_over(halted, &live);
             }
+            if restart::has_eintr(&live) && sockets::timeout_of(thread.task(), &call).is_some() {
+                // Only on the slow path can the wait be ended on time.
+                restart::undo_eintr(thread.task(), stop, &mut live)?;
+                return self.take_over(halted, &live);
+            }
             if restart::has_eintr(&live) {
-                call.kernel_args = live.syscall_args();
-                shorten_timeout(thread, &mut call)?;
+                // `rrpage` has read the clock of the thread's own time namespace.
+                let ahead =
+                    thread.task().proc().monotonic_offset() - ProcDir::own().monotonic_offset();
+                let began = thread.slot.wait_began.load(Relaxed).wrapping_sub(ahead as u64);
+                restart::shorten_timeout(thread.task(), &mut call, began, thread.slot.spare())?;
                 live.set_syscall_args(call.kernel_args);
             }
         }
@@ -292,7 +316,12 @@ impl Syscalls {
         self.stages.remove(thread.id);
     }
 
+    pub fn tick(&self, now: Instant) {
+        self.timeouts.tick(now);
+    }
+
     pub fn forget(&self, thread: &Thread) {
+        self.timeouts.forget(thread);
         self.stages.remove(thread.id);
         self.outputs.unlock(thread);
         self.families.forget(thread);
@@ -403,8 +432,11 @@ impl Syscalls {
             call.leave_outputs_in_place(thread.task())?;
         }
         if call.restarted {
-            shorten_timeout(thread, call)?;
-        } else if call.row.timeout(&call.args).is_some() {
+            self.timeouts.resume(&mut turn, call)?;
+            let began = thread.slot.wait_began.load(Relaxed);
+            restart::shorten_timeout(thread.task(), call, began, thread.slot.spare())?;
+        } else {
+            self.timeouts.start(thread);
             thread.slot.wait_began.store(restart::now(), Relaxed);
         }
         let needs_vouching = self.filters.needs_vouching(thread, call);
@@ -434,6 +466,7 @@ impl Syscalls {
         if !must_rest
             && let Some((remainder, piece)) = Remainder::of(thread.task(), &call, &left)?
             && self.was_woken(thread, &syscall, Disposition::has_pending)?
+            && self.filters.allow(thread, &call)
         {
             halted.set_registers(&piece)?;
             halted.resume_into(
@@ -511,9 +544,4 @@ impl Syscalls {
             (self.families.of(call.row.handler()), self.signals.taken_by_process(thread));
         Box::new(Syscall { call, family, signals_before })
     }
-}
-
-fn shorten_timeout(thread: &Thread, call: &mut Call) -> io::Result<()> {
-    let began = thread.slot.wait_began.load(Relaxed);
-    restart::shorten_timeout(thread.task(), call, began, thread.slot.spare())
 }

@@ -25,6 +25,13 @@ pub fn load<T: FromBytes + IntoBytes>(memory: &mut impl Memory, at: Addr) -> Res
     Ok(value)
 }
 
+/// Fails unless the program may write here.
+#[inline]
+pub fn probe(memory: &mut impl Memory, at: Addr) -> Result<(), Fault> {
+    // Where memory is accessed directly, the optimizer would drop a store of what was loaded.
+    load(memory, at).and_then(|byte: u8| memory.write(at, &[black_box(byte)]))
+}
+
 /// Puts outputs in place and reports them.
 pub struct Delivery<'a, M, W> {
     pub memory: &'a mut M,
@@ -48,17 +55,12 @@ impl<M: Memory, W: FnMut(Span)> Delivery<'_, M, W> {
     /// The kernel may have written here, up to the first page that it could not write.
     pub fn suspect(&mut self, start: Addr, limit: u64) {
         let mut length = 0;
-        while length < limit && !start.is_null() && self.is_writable(start + length) {
+        while length < limit && !start.is_null() && probe(self.memory, start + length).is_ok() {
             length += PAGE_SIZE - (start + length).0 % PAGE_SIZE;
         }
         if length > 0 {
             (self.written)(Span { start, length: length.min(limit) });
         }
-    }
-
-    fn is_writable(&mut self, at: Addr) -> bool {
-        // Where memory is accessed directly, the optimizer would drop a store of what was loaded.
-        load(self.memory, at).and_then(|byte: u8| self.memory.write(at, &[black_box(byte)])).is_ok()
     }
 
     /// Copies only the bytes that differ from the copy at `before`. Other threads may have changed

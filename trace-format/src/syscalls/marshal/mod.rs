@@ -16,6 +16,7 @@ use memory::{Delivery, load};
 pub use memory::{Fault, Memory};
 use scratch::Scratch;
 
+use super::param::Filled;
 use super::{Args, Output, Param, Syscall};
 use crate::{Addr, Span};
 
@@ -27,6 +28,20 @@ pub struct Plan {
     given: [u64; 6],
     /// The output's size before the call.
     room: [u32; 6],
+}
+
+impl Plan {
+    /// The arguments that [`prepare`] gave for these.
+    pub fn kernel_args(&self, row: &Syscall, args: &Args) -> Args {
+        let mut given = *args;
+        outputs(row, args).for_each(|(position, _)| given[position] = self.given[position]);
+        given
+    }
+
+    /// Sends the output of [`data_buffer`], which [`prepare`] was not shown, to `given`.
+    pub fn redirect(&mut self, position: usize, given: Span) {
+        (self.given[position], self.room[position]) = (given.start.0, given.length as u32);
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,6 +99,16 @@ fn outputs(row: &Syscall, args: &Args) -> impl Iterator<Item = (usize, Output)> 
     })
 }
 
+/// The buffer that gets as much data as the call returns, with its position.
+pub fn data_buffer(row: &Syscall, args: &Args, memory: &mut impl Memory) -> Option<(usize, Span)> {
+    outputs(row, args).find_map(|(position, output)| {
+        let Output::Buffer(room, Filled::Returned) = output else { return None };
+        let start = Addr(args[position]);
+        let length = buffer::measure(room, row, args, start, memory).into();
+        Some((position, Span { start, length }))
+    })
+}
+
 /// The number of elements of the array at `position`.
 fn count_after(args: &Args, position: usize) -> u64 {
     args.get(position + 1).map_or(0, |count| u64::from(*count as u32))
@@ -112,6 +137,10 @@ pub fn prepare(
         if let Some(scratch) = &mut scratch {
             let count = count_after(args, position);
             let span = Span { start: home, length: room.into() };
+            // One set given twice stays one, so that the kernel's last write to it wins.
+            let twin = outputs(row, args).find(|(earlier, like)| {
+                *earlier < position && args[*earlier] == home.0 && *like == output
+            });
             let moved = match output {
                 Output::Buffer(shape, filled) => {
                     buffer::redirect(span, (shape, filled), scratch, memory)?
@@ -121,7 +150,7 @@ pub fn prepare(
                 Output::Messages => message::redirect(home, count, scratch, memory)?,
                 Output::SplicedVectors | Output::Indirect { .. } => home,
             };
-            given[position] = moved.0;
+            given[position] = twin.map_or(moved.0, |(earlier, _)| given[earlier]);
         }
         plan.given[position] = given[position];
         plan.room[position] = room;

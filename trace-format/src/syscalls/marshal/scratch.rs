@@ -1,9 +1,12 @@
 //! Hands out scratch space. Once it runs out it only counts, so that one pass finds the size.
 
+use super::memory::probe;
 use super::{Fault, Memory};
 use crate::{Addr, PAGE_SIZE, Span};
 
 const SECTOR: u64 = 512;
+/// How many of a buffer's first pages are tried, besides its last. Trying a page allocates it.
+const PAGES_TRIED: u64 = 4;
 
 pub struct Scratch {
     span: Span,
@@ -23,9 +26,15 @@ impl Scratch {
         self.take_congruent(length, Addr::NULL, 16)
     }
 
-    /// Room for data that the kernel would have written to `home`.
+    /// Room for data that the kernel would have written to `home`. The kernel keeps data that it cannot
+    /// write, and we could not give it back, so a bad buffer is refused here.
     #[inline]
     pub fn take_for(&mut self, home: Span, memory: &mut impl Memory) -> Result<Addr, Fault> {
+        if let Some(last) = home.length.checked_sub(1) {
+            let pages = (last / PAGE_SIZE + 1).min(PAGES_TRIED);
+            (0..pages).try_for_each(|page| probe(memory, home.start + page * PAGE_SIZE))?;
+            probe(memory, home.start + last)?;
+        }
         // `O_DIRECT` must find the buffer aligned as the program's is.
         let modulus = if home.length.is_multiple_of(SECTOR) { PAGE_SIZE } else { 16 };
         let start = self.take_congruent(home.length, home.start, modulus);
