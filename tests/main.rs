@@ -14,6 +14,7 @@ mod counter;
 mod debug_info;
 mod deployment;
 mod exactness;
+mod explain;
 mod fast_path;
 mod files;
 mod gdb;

@@ -64,4 +64,7 @@ fn the_gdb_layer_talks_only_to_the_debugger() {
         assert_eq!(uses("gdb", module), "", "these use `{module}`");
     }
     assert_eq!(uses("debugger", "gdb"), "");
+    for module in ["replay", "executor", "tracee", "points", "record", "gdb"] {
+        assert_eq!(uses("explain", module), "", "these use `{module}`");
+    }
 }

@@ -18,6 +18,8 @@ mod debug_info;
 mod debugger;
 #[cfg(feature = "replay")]
 mod executor;
+#[cfg(feature = "replay")]
+mod explain;
 mod faults;
 #[cfg(feature = "replay")]
 mod gdb;

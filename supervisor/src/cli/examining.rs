@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::CommandFactory;
 
-use super::{TraceArgument, complain, dump, grep, manuals, ps, replay, timeline};
+use super::{TraceArgument, complain, dump, explain, grep, manuals, ps, replay, timeline};
 use crate::debug_info::{Collector, Wanted};
 use crate::replay::{Divergence, UnfitCpu};
 use crate::trace::{Packer, Trace};
@@ -20,6 +20,8 @@ pub enum Command {
     Replay(replay::Arguments),
     /// Find the events at which a line was written or read
     Grep(grep::Arguments),
+    /// Say why a recorded process failed, and where the bad value came from
+    Explain(explain::Arguments),
     /// List a trace's processes
     Ps(TraceArgument),
     /// Print a trace's events
@@ -43,6 +45,7 @@ impl Command {
         let outcome: Result<u8> = match self {
             Self::Replay(arguments) => arguments.run(),
             Self::Grep(arguments) => return super::conclude(arguments.run(), grep::failure_status),
+            Self::Explain(arguments) => arguments.run(),
             Self::Ps(trace) => trace.open().and_then(|trace| ps::run(&trace)),
             Self::Dump(arguments) => arguments.run(),
             Self::Timeline(arguments) => arguments.run(),

@@ -6,6 +6,8 @@ mod dump;
 #[cfg_attr(not(feature = "replay"), path = "recorder_only.rs")]
 mod examining;
 #[cfg(feature = "replay")]
+mod explain;
+#[cfg(feature = "replay")]
 mod grep;
 mod home;
 mod hunt;

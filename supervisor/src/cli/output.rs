@@ -65,6 +65,11 @@ impl Output {
         open().with_context(|| cannot_make(path))
     }
 
+    /// Whether it is a pipe, a device or this process's own output.
+    pub fn is_stream(&self) -> bool {
+        matches!(self.name, Name::Stream)
+    }
+
     /// Gives the file its name. The command has then done its work, so signals stay blocked.
     pub fn publish(self) -> Result<()> {
         let (Name::New(path) | Name::Replacing(path)) = &self.name else { return Ok(()) };

@@ -14,7 +14,7 @@ const ONLY_IN_FULL_BUILD: &str = "only in the full build, which has the cargo fe
 #[derive(clap::Subcommand)]
 pub enum Command {
     #[command(hide = true, disable_help_flag = true)]
-    #[command(aliases = ["grep", "ps", "dump", "timeline", "gdbinit", "completions", "man"])]
+    #[command(aliases = ["explain", "grep", "ps", "dump", "timeline", "gdbinit", "completions", "man"])]
     Replay {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         ignored: Vec<OsString>,

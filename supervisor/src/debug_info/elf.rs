@@ -16,7 +16,7 @@ use object::{CompressionFormat, Object, ObjectSection};
 use super::catalog::{Name, path_of};
 use crate::trace::open_regular;
 
-type Parsed<'a> = ElfFile64<'a, object::LittleEndian, &'a ReadCache<File>>;
+pub type Parsed<'a> = ElfFile64<'a, object::LittleEndian, &'a ReadCache<File>>;
 type Slice<'a> = EndianSlice<'a, LittleEndian>;
 type Dwarf<'a> = gimli::Dwarf<Slice<'a>>;
 type Unit<'a> = gimli::Unit<Slice<'a>>;
@@ -136,7 +136,7 @@ impl Elf {
         Ok(skeletons.iter().any(|skeleton| index.find(skeleton.id).is_some()))
     }
 
-    fn cache(&self) -> io::Result<ReadCache<File>> {
+    pub fn cache(&self) -> io::Result<ReadCache<File>> {
         self.file.try_clone().map(ReadCache::new)
     }
 }
@@ -156,7 +156,7 @@ fn sections<'a>(
 }
 
 /// It is empty if the file lacks it.
-fn section<'a>(elf: &Parsed<'a>, name: &str) -> Result<Cow<'a, [u8]>> {
+pub fn section<'a>(elf: &Parsed<'a>, name: &str) -> Result<Cow<'a, [u8]>> {
     let Some(section) = elf.section_by_name(name) else { return Ok(Cow::default()) };
     let stored = section.compressed_data()?;
     let decoder: Box<dyn Read> = match stored.format {

@@ -11,7 +11,7 @@ use crate::tracee::Signal;
 
 const SEE_PS: &str = "`backspin ps` lists the trace's processes";
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 #[group(id = "debugging")]
 pub struct Options {
     /// Start just after this event, in the process that it belongs to

@@ -5,6 +5,8 @@
 //! [`Diversion`] or a [`Partway`] while there is one. A [`Request`] moves the process through a
 //! [`Run`], which borrows the replayer and the timeline.
 
+mod excursions;
+
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};

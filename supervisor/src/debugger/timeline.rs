@@ -141,6 +141,14 @@ impl Timeline {
         Ok(excerpt)
     }
 
+    /// A copy that has every checkpoint, and then the one that an excerpt has at the present moment.
+    pub fn ending_as(&self, excerpt: &Self) -> Self {
+        let mut copy = Self { kept: None, ..self.clone() };
+        copy.checkpoints
+            .extend((self.latest().moment != self.now).then(|| excerpt.latest().clone()));
+        copy
+    }
+
     pub fn checkpoint_count(&self) -> usize {
         self.checkpoints.len()
     }

@@ -95,6 +95,27 @@ document elapsed-time
 Print the seconds from the start of the recording to this moment.
 end
 
+# The server replies first with the command that locates the value, and last with one that moves to its source.
+define origin
+  monitor quietly origin begin
+  with language c -- set $_backspin_word = 0
+  with language c -- set $_backspin_more = $argc
+  while $_backspin_more
+    eval "monitor quietly origin word $arg%d", $_backspin_word
+    with language c -- set $_backspin_more = ++$_backspin_word < $argc
+  end
+  monitor quietly origin locate
+  eval "%s", $_backspin_reply
+  backspin-print-reply
+  monitor quietly origin move
+  eval "%s", $_backspin_reply
+end
+document origin
+Print the chain of writes that the value of EXPR came from.
+Usage: origin [--go] EXPR
+EXPR is in memory, or is a register such as $rax. With --go, move to the chain's last link.
+end
+
 define info processes
   monitor quietly info processes
   backspin-print-reply

@@ -38,6 +38,11 @@ impl Checkpoints {
         Ok(reply)
     }
 
+    /// The number of the one that was made last.
+    pub fn latest(&self) -> u64 {
+        self.made
+    }
+
     pub fn delete(&mut self, number: &str) -> String {
         match number.parse().ok().and_then(|number| self.by_number.remove(&number)) {
             Some(_) => format!("Deleted checkpoint {number}."),

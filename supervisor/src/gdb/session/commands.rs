@@ -23,6 +23,7 @@ impl Session {
             // These are the script's, and no user's.
             ["quietly", "restart", number] => self.reply = self.prepare_restart(number),
             ["quietly", "after-restart"] => self.reply = self.after_restart(),
+            ["quietly", "origin", ref words @ ..] => self.reply = self.origin(words),
             ["quietly", ref words @ ..] => self.reply = self.users_command(words) + "\n",
             ["reply"] => return self.reply.clone(),
             ["before-continue"] => self.prepare_continue(),

@@ -4,6 +4,7 @@ mod calls;
 mod commands;
 mod jit;
 mod jumping;
+mod origin;
 mod processes;
 mod program;
 mod running;
@@ -64,6 +65,7 @@ pub struct Session {
     /// The document that the client is reading.
     pub library_list: RefCell<Option<String>>,
     checkpoints: Checkpoints,
+    question: origin::Question,
     calls: Calls,
     spell_time: SpellTime,
     /// Whether the user has seen the latest stop. gdb resumes from some by itself.
@@ -105,6 +107,7 @@ impl Session {
             console: Vec::new(),
             library_list: RefCell::default(),
             checkpoints: Checkpoints::default(),
+            question: origin::Question::default(),
             calls: Calls::default(),
             spell_time,
             is_stop_shown: true,

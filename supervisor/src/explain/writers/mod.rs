@@ -1,0 +1,49 @@
+//! Goes back to the last write to a place, and says what made it.
+
+mod memory;
+mod register;
+mod shared;
+
+use anyhow::Result;
+use iced_x86::Instruction;
+
+pub use self::register::call_before;
+use super::allocator::Allocator;
+use super::flow::Write;
+use super::navigator::Navigator;
+use super::place::Place;
+use super::survey::Called;
+
+/// What wrote a place last. The navigator is at it.
+pub enum Writer {
+    /// The thread is about to run it.
+    Instruction(Instruction, Write),
+    /// The thread is about to return it from the allocator.
+    Allocator,
+    /// The kernel wrote this part of it, in a syscall that the thread has just entered.
+    Syscall(Called, Place),
+    /// The same bytes are here under another address, from which the search is to go on.
+    Moved(Place),
+    /// Nothing in the trace wrote it. The text says where it came from.
+    Nothing(String),
+    /// The text says why it cannot be known.
+    Lost(String),
+}
+
+/// `value` is what the place holds now.
+pub fn last(
+    nav: &mut Navigator,
+    allocator: &Allocator,
+    place: Place,
+    value: u64,
+) -> Result<Writer> {
+    match place.span() {
+        Some(span) => memory::last_writer(nav, span, value),
+        None => register::last_writer(nav, allocator, place, value),
+    }
+}
+
+/// It holds for a trace that starts with the program, and for one that starts later.
+fn older_than_trace() -> String {
+    "it was already there at this program's first instruction in the trace".into()
+}
