@@ -26,6 +26,7 @@ mod isolation;
 mod kernel;
 mod lanes;
 mod moments;
+mod pauses;
 mod points;
 mod programs;
 mod seccomp;

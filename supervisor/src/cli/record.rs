@@ -28,7 +28,7 @@ pub struct Arguments {
     /// Delete the trace if the program succeeds
     #[arg(long)]
     keep_failed: bool,
-    /// Print fast calls, stops by cause and the trace's size on stderr
+    /// Print fast calls, stops by cause, the longest pause and the trace's size on stderr
     #[arg(long)]
     stats: bool,
     /// Write the trace's absolute path to this descriptor

@@ -25,6 +25,7 @@ mod options;
 mod outputs;
 mod parent;
 mod pass_through;
+mod pauses;
 mod pending;
 mod points;
 mod recorder;

@@ -32,6 +32,9 @@ pub struct Options {
     /// Stop recording, and let the program run on, before the trace exceeds SIZE (such as 500M)
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     max_size: Option<u64>,
+    /// Stop recording, and let the program run on, if the recorder holds a thread for longer than this
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    pub(super) max_pause: Option<Duration>,
     /// Vary the schedule to bring races out
     #[arg(long, value_name = "SEED", require_equals = true)]
     chaos: Option<Option<u64>>,

@@ -19,6 +19,7 @@ use super::options::Options;
 use super::outputs::Streams;
 use super::parent::{Arrangement, Line, Parent, Role};
 use super::pass_through::PassThrough;
+use super::pauses::Pauses;
 use super::recorder::{Foundation, Owners, Recorder};
 use super::stats::Stats;
 use super::stops::Stops;
@@ -95,6 +96,7 @@ fn lay_foundation(
         journal: Rc::new(Journal::new(writer, threads.clone())),
         trapping: Rc::new(Trapping::for_launched_program(!options.no_syscall_buffer)),
         counters: Rc::default(),
+        pauses: Rc::new(Pauses::new(options.max_pause)),
         stops: stops.clone(),
         slots,
         threads,
@@ -113,7 +115,7 @@ fn trace(
     let (conclude, is_discarded) = (Cell::new(Some(conclude)), Cell::new(false));
     let conclude = |trace_bytes, operations| {
         if let Some(conclude) = conclude.take() {
-            let stats = base.counters.finish(trace_bytes, operations);
+            let stats = base.counters.finish(trace_bytes, operations, base.pauses.longest());
             let fate = conclude(&Recorded { status: base.parent.status(), stats });
             is_discarded.set(fate == Fate::Discarded);
         }

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fmt;
 
+use super::pauses::Pause;
 use crate::procfs::ProcDir;
 use crate::tracee::Task;
 
@@ -17,6 +18,8 @@ pub struct Stats {
     stops: u64,
     /// The stops that the main loop saw. The rest ended code that the supervisor injected.
     causes: BTreeMap<&'static str, u64>,
+    last_cause: &'static str,
+    longest_pause: Pause,
     points_by_state: u64,
     points_by_count: u64,
     trace_bytes: u64,
@@ -25,7 +28,13 @@ pub struct Stats {
 
 impl Counters {
     pub fn count_stop(&self, cause: &'static str) {
-        *self.0.borrow_mut().causes.entry(cause).or_default() += 1;
+        let mut stats = self.0.borrow_mut();
+        *stats.causes.entry(cause).or_default() += 1;
+        stats.last_cause = cause;
+    }
+
+    pub fn last_cause(&self) -> &'static str {
+        self.0.borrow().last_cause
     }
 
     pub fn count_fast_calls(&self, calls: u64) {
@@ -41,8 +50,19 @@ impl Counters {
         self.0.borrow_mut().points_by_count += 1;
     }
 
-    pub fn finish(&self, trace_bytes: u64, fallible_operations: u64) -> Stats {
-        Stats { stops: Task::stops_seen(), trace_bytes, fallible_operations, ..self.0.take() }
+    pub fn finish(
+        &self,
+        trace_bytes: u64,
+        fallible_operations: u64,
+        longest_pause: Pause,
+    ) -> Stats {
+        Stats {
+            stops: Task::stops_seen(),
+            longest_pause,
+            trace_bytes,
+            fallible_operations,
+            ..self.0.take()
+        }
     }
 }
 
@@ -59,6 +79,7 @@ impl fmt::Display for Stats {
         }
         writeln!(f, "points named by state: {}", self.points_by_state)?;
         writeln!(f, "points named by count: {}", self.points_by_count)?;
+        writeln!(f, "longest pause: {}", self.longest_pause)?;
         if cfg!(debug_assertions) {
             writeln!(f, "fallible operations: {}", self.fallible_operations)?;
         }

@@ -157,7 +157,8 @@ impl Journal {
 
     /// The reading of what was logged for a thread, if the writer has yet to finish that.
     pub fn take_pending(&self, thread: &Thread) -> Option<Pending> {
-        self.reads.remove(thread.id).and_then(pending)
+        let reading = self.reads.remove(thread.id).and_then(pending)?;
+        Some(reading.for_own_work("writing a call's data to the trace"))
     }
 
     /// Changes the thread's private memory, now and in replay.

@@ -61,7 +61,8 @@ impl Object {
 
     /// It must not change while this is pending.
     pub fn pending_copy(&self) -> Option<Pending> {
-        self.copy.borrow().clone().and_then(journal::pending)
+        let copy = self.copy.borrow().clone().and_then(journal::pending)?;
+        Some(copy.for_own_work("copying a mapped file"))
     }
 
     /// Returns how many writes there were before this one.

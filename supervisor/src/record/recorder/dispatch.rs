@@ -144,6 +144,7 @@ impl<'a> Dispatch<'a> {
             return Next::resume(turn.keep());
         }
         signals.note_progress(thread);
+        self.base.pauses.blame("naming a point");
         Ok(Next::Proceed(points.name(turn, ip)?))
     }
 

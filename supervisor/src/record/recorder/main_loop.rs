@@ -15,6 +15,7 @@ use crate::faults;
 use crate::record::failure::{Failure, Result};
 use crate::record::model::{AtRest, Continuation, Halted, Links, Next, State, Thread, Turn};
 use crate::record::parent::TimeLimit;
+use crate::record::pauses::Cause;
 use crate::record::pending::Pending;
 use crate::record::stops::Polling;
 use crate::tracee::{Signal, Stop, Task, Waited};
@@ -34,13 +35,14 @@ impl<'a> Recorder<'a> {
     /// Records until the last task has ended. After a failure, every stop is in the undo log.
     /// `when_outlived` has to let the first process's death through, while others go on.
     pub fn run(self, when_outlived: impl Fn() -> Result<()>) -> Result<()> {
-        let (Foundation { stops, journal, parent, .. }, mut polling) =
+        let (Foundation { stops, journal, parent, pauses, counters, .. }, mut polling) =
             (self.base, Polling::default());
         self.adopt_root()
             .map_err(|failure| failure.context("cannot prepare the program for recording"))?;
         self.release_waiting()?;
         while stops.collect()? {
             journal.check()?;
+            pauses.check()?;
             if parent.is_outlived() {
                 when_outlived()?;
             }
@@ -48,9 +50,13 @@ impl<'a> Recorder<'a> {
             if !has_work && !polling.goes_on(Instant::now()) {
                 parent.sleep(self.clock.until_next_tick());
             }
-            while !journal.is_behind() && self.take_stop()? {}
+            pauses.begin_round(!has_work && !stops.is_empty());
+            while !journal.is_behind() && self.take_stop()? {
+                pauses.end_step(Cause::Stop(counters.last_cause()));
+            }
             self.keep_time(Instant::now())?;
             self.release_waiting()?;
+            pauses.end_step(Cause::Work("the work between stops"));
             if has_work {
                 polling.expect_more(Instant::now());
             }
@@ -201,7 +207,7 @@ impl<'a> Recorder<'a> {
                     Break(continuation) => break self.waiting.add(None, continuation),
                 },
                 Next::After(pending, continuation) => {
-                    break self.waiting.add(Some(pending), continuation);
+                    break self.waiting.add(Some(self.base.pauses.watch(pending)), continuation);
                 }
                 Next::Gone(thread, status) => {
                     self.bury(&thread, status);

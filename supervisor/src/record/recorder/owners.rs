@@ -16,6 +16,7 @@ use crate::record::model::{Owner, Threads};
 use crate::record::options::Options;
 use crate::record::outputs::{Outputs, Streams};
 use crate::record::parent::Parent;
+use crate::record::pauses::Pauses;
 use crate::record::points::Points;
 use crate::record::schedule::{Groups, Scheduler};
 use crate::record::seccomp::Filters;
@@ -34,6 +35,7 @@ pub struct Foundation {
     pub journal: Rc<Journal>,
     pub trapping: Rc<Trapping>,
     pub counters: Rc<Counters>,
+    pub pauses: Rc<Pauses>,
 }
 
 /// Those that the recorder dispatches to. No owner ever sees this.
