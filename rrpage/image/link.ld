@@ -6,6 +6,8 @@ SECTIONS {
         KEEP(*(.rr.entry))
         . = ALIGN(0x1000);
         KEEP(*(.rr.page))
+        /* The supervisor writes shortcuts into the rest of this page once a trace has ended. */
+        ASSERT(ABSOLUTE(.) <= 0x551000001100, "rrpage has outgrown its part of the RR page");
         . = ALIGN(0x1000);
         KEEP(*(.rr.text))
         *(.text .text.*)

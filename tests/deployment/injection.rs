@@ -141,3 +141,13 @@ fn threads_run_in_parallel_afterwards() {
         "{ended}"
     );
 }
+
+#[test]
+fn calls_at_known_sites_make_no_stop_afterwards() {
+    let trial = Trial::new("busy", Way::Fast);
+    let ended = trial.record("").exits_with(7).complains_of(&["trap flag"]);
+    assert!(
+        ended.stdout == trial.native.stdout && ended.statistic("ptrace stops") < 1000,
+        "{ended}"
+    );
+}

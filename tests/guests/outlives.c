@@ -146,13 +146,37 @@ static void *take_turns(void *side) {
     return (void *)(long)cores();
 }
 
-static void parallel(void) {
-    pthread_t other = start_thread(take_turns, (void *)1);
+static void end_the_trace(void) {
     /* The trap flag ends a recording. */
     handle(SIGTRAP, note, 0);
     __asm__ volatile("pushf; orl $0x100, (%%rsp); popf; pushf; andl $~0x100, (%%rsp); popf" ::: "memory");
+}
+
+static void parallel(void) {
+    pthread_t other = start_thread(take_turns, (void *)1);
+    end_the_trace();
     take_turns(0);
     SAY("%d turns, on %ld cores", turn, (long)join_thread(other));
+}
+
+static void interrupted(int signal, siginfo_t *info, void *context) {
+    value = ((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP] >> 36 == 0x551;
+}
+
+/* Its sites are rerouted before the trace ends, and used afterwards. */
+static void busy(void) {
+    struct epoll_event event;
+    int poller = epoll_create1(0);
+    long sum = getppid() + epoll_wait(poller, &event, 1, 0) + time(NULL);
+    end_the_trace();
+    for (int call = 0; call < 20000; call++)
+        sum += getppid() + time(NULL);
+    handle(SIGALRM, interrupted, 0);
+    CHECK(setitimer(ITIMER_REAL, &(struct itimerval){.it_value.tv_usec = 100000}, NULL) == 0);
+    FAILS_WITH(EINTR, epoll_wait(poller, &event, 1, -1));
+    signal(SIGALRM, SIG_IGN);
+    CHECK(setitimer(ITIMER_REAL, &(struct itimerval){{0, 5000}, {0, 5000}}, NULL) == 0);
+    SAY("in the recorder's code %d, then %d events", value, epoll_wait(poller, &event, 1, 100));
 }
 
 int main(int count, char **words) {
@@ -169,6 +193,8 @@ int main(int count, char **words) {
         processes(words[0]);
     else if (strcmp(part, "server") == 0)
         server();
+    else if (strcmp(part, "busy") == 0)
+        busy();
     else
         parallel();
     return 7;

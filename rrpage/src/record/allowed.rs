@@ -29,6 +29,11 @@ struct CachedCall {
 }
 
 impl AllowedCalls {
+    /// Whether any call needs a verdict.
+    pub fn has_filters(&self) -> bool {
+        self.needing_verdict.iter().any(|word| word.load(Relaxed) != 0)
+    }
+
     #[inline]
     pub fn needs_verdict(&self, number: u32) -> bool {
         let word = self.needing_verdict.get(number as usize / 64);

@@ -12,7 +12,7 @@ use trace_format::{Addr, MAX_PAYLOAD};
 use crate::procfs::ProcDir;
 use crate::tracee::Task;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FileId {
     pub device: u64,
     pub inode: u64,

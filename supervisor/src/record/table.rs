@@ -1,11 +1,12 @@
 //! What an owner keeps about each thread, process or address space.
 
 use std::cell::{RefCell, RefMut};
-use std::collections::BTreeMap;
+use std::collections::HashMap;
+use std::hash::Hash;
 
 /// Owners are shared, so a table changes through a shared reference. A row must not stay borrowed
 /// across a call that may reach the same table.
-pub struct Table<K, V>(RefCell<BTreeMap<K, V>>);
+pub struct Table<K, V>(RefCell<HashMap<K, V>>);
 
 impl<K, V> Default for Table<K, V> {
     fn default() -> Self {
@@ -13,7 +14,7 @@ impl<K, V> Default for Table<K, V> {
     }
 }
 
-impl<K: Ord + Copy, V> Table<K, V> {
+impl<K: Hash + Eq + Copy, V> Table<K, V> {
     /// Makes the row if it is missing.
     pub fn row(&self, key: K) -> RefMut<'_, V>
     where
@@ -47,7 +48,7 @@ impl<K: Ord + Copy, V> Table<K, V> {
         self.0.borrow_mut().extend(row.map(|row| (to, row)));
     }
 
-    /// What `pick` makes of each row, in the order of the keys.
+    /// What `pick` makes of each row, in no particular order.
     pub fn select<T>(&self, mut pick: impl FnMut(K, &V) -> Option<T>) -> Vec<T> {
         self.0.borrow().iter().filter_map(|(key, value)| pick(*key, value)).collect()
     }

@@ -17,7 +17,7 @@ pub use accesses::shared_accesses;
 pub use decode::prepare_decoder;
 pub use hazards::{Hazards, scan};
 pub use site::reroute_syscall;
-pub use stub::{MAX_STUB, SYSCALL};
+pub use stub::{MAX_STUB, SYSCALL, entries};
 use trace_format::Addr;
 pub use vdso::vdso;
 

@@ -77,6 +77,18 @@ impl Assembler {
     }
 }
 
+/// Finds what [`Assembler::enter_rrpage`] has emitted in the code at `start`. For each, it gives where
+/// the address of `rrpage`'s entry stands, and the address at which the program resumes.
+pub fn entries(start: Addr, code: &[u8]) -> Vec<(Addr, Addr)> {
+    let jump = [&[0x49, 0xbb][..], &ENTRY.0.to_le_bytes(), &[0x41, 0xff, 0xe3]].concat();
+    let entry = |at: usize| {
+        let [0x48, 0x8d, 0x0d, distance @ ..] = *code[..at].last_chunk::<7>()? else { return None };
+        let here = start + at as u64;
+        Some((here + 2, here + i64::from(i32::from_le_bytes(distance)) as u64))
+    };
+    memchr::memmem::find_iter(code, &jump).filter_map(entry).collect()
+}
+
 fn displacement(next_instruction: Addr, target: Addr) -> Option<[u8; 4]> {
     i32::try_from((target - next_instruction) as i64).ok().map(i32::to_le_bytes)
 }

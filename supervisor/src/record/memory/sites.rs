@@ -62,6 +62,7 @@ impl Sites {
 
     pub(super) fn note_vdso(&self, space: &Space, range: Span) {
         self.spaces.row(space.id).vdso = Some(range);
+        space.note_stub_area(range);
     }
 
     /// Returns whether it has just now patched the `syscall` at `site`, where the thread has trapped.
@@ -163,6 +164,7 @@ impl Sites {
         self.journal
             .log(&turn.thread(), &Event::Map { range, protection, backing: Backing::Zeros });
         sites.areas.push((range, range.start));
+        turn.thread().space().note_stub_area(range);
         Ok(Some(sites.areas.len() - 1))
     }
 }

@@ -19,7 +19,7 @@ use crate::tracee::{Memory, Task};
 const SPARE_DESCRIPTORS: u64 = 32;
 
 /// It never repeats.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct SpaceId(u64);
 
 pub struct Space {
@@ -32,6 +32,8 @@ pub struct Space {
     /// Where threads have come to rest between syscalls. One may yet resume at any of them, if only
     /// by returning from a signal handler, so no patch may cover them.
     resting_places: RefCell<BTreeSet<Addr>>,
+    /// Where the code lies that enters `rrpage`, which outlasts the trace.
+    stub_areas: RefCell<Vec<Span>>,
 }
 
 impl Space {
@@ -55,12 +57,21 @@ impl Space {
             memory,
             large_scratch: LargeScratch::default(),
             users: Cell::default(),
+            stub_areas: parent.map(|it| it.stub_areas.clone()).unwrap_or_default(),
             resting_places: parent.map(|it| it.resting_places.clone()).unwrap_or_default(),
         })
     }
 
     pub fn is_unused(&self) -> bool {
         self.users.get() == 0
+    }
+
+    pub fn note_stub_area(&self, area: Span) {
+        self.stub_areas.borrow_mut().push(area);
+    }
+
+    pub fn stub_areas(&self) -> Vec<Span> {
+        self.stub_areas.borrow().clone()
     }
 
     pub(super) fn note_resting_place(&self, address: Addr) {

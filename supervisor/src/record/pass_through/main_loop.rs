@@ -13,6 +13,7 @@ use trace_format::{Addr, Instruction, Registers};
 
 use super::filters;
 use super::release::Release;
+use super::shortcuts::{self, Shortcuts};
 use crate::cpu::Shown;
 use crate::record::call::{Call, CloneRequest, is_in_syscall, restart};
 use crate::record::instructions::emulate;
@@ -35,6 +36,7 @@ pub struct PassThrough<'a> {
     calls_began: HashMap<Task, u64>,
     /// The tasks that have called `exec` since the trace ended.
     left_their_spaces: HashSet<Task>,
+    shortcuts: Shortcuts,
 }
 
 impl<'a> PassThrough<'a> {
@@ -46,7 +48,14 @@ impl<'a> PassThrough<'a> {
             _ => thread.slot.wait_began.load(Relaxed),
         };
         let calls_began = threads.iter().map(|it| (it.task(), began(it))).collect();
-        Self { base, undo, cpu, calls_began, left_their_spaces: HashSet::new() }
+        Self {
+            base,
+            undo,
+            cpu,
+            calls_began,
+            left_their_spaces: HashSet::new(),
+            shortcuts: Shortcuts::default(),
+        }
     }
 
     /// Runs until the last task has ended. `when_outlived` is as for the recorder.
@@ -173,6 +182,10 @@ impl<'a> PassThrough<'a> {
             }
             _ => {}
         }
+        // Nobody saw when a call through a shortcut began.
+        if matches!(stop, Stop::Signal(_)) && shortcuts::leave(&stopped)? {
+            self.calls_began.insert(task, restart::now());
+        }
         if let Some(entry) = self.undo.get(task) {
             return self.release(stopped, stop, &entry);
         }
@@ -186,6 +199,11 @@ impl<'a> PassThrough<'a> {
             Stop::Seccomp => {
                 self.calls_began.insert(task, restart::now());
                 keep_child_traced(&stopped)?;
+                // A filter of the program's may look at where a call comes from.
+                let is_unfiltered = |it: &Rc<Thread>| !it.slot.allowed.has_filters();
+                if let Some(thread) = self.base.threads.get(task).filter(is_unfiltered) {
+                    self.shortcuts.make(&thread, &self.base.threads, self.undo);
+                }
                 stopped.resume(Resume::Continue)
             }
             Stop::Signal(Signal::SIGSEGV)

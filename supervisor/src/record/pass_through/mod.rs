@@ -2,7 +2,7 @@
 //!
 //! The recorder's seccomp filter cannot be removed, and without a tracer it would fail every call. So
 //! this loop stays, and resumes each stop at once. There is no baton here: threads run in parallel, on
-//! the cores that the program chose.
+//! the cores that the program chose. Calls at rerouted sites take [`shortcuts`] and make no stop.
 //!
 //! Each task is *released* at its next stop: all that the undo log lists for it is put back. Its
 //! affinity and its code need no stop, and are put back at once. A thread is interrupted only if it is
@@ -12,5 +12,6 @@
 mod filters;
 mod main_loop;
 mod release;
+mod shortcuts;
 
 pub use main_loop::PassThrough;
