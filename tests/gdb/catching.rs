@@ -226,3 +226,27 @@ fn the_program_that_a_process_ended_up_in_is_opened() {
     }
     debug_with(&sandbox, &["-p", "job"], &[&["continue", "!executing", "exited with 4"]]);
 }
+
+#[test]
+fn a_call_that_the_kernel_restarts_is_caught_once() {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("restarts", &["-O0"]);
+    sandbox.record(&["-n"], &["./restarts"]).succeeds();
+    let (call, back) = ("call to syscall poll", "returned from syscall poll");
+    debug(
+        &sandbox,
+        &[
+            &["catch syscall poll restart_syscall"],
+            &["continue", call],
+            &["continue", back],
+            &["print $rax", "= 0"],
+            &["continue", call],
+            &["continue", back],
+            &["reverse-continue", call],
+            &["reverse-continue", back],
+            &["print $rax", "= 0"],
+            &["reverse-continue", call],
+            &["reverse-continue", "No more"],
+        ],
+    );
+}

@@ -3,7 +3,8 @@
 //! A trace holds what the kernel gave the program, and not what the program gave the kernel. Two
 //! such things matter to a debugger: which signals the program ignores, and the names that threads
 //! get through `/proc`, as from `pthread_setname_np`. The calls that set them are played alone, and
-//! what they say is kept with the replay's threads, so that checkpoints hold it.
+//! what they say is kept with the replay's threads, so that checkpoints hold it. So is the number of a
+//! call that the kernel restarts, which its result replaces.
 
 use std::io;
 
@@ -13,6 +14,7 @@ use linux_raw_sys::general::{O_ACCMODE, O_DIRECTORY, O_EXCL, O_RDONLY};
 use syscalls::Sysno;
 use trace_format::{Addr, Call, Event, Registers};
 
+use super::catches::{asks_for_restart, call_in_progress};
 use super::inspect::{auxiliary_value, read_memory};
 use crate::replay::{Observer, Played, Replayer, ThreadNaming};
 use crate::tracee::{Signal, Stop, Stopped, Task, Waited};
@@ -36,6 +38,14 @@ pub fn play(replayer: &mut Replayer, observer: &mut impl Observer) -> Result<Pla
     let Some(entry) = replayer.peek()? else { return Ok(Played::Events) };
     let (event, is_naming) = (entry.event(), replayer.processes().naming().is_some());
     let is_alone = are_wanted(&event, is_naming);
+    match event {
+        Event::Return(result) if asks_for_restart(result) => {
+            let number = call_in_progress(replayer.processes().current()?.0);
+            replayer.set_restarted_call(Some(number))?;
+        }
+        Event::Signal { .. } => replayer.set_restarted_call(None)?,
+        _ => {}
+    }
     let played = replayer.play(&mut Reader { observer, is_naming, is_alone })?;
     if played == Played::Events {
         read(replayer, &event)?;
@@ -68,7 +78,9 @@ impl<O: Observer> Observer for Reader<'_, O> {
 
 #[inline]
 fn are_wanted(event: &Event, is_naming: bool) -> bool {
-    let Event::Enter(Call { number, args, .. }) = event else { return false };
+    let Event::Enter(Call { number, args, .. }) = event else {
+        return matches!(event, Event::Return(result) if asks_for_restart(*result));
+    };
     match (*number, &args[..]) {
         (SIGACTION, [_, action, ..]) => *action != 0,
         (OPEN, [_, flags, ..]) | (OPENAT, [_, _, flags, ..]) => {

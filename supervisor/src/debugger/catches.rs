@@ -2,6 +2,9 @@
 //!
 //! The stop for a syscall or a fork comes just after its event, in either direction, and the stop
 //! for a signal just before.
+//!
+//! The recorder interrupts calls for its own ends, and the kernel then restarts them unseen by the
+//! program. Such a call is caught as one: at its first entry and at its last return.
 
 use std::collections::BTreeSet;
 
@@ -13,11 +16,12 @@ use trace_format::{Addr, Event, Span};
 
 use super::inspect::auxiliary_value;
 use super::stop::StopReason;
-use crate::replay::ReplayedThread;
+use crate::replay::{Position, ReplayedThread};
 use crate::tracee::{Signal, SignalInfo};
 
 /// No kernel's vDSO is longer.
 const VDSO_LENGTH: u64 = 8 << 10;
+const RESTART_SYSCALL: u32 = Sysno::restart_syscall as u32;
 const MSG_NOSIGNAL: u64 = 0x4000;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -55,7 +59,11 @@ impl Catches {
     pub(super) fn needs_look_at(&self, event: &Event) -> bool {
         match *event {
             Event::Enter(ref call) => {
-                self.syscalls.contains(call.number) || self.signals != 0 && is_kill(call.number)
+                let may_continue =
+                    call.number == RESTART_SYSCALL && self.syscalls != Syscalls::None;
+                may_continue
+                    || self.syscalls.contains(call.number)
+                    || self.signals != 0 && is_kill(call.number)
             }
             // The thread may be inside a call that is caught.
             Event::Switch(_) => self.syscalls != Syscalls::None,
@@ -64,14 +72,24 @@ impl Catches {
         }
     }
 
-    /// The stop that follows an event of `thread`, which has yet to be played.
-    pub(super) fn after(&self, event: &Event, thread: &ReplayedThread) -> Option<StopReason> {
+    /// The stop that follows an event of `thread`, which is the next at `position`.
+    pub(super) fn after(
+        &self,
+        event: &Event,
+        thread: &ReplayedThread,
+        position: &Position,
+    ) -> Option<StopReason> {
         match *event {
+            Event::Enter(_)
+                if thread.restarted_call.is_some_and(|(_, at)| at == thread.last_stop) =>
+            {
+                None
+            }
+            Event::Return(result) if asks_for_restart(result) && !is_signal_next(position) => None,
             Event::Enter(ref call) if self.catches_call(call.number, call.resume, thread) => {
                 Some(StopReason::SyscallEntry(call.number))
             }
-            // Until the result replaces it, `rax` holds the call's number.
-            Event::Return(result) => match thread.registers.rax as u32 {
+            Event::Return(result) => match call_in_progress(thread) {
                 number if self.catches_call(number, thread.registers.ip(), thread) => {
                     Some(StopReason::SyscallReturn(number))
                 }
@@ -100,6 +118,30 @@ impl Catches {
         self.syscalls.contains(number)
             && !auxiliary_value(&thread.process.auxv, AT_SYSINFO_EHDR).is_some_and(is_vdso)
     }
+}
+
+/// Whether a result is one of the kernel's `ERESTART` codes, which no program sees.
+pub fn asks_for_restart(result: i64) -> bool {
+    (-516..=-512).contains(&result)
+}
+
+/// The number of the call that a thread is in, as the program made it.
+pub fn call_in_progress(thread: &ReplayedThread) -> u32 {
+    // Until the result replaces it, `rax` holds the number.
+    match (thread.registers.rax as u32, thread.restarted_call) {
+        (RESTART_SYSCALL, Some((number, _))) => number,
+        (number, _) => number,
+    }
+}
+
+/// Whether the current thread gets a signal before it, or any other, runs again.
+fn is_signal_next(position: &Position) -> bool {
+    let mut events = position.upcoming();
+    let ends_search =
+        |event: Event| event.is_stop() || matches!(event, Event::Signal { .. } | Event::Switch(_));
+    events
+        .find(|entry| ends_search(entry.event()))
+        .is_some_and(|it| matches!(it.event(), Event::Signal { .. }))
 }
 
 fn is_kill(number: u32) -> bool {

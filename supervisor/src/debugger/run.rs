@@ -212,7 +212,7 @@ impl<'a> Run<'a> {
     /// The stop that the traps make just after `event`, which is the next one.
     pub fn catch_after(&self, traps: &Traps, event: &Event) -> Option<StopReason> {
         let (thread, _) = self.replayer.processes().current().ok().filter(|_| self.is_ours())?;
-        traps.catches.after(event, thread)
+        traps.catches.after(event, thread, self.replayer.position())
     }
 
     fn add_other_views(&mut self, traps: &Traps) -> Option<Rc<Traps>> {

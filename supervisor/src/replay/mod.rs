@@ -42,6 +42,7 @@ pub use self::objects::Objects;
 pub use self::observer::{Observer, Played, Unobserved};
 pub use self::output::OutputOptions;
 pub use self::patches::Patches;
+pub use self::position::Position;
 pub use self::replayer::Replayer;
 pub use self::tap::Tapped;
 pub use self::thread::{ReplayedThread, ThreadNaming};

@@ -213,6 +213,7 @@ impl Processes {
             extended: ExtendedState::from_trimmed(&[]).into(),
             last_stop: None,
             last_event: 0,
+            restarted_call: None,
             ignored_signals: self.thread(self.current).map_or(0, |old| old.ignored_signals),
         };
         let before = self.threads.insert(self.current, thread);

@@ -349,13 +349,19 @@ impl Replayer {
         counted::run(thread, space, entry.as_ref().map(Entry::event).as_ref(), request, None)
     }
 
-    /// This and the next two note what a debugger has learned, on which no event depends.
+    /// This and the next three note what a debugger has learned, on which no event depends.
     pub fn rename_tid(&mut self, tid: i32, name: &[u8]) {
         self.processes.rename_tid(tid, name);
     }
 
     pub fn set_naming(&mut self, naming: Option<ThreadNaming>) {
         self.processes.set_naming(naming);
+    }
+
+    pub fn set_restarted_call(&mut self, number: Option<u32>) -> Result<()> {
+        let (thread, _) = self.processes.current_mut()?;
+        thread.restarted_call = number.map(|number| (number, thread.last_stop));
+        Ok(())
     }
 
     pub fn set_ignored(&mut self, process: ProcessId, signal: Signal, is_ignored: bool) {

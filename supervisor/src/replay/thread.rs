@@ -24,6 +24,9 @@ pub struct ReplayedThread {
     pub last_event: u64,
     /// A mask of the signals that its process is known to ignore. Only a debugger keeps it.
     pub ignored_signals: u64,
+    /// The latest call that the kernel has cut short with no handler to follow, as the call's number
+    /// and the index of its `Enter`. Only a debugger keeps it.
+    pub restarted_call: Option<(u32, Option<u64>)>,
 }
 
 /// One thread has opened the `comm` file of the thread with this id, and is about to write a name.

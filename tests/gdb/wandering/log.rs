@@ -122,7 +122,15 @@ impl Log {
                 (it.state.event, it.state.ip, it.number, it.is_return)
                     == (before.event + 1, before.ip + 2, before.register(RAX), false)
             };
-            assert!(self.syscalls.iter().any(is_it), "{before:x?} was not caught");
+            // A call that the kernel restarts is caught only the first time.
+            let is_its_start =
+                |it: &&Caught| it.state.thread == before.thread && it.state.event <= before.event;
+            let is_restart = self
+                .syscalls
+                .iter()
+                .rfind(is_its_start)
+                .is_some_and(|it| !it.is_return && it.state.ip == before.ip + 2);
+            assert!(is_restart || self.syscalls.iter().any(is_it), "{before:x?} was not caught");
         }
     }
 
