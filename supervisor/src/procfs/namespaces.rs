@@ -8,7 +8,7 @@ use super::dir::ProcDir;
 use super::fields::Fields;
 
 /// A namespace, for as long as anything keeps it alive.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Namespace(u64);
 
 impl Namespace {

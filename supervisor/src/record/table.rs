@@ -1,12 +1,13 @@
 //! What an owner keeps about each thread, process or address space.
 
 use std::cell::{RefCell, RefMut};
-use std::collections::HashMap;
 use std::hash::Hash;
+
+use rustc_hash::FxHashMap;
 
 /// Owners are shared, so a table changes through a shared reference. A row must not stay borrowed
 /// across a call that may reach the same table.
-pub struct Table<K, V>(RefCell<HashMap<K, V>>);
+pub struct Table<K, V>(RefCell<FxHashMap<K, V>>);
 
 impl<K, V> Default for Table<K, V> {
     fn default() -> Self {
