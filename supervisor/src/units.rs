@@ -16,13 +16,18 @@ const INFORMAL_UNITS: [CustomTimeUnit; 3] = [
     CustomTimeUnit::with_default(TimeUnit::Hour, &["hrs"]),
 ];
 
+/// A size that is large enough to be a limit.
+pub fn size(text: &str) -> Result<u64, &'static str> {
+    let bytes = size_or_zero(text).ok().filter(|bytes| *bytes >= SMALLEST_LIMIT);
+    bytes.ok_or("give a size such as 500M, 1.5G, 2Gi or 2GB, and at least 1MB")
+}
+
 /// Bytes, unless a unit follows. `2G`, `2Gi` and `2GiB` count in powers of 1024, and `2GB` in powers
 /// of 1000, as `backspin ls` does.
-pub fn size(text: &str) -> Result<u64, &'static str> {
+pub fn size_or_zero(text: &str) -> Result<u64, &'static str> {
     let parser = parse_size::Config::new();
     let parser = if text.ends_with(['B', 'b']) { parser } else { parser.with_binary() };
-    let bytes = parser.parse_size(text).ok().filter(|bytes| *bytes >= SMALLEST_LIMIT);
-    bytes.ok_or("give a size such as 500M, 1.5G, 2Gi or 2GB, and at least 1MB")
+    parser.parse_size(text).map_err(|_| "give a size such as 500M, 1.5G, 2Gi or 2GB, or 0")
 }
 
 /// A time that is longer than zero.

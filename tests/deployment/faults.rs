@@ -73,7 +73,8 @@ fn the_limit_on_size_holds_for_events_and_for_copies() {
 fn record_on_a_small_disk(sandbox: &Sandbox, before: &str, command: &str) -> Finished {
     let script = format!(
         "mkdir disk; mount -t tmpfs -o size=8m small disk; {before}
-         backspin record -o disk/trace {command}; status=$?; cp -r disk/trace .; exit $status"
+         backspin record -o disk/trace {command}; status=$?
+         df -k --output=avail disk >free; cp -r disk/trace .; exit $status"
     );
     sandbox.command("unshare").args(["-Urm", "sh", "-c", &script]).run()
 }
@@ -81,9 +82,42 @@ fn record_on_a_small_disk(sandbox: &Sandbox, before: &str, command: &str) -> Fin
 #[test]
 fn a_disk_that_fills_ends_only_the_trace() {
     for command in ["./chatter 300", "-n ./chatter 300", "./chatter 20 large"] {
-        let sandbox = chatter();
-        stopped_early(&sandbox, record_on_a_small_disk(&sandbox, "", command), "No space left");
+        let (sandbox, command) = (chatter(), format!("--min-free 0 {command}"));
+        stopped_early(&sandbox, record_on_a_small_disk(&sandbox, "", &command), "No space left");
     }
+}
+
+#[test]
+fn the_trace_leaves_its_reserve_free() {
+    for (command, megabytes) in
+        [("./chatter 300", 12), ("./chatter 20 large", 12), ("--min-free 17MiB ./chatter 300", 17)]
+    {
+        let sandbox = chatter();
+        let recorded =
+            record_on_a_small_disk(&sandbox, "mount -t tmpfs -o size=24m larger disk", command);
+        stopped_early(&sandbox, recorded, "--min-free");
+        let free: u64 = sandbox.shell("tail -1 free").stdout.trim().parse().unwrap();
+        assert!(free >= megabytes << 10, "{command} left {free} KiB");
+    }
+}
+
+#[test]
+fn the_trace_stops_growing_when_others_take_the_reserve() {
+    let sandbox = chatter();
+    let command = "sh -c 'head -c 20M /dev/zero >disk/filler && ./chatter 100 && exit 1; \
+        head -c 5M /dev/zero >disk/result'";
+    record_on_a_small_disk(&sandbox, "mount -t tmpfs -o size=32m larger disk", command)
+        .succeeds()
+        .complains_of(&["--min-free"]);
+    replay(&sandbox, "trace").succeeds().complains_of(&["ends here", "--min-free"]);
+}
+
+#[test]
+fn a_reserve_that_is_gone_from_the_start_leaves_an_empty_trace() {
+    let sandbox = chatter();
+    let recorded = record_on_a_small_disk(&sandbox, ":", "--min-free 1T ./chatter 3");
+    assert!(recorded.exits_with(3).complains_of(&["--min-free"]).stdout.contains("done"));
+    replay(&sandbox, "trace").succeeds().complains_of(&["ends here", "--min-free"]);
 }
 
 #[test]

@@ -35,6 +35,10 @@ pub struct Options {
     /// Stop recording, and let the program run on, if the recorder holds a thread for longer than this
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
     pub(super) max_pause: Option<Duration>,
+    /// Stop recording, and let the program run on, before the trace's disk has less than SIZE free
+    /// [default: 5GB, or half of what is free at the start if that is less]
+    #[arg(long, value_name = "SIZE", value_parser = units::size_or_zero)]
+    min_free: Option<u64>,
     /// Vary the schedule to bring races out
     #[arg(long, value_name = "SEED", require_equals = true)]
     chaos: Option<Option<u64>>,
@@ -89,6 +93,6 @@ impl Options {
     }
 
     pub(super) fn trace_settings(&self) -> Settings {
-        Settings { cpu: self.cpu(), max_size: self.max_size }
+        Settings { cpu: self.cpu(), max_size: self.max_size, min_free: self.min_free }
     }
 }

@@ -14,6 +14,7 @@ mod packed;
 mod packer;
 mod reader;
 mod removal;
+mod reserve;
 mod sharing;
 mod summary;
 #[cfg(test)]

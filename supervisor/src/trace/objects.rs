@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -12,6 +12,7 @@ use trace_format::framing::IndexEntry;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::files::{Directory, INDEX, TIME_ZONE, blame};
+use super::reserve::Reserve;
 use super::sharing::{self, Neighbours};
 use super::writer::spend;
 use super::{Damaged, contents, zone};
@@ -46,18 +47,20 @@ pub struct ObjectWriter {
     /// The sizes of the copies so far. A file of another size cannot be a repeat.
     sizes: HashSet<u64>,
     neighbours: Neighbours,
+    reserve: Reserve,
     length: u64,
 }
 
 impl ObjectWriter {
     /// It also copies the host's time zone.
-    pub fn create(directory: Directory) -> io::Result<Self> {
+    pub fn create(directory: Directory, reserve: Reserve) -> io::Result<Self> {
         let (index, zone) = (directory.create(INDEX)?, zone::of_this_host());
         // A trace replays without either of these, so their failure must not stop the program.
         let _ = index.try_lock();
         let _ = directory.create(TIME_ZONE).and_then(|mut file| file.write_all(&zone));
         let neighbours = Neighbours::of(&directory.path);
-        Ok(Self { index, directory, neighbours, sizes: HashSet::new(), length: zone.len() as u64 })
+        let (sizes, length) = (HashSet::new(), zone.len() as u64);
+        Ok(Self { index, directory, neighbours, reserve, sizes, length })
     }
 
     /// It adds no more than `room` bytes of data, and leaves no part of a copy that fails.
@@ -66,6 +69,7 @@ impl ObjectWriter {
         let address = match self.find(file, size, room)? {
             Some(address) => address,
             None => {
+                self.check_reserve(file, size)?;
                 let copy = self.directory.create(PARTIAL)?;
                 let copied = self.copy(file, &copy, size, room);
                 copied.inspect_err(|_| drop(self.directory.remove(PARTIAL)))?
@@ -100,6 +104,18 @@ impl ObjectWriter {
         Ok(Some(contents.address))
     }
 
+    /// Refuses a copy that cannot fit, before it has taken any room.
+    fn check_reserve(&self, file: &File, size: u64) -> io::Result<()> {
+        let mut room = self.reserve.room(&self.index);
+        if size.min(file.metadata()?.blocks().saturating_mul(512)) > room {
+            // It may fit all the same, since pages of zeros are left out.
+            contents::scan(file, size, |_, data| {
+                self.reserve.spend(room, data.len() as u64).map(|rest| room = rest)
+            })?;
+        }
+        Ok(())
+    }
+
     fn copy(
         &mut self,
         file: &File,
@@ -110,6 +126,7 @@ impl ObjectWriter {
         copy.set_len(size)?;
         let contents = contents::scan(file, size, |offset, data| {
             room = spend(room, data.len())?;
+            self.reserve.admit(copy, data.len() as u64)?;
             copy.write_all_at(data, offset)
         })?;
         self.directory.rename(PARTIAL, &name_of(contents.address))?;

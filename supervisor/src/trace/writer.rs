@@ -29,6 +29,7 @@ use super::backlog::{Backlog, Cost, Ticket};
 use super::chunks::ChunkWriter;
 use super::files::{Directory, EVENTS};
 use super::objects::ObjectWriter;
+use super::reserve::Reserve;
 use crate::cpu::{Level, Shown, this_cpu};
 use crate::sys::process::spawn_without_signals;
 
@@ -51,6 +52,8 @@ pub struct Settings {
     pub cpu: Shown,
     /// In bytes, holes aside.
     pub max_size: Option<u64>,
+    /// The bytes to leave free on the disk, in place of the default.
+    pub min_free: Option<u64>,
 }
 
 /// Takes the events that a job makes.
@@ -91,7 +94,7 @@ pub struct TraceWriter {
 impl TraceWriter {
     /// `directory` exists and is empty.
     pub fn create(directory: &Path, command: &[OsString], settings: Settings) -> Result<Self> {
-        let files = Files::create(directory, settings.max_size).with_context(|| {
+        let files = Files::create(directory, settings).with_context(|| {
             format!("cannot write a trace in {directory:?}; choose another place with -o")
         })?;
         let (jobs, queue) = mpsc::channel();
@@ -203,19 +206,23 @@ struct Files {
     objects: ObjectWriter,
     /// What the files may hold, apart from a last event.
     limit: u64,
+    reserve: Reserve,
     /// How much of the events file has its place on the disk.
     allocated: u64,
     has_provisional_end: bool,
 }
 
 impl Files {
-    fn create(path: &Path, max_size: Option<u64>) -> io::Result<Self> {
+    fn create(path: &Path, settings: Settings) -> io::Result<Self> {
         let directory = Directory::open(path)?;
         let start = size_of::<Preamble>() as u64;
+        let events = directory.create(EVENTS)?;
+        let reserve = Reserve::new(&events, settings.min_free);
         Ok(Self {
-            events: ChunkWriter::new(directory.create(EVENTS)?, start, COMPRESSION_LEVEL)?,
-            objects: ObjectWriter::create(directory)?,
-            limit: max_size.unwrap_or(u64::MAX).saturating_sub(ROOM_FOR_END),
+            events: ChunkWriter::new(events, start, COMPRESSION_LEVEL)?,
+            objects: ObjectWriter::create(directory, reserve)?,
+            limit: settings.max_size.unwrap_or(u64::MAX).saturating_sub(ROOM_FOR_END),
+            reserve,
             allocated: 0,
             has_provisional_end: false,
         })
@@ -232,6 +239,10 @@ impl Files {
             let wanted = (length + ROOM_FOR_END).next_multiple_of(PAGE_SIZE);
             if wanted > self.allocated {
                 let more = wanted - self.allocated;
+                // Without its header, the trace could not even say why it is empty.
+                if self.allocated != 0 {
+                    self.reserve.admit(file, more)?;
+                }
                 match fallocate(file, FallocateFlags::KEEP_SIZE, self.allocated, more) {
                     Err(full @ (Errno::NOSPC | Errno::DQUOT)) => return Err(full.into()),
                     // Not every file system can do this.

@@ -30,6 +30,8 @@ use crate::trace::Ticket;
 
 /// How many files stay known while nothing maps them, so that the next process need not copy them.
 const MAX_IDLE_FILES: usize = 512;
+/// Nobody misses less room than this for the moment that a copy takes.
+const LEAST_BULK: u64 = 1 << 20;
 /// A `splice` into a file may be waiting for input that only the mapper can let come.
 const LONGEST_WAIT_FOR_SPLICE: Duration = Duration::from_secs(2);
 /// Any other write ends by itself, unless the mapper is what serves the file system.
@@ -72,6 +74,11 @@ impl Object {
 
     pub fn size(&self) -> u64 {
         self.size.get()
+    }
+
+    /// Whether it is large, and neither a program nor a library.
+    pub(super) fn is_bulk_data(&self) -> bool {
+        self.size() >= LEAST_BULK && self.hazards.get().is_none()
     }
 
     /// Whether `status` is that of its file.

@@ -64,8 +64,9 @@ impl Outsiders {
                 }
                 continue;
             };
-            // Once the program has gone on, anyone may rightly change the file.
-            if !origin.is_settled() && object.pending_copy().is_some() {
+            // Once the program has gone on, anyone may rightly change the file, or delete it and count
+            // on its room.
+            if (!origin.is_settled() || object.is_bulk_data()) && object.pending_copy().is_some() {
                 self.journal.hold(thread);
             }
             if let Some(status) = origin.status()
