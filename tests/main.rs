@@ -11,6 +11,7 @@ mod arenas;
 mod bad_traces;
 mod command_line;
 mod counter;
+mod crowds;
 mod debug_info;
 mod deployment;
 mod exactness;

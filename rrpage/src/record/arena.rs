@@ -16,7 +16,7 @@ use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use trace_format::{Addr, Stream};
 use zerocopy::FromBytes;
 
-use super::{Baton, Descriptors, Log, OutputLock, ThreadSlot, WatchedFiles};
+use super::{Baton, Descriptors, Log, Notices, OutputLock, ThreadSlot, WatchedFiles};
 use crate::layout::{COMMONS, SPACE_SLOT};
 
 /// A part that can be mapped by itself.
@@ -43,6 +43,7 @@ pub struct Commons {
     /// Nanoseconds since the recording began, as of the supervisor's last tick.
     pub clock: AtomicU64,
     pub watched: WatchedFiles,
+    pub notices: Notices,
     sleepers: [Sleeper; Self::THREADS],
     groups: [GroupSlot; Self::GROUPS],
 }

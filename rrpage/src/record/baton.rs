@@ -207,11 +207,15 @@ impl Baton {
         &self.waiters[..(self.words_used.load(SeqCst) as usize).min(WORDS)]
     }
 
+    pub fn is_waiting(&self, thread: u32) -> bool {
+        let (word, bit) = position(thread);
+        self.waiter_words().get(word).is_some_and(|word| word.load(SeqCst) & bit != 0)
+    }
+
     pub fn waiters(&self) -> impl Iterator<Item = u32> {
-        (0..self.waiter_words().len() as u32 * 64).filter(|thread| {
-            let (word, bit) = position(*thread);
-            self.waiters[word].load(SeqCst) & bit != 0
-        })
+        let words = (0..).step_by(64).zip(self.waiter_words());
+        let used = words.filter(|(_, word)| word.load(SeqCst) != 0);
+        used.flat_map(|(first, _)| first..first + 64).filter(|thread| self.is_waiting(*thread))
     }
 
     fn best_ranked_waiter(&self) -> Option<u32> {

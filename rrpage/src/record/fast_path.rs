@@ -223,8 +223,10 @@ impl FastCall<'_> {
     /// Starts with the time, if that has moved on.
     #[inline(always)]
     fn draft<'log>(&self, log: &'log Log) -> Draft<'log> {
-        let (mut draft, now) =
-            (log.draft(self.thread.id(), &self.group().segment), self.arena.clock.load(Relaxed));
+        let (arena, thread) = (self.arena, self.thread);
+        let notify = move || arena.notices.post(thread.index());
+        let mut draft = log.draft(thread.id(), &self.group().segment, notify);
+        let now = arena.clock.load(Relaxed);
         if now > self.thread.logged_time.load(Relaxed) {
             self.thread.logged_time.store(now, Relaxed);
             draft.push(&Event::Clock(now));
@@ -315,6 +317,7 @@ impl FastCall<'_> {
             if thread.is_recalled.load(SeqCst) {
                 ring_doorbell()
             } else {
+                arena.notices.post(thread.index());
                 kernel::sleep(wakeups, seen)
             }
         };

@@ -85,6 +85,12 @@ impl Log {
         self.head().length().saturating_sub(cursor.head.length())
     }
 
+    /// Whether more events may come without a notice, given that its group has begun segment `latest`.
+    pub fn may_grow(&self, latest: u64) -> bool {
+        let last = self.segments.get((self.segment_count.load(Acquire) as usize).wrapping_sub(1));
+        last.is_some_and(|segment| segment.number.load(Acquire) >= latest)
+    }
+
     /// The next published events, unless their segment is later than `latest`.
     pub fn read(&self, cursor: &mut Cursor, latest: u64) -> Option<Run<'_>> {
         let (head, from) = (self.head(), cursor.head.length());
@@ -127,11 +133,17 @@ impl Log {
         self.current.store(0, Relaxed);
     }
 
-    /// Starts a batch of events. Only the baton's holder may. `latest` is its group's counter.
+    /// Starts a batch of events. Only the baton's holder may. `latest` is its group's counter, and
+    /// `notify` tells the supervisor of a new segment.
     #[inline(always)]
-    pub(super) fn draft(&self, thread: ThreadId, latest: &AtomicU64) -> Draft<'_> {
-        let overflowed =
-            self.current.load(Relaxed) != latest.load(Relaxed) && !self.begin_segment(latest);
+    pub(super) fn draft(
+        &self,
+        thread: ThreadId,
+        latest: &AtomicU64,
+        notify: impl Fn(),
+    ) -> Draft<'_> {
+        let overflowed = self.current.load(Relaxed) != latest.load(Relaxed)
+            && !self.begin_segment(latest, notify);
         let head = self.head();
         let mut draft = Draft { log: self, thread, length: head.length(), overflowed };
         if head.thread() != Some(thread) {
@@ -142,7 +154,7 @@ impl Log {
 
     /// Returns whether there was room. It can be cut short after any step, and done again.
     #[cold]
-    fn begin_segment(&self, latest: &AtomicU64) -> bool {
+    fn begin_segment(&self, latest: &AtomicU64, notify: impl Fn()) -> bool {
         let (length, count) = (self.head().length(), self.segment_count.load(Relaxed) as usize);
         let last = self.segments.get(count.wrapping_sub(1));
         let index =
@@ -155,6 +167,7 @@ impl Log {
         self.segment_count.store(index as u32 + 1, Release);
         // Other logs' events come before it, so it has to begin with a `Switch`.
         self.publish(Head::new(length, ThreadId(0)));
+        notify();
         self.current.store(number, Release);
         true
     }

@@ -17,6 +17,7 @@ mod entry;
 mod fast_path;
 mod log;
 mod memory_change;
+mod notices;
 mod output;
 mod thread;
 
@@ -31,5 +32,6 @@ pub use baton::{Baton, Holder};
 pub use descriptors::{Class, Descriptors, VIEW_STARTS, WatchedFiles};
 pub use log::{Cursor, Head, Log, Run};
 pub use memory_change::{kernel_advice, maps_private_zeros, memory_change};
+pub use notices::Notices;
 pub use output::OutputLock;
 pub use thread::{Phase, ThreadSlot};

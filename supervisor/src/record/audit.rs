@@ -1,7 +1,8 @@
 //! Notices when the commons have been scribbled over, so that this costs no more than the trace.
 //!
 //! Any recorded process can write to the batons and the output locks. A wrong value there could keep
-//! another process waiting for ever. So at intervals every sleeper is woken, and queues afresh. If a
+//! another process waiting for ever. So at intervals each sleeper that is not properly queued is woken,
+//! and queues afresh. If a
 //! baton or a lock then stays with a thread that has no business holding it, recording ends, and the
 //! pass-through loop needs neither. The audit relies only on what the supervisor knows itself, and on
 //! each thread's own slot.
@@ -45,19 +46,16 @@ impl Audit {
 
     /// `stopped` are the threads that wait for the baton in a ptrace stop.
     pub fn run(&self, stopped: Vec<Rc<Thread>>) -> Result<()> {
-        let all: HashMap<_, _> =
-            self.threads.filter(|_| true).into_iter().map(|it| (it.slot.index, it)).collect();
+        let thread_at = |index| self.threads.with_index(index);
         let calls = |thread: &Thread| thread.slot.fast_calls.load(Relaxed);
         stopped.iter().for_each(|thread| thread.queue_stopped());
-        let asleep: Vec<_> = all.values().filter(|thread| is_asleep(thread)).collect();
-        asleep.iter().for_each(|thread| thread.group().rouse(thread.slot.index));
+        let asleep = self.threads.filter(is_asleep);
+        let unqueued = asleep.iter().filter(|thread| !is_queued(thread));
+        unqueued.for_each(|thread| thread.group().rouse(thread.slot.index));
 
         let mut found = Vec::new();
-        for waiter in asleep.into_iter().chain(&stopped) {
-            let group = waiter.group();
-            let holder =
-                if let Holder::Firm(index) = group.baton.holder() { all.get(&index) } else { None };
-            if !holder.is_some_and(|holder| holder.is_in(&group) && may_hold_baton(holder)) {
+        for waiter in asleep.iter().chain(&stopped) {
+            if !self.threads.holder_in(&waiter.group()).is_some_and(|it| may_hold_baton(&it)) {
                 found.push(Fault::WaitsInVain(waiter.id, calls(waiter)));
             }
         }
@@ -65,16 +63,16 @@ impl Audit {
             if group
                 .baton
                 .waiters()
-                .any(|index| !all.get(&index).is_some_and(|it| it.is_in(&group)))
+                .any(|index| !thread_at(index).is_some_and(|it| it.is_in(&group)))
             {
                 found.push(Fault::Stranger(group.index()));
             }
         }
         for stream in [Stream::Stdout, Stream::Stderr] {
             if let Some(index) = self.slots.commons().output_lock(stream).holder()
-                && !all.get(&index).is_some_and(|holder| may_hold_lock(holder))
+                && !thread_at(index).is_some_and(|holder| may_hold_lock(&holder))
             {
-                found.push(Fault::LockedInVain(index, all.get(&index).map_or(0, |it| calls(it))));
+                found.push(Fault::LockedInVain(index, thread_at(index).map_or(0, |it| calls(&it))));
             }
         }
         let before = self.faults.take();
@@ -91,6 +89,14 @@ impl Audit {
 
 fn is_asleep(thread: &Thread) -> bool {
     thread.state() == State::Running && thread.slot.awaits_baton.load(Relaxed)
+}
+
+/// Whether the commons say what it takes for a sleeper to be woken when its turn comes.
+fn is_queued(thread: &Thread) -> bool {
+    let (group, index) = (thread.group(), thread.slot.index);
+    matches!(group.baton.holder(), Holder::Firm(it) | Holder::Revocable(it) if it != index)
+        && group.baton.is_waiting(index)
+        && !group.sleeper(index).waits_stopped.load(Relaxed)
 }
 
 fn may_hold_baton(thread: &Thread) -> bool {

@@ -92,8 +92,7 @@ impl Outputs {
         let last_group = lock.last_group();
         if lock.try_lock(last_group, &thread.slot) {
             // That group's last write must come before this one in the trace.
-            let last = self.threads.groups().into_iter().find(|group| group.index() == last_group);
-            last.inspect(|group| self.journal.drain(group));
+            self.threads.group(last_group).inspect(|group| self.journal.drain(group));
         }
         lock.is_held_by(&thread.slot)
     }

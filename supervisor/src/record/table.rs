@@ -36,10 +36,6 @@ impl<K: Hash + Eq + Copy, V> Table<K, V> {
         self.0.borrow_mut().remove(&key)
     }
 
-    pub fn clear(&self) {
-        self.0.borrow_mut().clear();
-    }
-
     /// Gives `to` a copy of the row of `from`, as a fork does.
     pub fn copy(&self, from: K, to: K)
     where

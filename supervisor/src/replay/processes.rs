@@ -37,6 +37,8 @@ pub struct Processes {
     current: ThreadId,
     threads: BTreeMap<ThreadId, ReplayedThread>,
     spaces: BTreeMap<SpaceId, AddressSpace>,
+    /// How many threads use each of them.
+    users: BTreeMap<SpaceId, u32>,
     spaces_made: u64,
     /// What every `Exec` starts from.
     blank: AddressSpace,
@@ -45,8 +47,8 @@ pub struct Processes {
 
 impl Processes {
     pub fn new(blank: AddressSpace) -> Self {
-        let (threads, spaces) = (BTreeMap::new(), BTreeMap::new());
-        Self { current: ThreadId(1), threads, spaces, spaces_made: 0, blank, naming: None }
+        let (threads, spaces, users) = Default::default();
+        Self { current: ThreadId(1), threads, spaces, users, spaces_made: 0, blank, naming: None }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -191,6 +193,7 @@ impl Processes {
             let copy = space.clone();
             child.space = self.add_space(copy);
         }
+        *self.users.entry(child.space).or_default() += 1;
         self.threads.insert(spawn.thread, child);
         Ok(())
     }
@@ -216,6 +219,7 @@ impl Processes {
             restarted_call: None,
             ignored_signals: self.thread(self.current).map_or(0, |old| old.ignored_signals),
         };
+        self.users.insert(thread.space, 1);
         let before = self.threads.insert(self.current, thread);
         self.release(before);
         Ok(())
@@ -242,9 +246,11 @@ impl Processes {
 
     /// Drops a former thread's address space, unless others use it.
     fn release(&mut self, former: Option<ReplayedThread>) {
-        if let Some(ReplayedThread { space, .. }) = former
-            && !self.threads.values().any(|thread| thread.space == space)
-        {
+        let Some(ReplayedThread { space, .. }) = former else { return };
+        let users = self.users.get_mut(&space).expect("its thread was counted");
+        *users -= 1;
+        if *users == 0 {
+            self.users.remove(&space);
             self.spaces.remove(&space);
         }
     }

@@ -16,9 +16,16 @@ use super::delivery::Piece;
 use crate::sys::arena::{Shared, create};
 use crate::tracee::{Memory, Stopped};
 
+/// The pages that reading any of a log touches.
+const LEAST_RESIDENT: usize = 16 << 10;
+
 pub struct SpaceArena {
     slot: Shared<SpaceSlot>,
     cursor: Cell<Cursor>,
+    /// Whether its group has its log among those that it reads.
+    pub is_listed: Cell<bool>,
+    /// How much of its log counts towards the supervisor's resident memory.
+    resident: Cell<usize>,
     /// A bit for each descriptor table that is in use.
     tables: Cell<u32>,
     /// Where the address space will have the next file.
@@ -38,6 +45,8 @@ impl SpaceArena {
         Ok(Self {
             slot: Shared::map(&file, 0)?,
             cursor: Cell::default(),
+            is_listed: Cell::default(),
+            resident: Cell::default(),
             tables: Cell::default(),
             end: range.end().into(),
             idle: vec![(Shared::map(&file, first)?, SPACE_SLOT + first as u64)].into(),
@@ -71,7 +80,15 @@ impl SpaceArena {
         self.cursor.take();
     }
 
+    /// Counts bytes that were read from its log. Returns how much was resident before, and is now.
+    pub fn count_resident(&self, bytes: usize) -> (usize, usize) {
+        let before = self.resident.get();
+        self.resident.set((before + bytes).clamp(LEAST_RESIDENT, SpaceSlot::DATA.len()));
+        (before, self.resident.get())
+    }
+
     pub fn forget_pages(&self) {
+        self.resident.take();
         self.slot.forget_pages();
     }
 

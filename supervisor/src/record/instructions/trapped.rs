@@ -72,9 +72,7 @@ impl Instructions {
         }
         if *CPUID_CAN_FAULT {
             // The setting is a thread's own, so each has to pass through the supervisor's hands.
-            for other in
-                self.threads.filter(|it| it.shares_space_with(thread) && it.id != thread.id)
-            {
+            for other in self.threads.sharers(thread) {
                 other.slot.needs_help.store(true, SeqCst);
             }
             return;

@@ -5,13 +5,14 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, Write};
 use std::ops::Range;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use trace_format::{Addr, Bytes, Event, MAX_PAYLOAD, ObjectId, Registers, Span, ThreadId};
 
 use crate::faults;
+use crate::record::arena::SpaceArena;
 use crate::record::failure::{Failure, Result};
 use crate::record::files;
 use crate::record::model::{Group, Halted, InStop, Thread, Threads, Turn};
@@ -26,10 +27,8 @@ const LONGEST_DIRECT_READ: u64 = MAX_PAYLOAD as u64;
 /// How many bytes of a log are worth moving to the trace while its group runs.
 const EARLY_DRAIN: usize = 128 << 10;
 
-/// A log is reused from its start once it holds about this much.
-const ONE_LOG: usize = 2 << 20;
 /// The logs that the recorder reads count towards its resident memory, and there may be many.
-const MOST_RESIDENT: usize = 8 * ONE_LOG;
+const MOST_RESIDENT: usize = 16 << 20;
 
 pub struct Journal {
     threads: Rc<Threads>,
@@ -38,8 +37,8 @@ pub struct Journal {
     current: Cell<Option<ThreadId>>,
     began: Instant,
     warnings: RefCell<HashSet<String>>,
-    /// How much of the logs has been read since they were last taken out of resident memory.
-    resident: Table<u32, usize>,
+    /// The logs that have been read since they were last taken out of resident memory, and how much.
+    resident: RefCell<Vec<Weak<SpaceArena>>>,
     resident_total: Cell<usize>,
     /// The last job of the writer's that needs each thread to keep still.
     reads: Table<ThreadId, Ticket>,
@@ -175,26 +174,22 @@ impl Journal {
 
     /// Moves a group's published events to the trace. Its threads may be running.
     pub fn drain(&self, group: &Group) {
-        let mut bytes = 0;
-        group.read_logs(|run| {
+        self.threads.read_logs(group, |run, arena| {
             run.first_thread.into_iter().for_each(|thread| self.switch_to(thread));
             self.writer.borrow_mut().append_encoded(run.events);
             self.current.set(run.last_thread);
-            bytes += run.events.len();
+            self.limit_resident_memory(arena, run.events.len());
         });
-        if bytes != 0 {
-            self.limit_resident_memory(group, bytes);
-        }
     }
 
-    fn limit_resident_memory(&self, group: &Group, bytes: usize) {
-        let more =
-            bytes.min((group.logs() * ONE_LOG).saturating_sub(*self.resident.row(group.index())));
-        *self.resident.row(group.index()) += more;
-        self.resident_total.update(|total| total + more);
+    fn limit_resident_memory(&self, arena: &Rc<SpaceArena>, bytes: usize) {
+        let (before, now) = arena.count_resident(bytes);
+        if before == 0 {
+            self.resident.borrow_mut().push(Rc::downgrade(arena));
+        }
+        self.resident_total.update(|total| total + now - before);
         if self.resident_total.get() > MOST_RESIDENT {
-            self.threads.groups().iter().for_each(|group| group.forget_pages());
-            self.resident.clear();
+            self.resident.take().iter().filter_map(Weak::upgrade).for_each(|it| it.forget_pages());
             self.resident_total.set(0);
         }
     }
@@ -204,10 +199,10 @@ impl Journal {
     }
 
     /// Drains the logs that are filling up, so that their groups need not wait for that when full.
-    pub fn drain_early(&self) {
-        for group in self.threads.groups() {
+    pub fn drain_early(&self, groups: &[Rc<Group>]) {
+        for group in groups {
             if group.unread_bytes() >= EARLY_DRAIN && !self.is_behind() {
-                self.drain(&group);
+                self.drain(group);
             }
         }
     }

@@ -56,12 +56,10 @@ impl Execs {
         }
         // It may have been killed before it could say so.
         let leader = leader.task();
-        let vanished = self.threads.find(|it| {
-            it.process.pid == leader.0
-                && it.task() != leader
-                && self.exits.is_in_exec(it)
-                && it.task().is_zombie()
-        });
+        let vanished =
+            self.threads.of_pid(leader.0).into_iter().find(|it| {
+                it.task() != leader && self.exits.is_in_exec(it) && it.task().is_zombie()
+            });
         Ok(vanished.map(|thread| thread.task()))
     }
 

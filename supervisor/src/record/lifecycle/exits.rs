@@ -29,6 +29,8 @@ pub struct Exits {
     leaving: Table<ThreadId, Leaving>,
     /// The threads in or past their exit stops.
     deaths: Table<ThreadId, Death>,
+    /// Those of them that have left their exit stops.
+    dying: Table<ThreadId, Rc<Thread>>,
 }
 
 /// A call by which a thread leaves its address space.
@@ -64,8 +66,8 @@ impl Exits {
         counters: Rc<Counters>,
         owners: Vec<Rc<dyn Owner>>,
     ) -> Self {
-        let (leaving, deaths) = Default::default();
-        Self { threads, journal, spaces, counters, owners, leaving, deaths }
+        let (leaving, deaths, dying) = Default::default();
+        Self { threads, journal, spaces, counters, owners, leaving, deaths, dying }
     }
 
     pub fn set_clear_child_tid(&self, thread: &Thread, address: Addr) {
@@ -84,8 +86,7 @@ impl Exits {
     /// to become of the baton meanwhile.
     pub fn foresee_exec(&self, thread: &Thread) -> io::Result<Wait> {
         self.release_space(thread, true)?;
-        let members = self.threads.members(&thread.group());
-        if members.iter().all(|other| other.process == thread.process) {
+        if !self.threads.has_foreign_member(thread) {
             return Ok(Wait::Rarely);
         }
         let writes = parting_writes(thread.task(), self.cleared_word(thread, false))?;
@@ -134,13 +135,12 @@ impl Exits {
         let was_running = may_have_run && last_call.is_none() && thread.holds_baton();
         let (group, cleared) = (thread.group(), self.cleared_word(thread, is_alone));
         self.set_clear_child_tid(thread, cleared);
-        let is_seen = self
-            .threads
-            .find(|it| it.is_in(&group) && survives(it, thread, is_alone))
-            .is_some()
+        let has_survivor =
+            if is_alone { group.size() > 1 } else { self.threads.has_foreign_member(thread) };
+        let is_seen = has_survivor
             && (was_running || !cleared.is_null() || !robust_futexes(thread.task())?.is_empty());
         let is_last =
-            last_call == Some(LastCall::ExitGroup) || self.threads.siblings(thread).is_empty();
+            last_call == Some(LastCall::ExitGroup) || self.threads.count_in(thread.process) == 1;
         if is_last || (!is_alone && thread.task().0 == thread.process.pid) {
             self.release_space(thread, is_last && !was_running && thread.holds_baton())?;
         }
@@ -171,6 +171,7 @@ impl Exits {
         if let Some(reading) = self.journal.take_pending(&thread) {
             return Ok(Next::After(reading, Continuation::Death(halted)));
         }
+        self.dying.set(thread.id, thread.clone());
         halted.let_die()?;
         let unseen = self.death(&thread).filter(|death| !death.is_seen);
         Ok(unseen.map_or(Next::Resumed, |death| Next::Gone(thread, death.status)))
@@ -179,12 +180,13 @@ impl Exits {
     /// Whether any thread has yet to finish dying, and the ones that have. A leader's death is not
     /// reported while its process has other threads.
     pub fn dying(&self) -> (bool, Vec<(Rc<Thread>, i32)>) {
-        if self.deaths.select(|_, _| Some(())).is_empty() {
-            return (false, Vec::new());
-        }
-        let dying = self.threads.filter(|thread| thread.state() == State::Dying);
-        let dead = dying.into_iter().filter(|thread| thread.task().is_zombie());
-        (true, dead.filter_map(|it| self.death(&it).map(|death| (it, death.status))).collect())
+        let dying = self.dying.select(|_, thread| Some(thread.clone()));
+        let is_dead = |it: &&Rc<Thread>| it.state() == State::Dying && it.task().is_zombie();
+        let dead = dying.iter().filter(is_dead);
+        (
+            !dying.is_empty(),
+            dead.filter_map(|it| Some((it.clone(), self.death(it)?.status))).collect(),
+        )
     }
 
     /// The status that the thread's exit stop gave, if it made one, goes before `reported`.
@@ -197,8 +199,9 @@ impl Exits {
         thread.slot.progress(&thread.space().slot.log);
         self.threads.remove(thread);
         self.leaving.remove(thread.id);
+        self.dying.remove(thread.id);
         self.owners.iter().for_each(|owner| owner.forget(thread));
-        if self.threads.find(|other| other.process == thread.process).is_none() {
+        if self.threads.count_in(thread.process) == 0 {
             self.owners.iter().for_each(|owner| owner.forget_process(thread.process));
         }
         self.forget_if_unused(&thread.space());
@@ -212,9 +215,10 @@ impl Exits {
 
     /// For a process that is leaving its address space, which another may share.
     fn release_space(&self, thread: &Thread, has_turn: bool) -> io::Result<()> {
-        let sharer =
-            self.threads.find(|it| it.shares_space_with(thread) && it.process != thread.process);
-        if sharer.is_none() { self.spaces.release_all(thread, has_turn) } else { Ok(()) }
+        if self.threads.has_foreign_sharer(thread) {
+            return Ok(());
+        }
+        self.spaces.release_all(thread, has_turn)
     }
 
     fn forget_if_unused(&self, space: &Space) {
@@ -230,10 +234,12 @@ impl Exits {
     /// Its `clear_child_tid`, or null: the kernel clears the word only if the address space lives on.
     fn cleared_word(&self, thread: &Thread, is_alone: bool) -> Addr {
         let word = self.leaving.row(thread.id).clear_child_tid;
-        let lives_on = || {
-            self.threads.find(|it| it.shares_space_with(thread) && survives(it, thread, is_alone))
+        let lives_on = if is_alone {
+            !thread.space().has_one_user()
+        } else {
+            self.threads.has_foreign_sharer(thread)
         };
-        if word.is_null() || lives_on().is_some() { word } else { Addr::NULL }
+        if lives_on { word } else { Addr::NULL }
     }
 
     fn log_writes(&self, thread: &Thread, writes: &[(Addr, u32)]) {
@@ -246,19 +252,11 @@ impl Exits {
     /// Logs every page that the thread's process has touched and shares with another.
     fn log_shared_memory(&self, thread: &Thread) -> io::Result<()> {
         let (pagemap, mut touched) = (Pagemap::open(thread.task())?, Vec::new());
-        let shares_all = self
-            .threads
-            .find(|it| it.shares_space_with(thread) && it.process != thread.process)
-            .is_some();
+        let shares_all = self.threads.has_foreign_sharer(thread);
         for mapping in writable_mappings(thread.task())?.iter().filter(|it| it.shared || shares_all)
         {
             pagemap.resident(mapping, &mut touched)?;
         }
         touched.into_iter().try_for_each(|span| self.journal.log_memory(thread, span))
     }
-}
-
-/// Whether `other` runs on after `thread`, which ends alone or with its whole process.
-fn survives(other: &Thread, thread: &Thread, is_alone: bool) -> bool {
-    other.id != thread.id && (is_alone || other.process != thread.process)
 }

@@ -67,8 +67,9 @@ impl Kills {
             return None;
         }
         let (now, process) = (Instant::now(), thread.process.id);
-        let mut siblings = self.threads.siblings(thread).into_iter();
-        let Some(runner) = siblings.find(|it| it.state() == State::Running && is_spinning(it))
+        let holder = self.threads.holder_in(&thread.group());
+        let sibling = holder.filter(|it| it.process == thread.process && it.id != thread.id);
+        let Some(runner) = sibling.filter(|it| it.state() == State::Running && is_spinning(it))
         else {
             self.deadlines.set(process, now);
             return None;

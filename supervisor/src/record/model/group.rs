@@ -11,29 +11,34 @@ use rustix::thread::futex;
 
 use crate::record::arena::{Index, Slots, SpaceArena};
 
+/// How long a group is looked at on every tick after it last did anything.
+pub(super) const LIVELY_FOR: Duration = Duration::from_millis(20);
+
 pub struct Group {
     slots: Rc<Slots>,
     place: Index,
     size: Cell<u32>,
-    /// The arenas of its address spaces, each with how many of its threads use it.
-    arenas: RefCell<Vec<(Rc<SpaceArena>, u32)>>,
-    /// The last segment that was read, and the place in `arenas` of the log that has it.
-    last_read: Cell<Option<(u64, usize)>>,
-    /// A sum over its logs at the last look, and when that was.
+    /// The arenas whose logs have unread events, or may get some without a notice.
+    logs: RefCell<Vec<Rc<SpaceArena>>>,
+    bytes_read: Cell<u64>,
+    /// How much it had logged at the last look, and when that was.
     seen: Cell<(u64, Instant)>,
     /// Its last stop event was no earlier than this.
     progressed: Cell<Instant>,
+    /// When it was last seen to do anything, while it is among the groups that every tick looks at.
+    pub(super) stirred: Cell<Option<Instant>>,
 }
 
 impl Group {
     pub(super) fn new(slots: Rc<Slots>, place: Index) -> Self {
-        let (now, (size, arenas, last_read)) = (Instant::now(), Default::default());
+        let (now, (size, logs, bytes_read, stirred)) = (Instant::now(), Default::default());
         let group = Self {
             slots,
             place,
             size,
-            arenas,
-            last_read,
+            logs,
+            bytes_read,
+            stirred,
             seen: (0, now).into(),
             progressed: now.into(),
         };
@@ -52,60 +57,50 @@ impl Group {
         self.size.get()
     }
 
-    /// Counts a thread that uses `arena`.
-    pub(super) fn add_member(&self, arena: &Rc<SpaceArena>) {
-        let mut arenas = self.arenas.borrow_mut();
-        match arenas.iter_mut().find(|(known, _)| Rc::ptr_eq(known, arena)) {
-            Some((_, users)) => *users += 1,
-            None => {
-                arena.log.end_segment();
-                arenas.push((arena.clone(), 1));
-            }
-        }
+    pub(super) fn add_member(&self) {
         self.resize(self.size() + 1);
     }
 
-    /// The log of an arena that this leaves unused must have been drained.
-    pub(super) fn remove_member(&self, arena: &Rc<SpaceArena>) {
-        self.arenas.borrow_mut().retain_mut(|(known, users)| {
-            *users -= u32::from(Rc::ptr_eq(known, arena));
-            *users != 0
-        });
-        self.last_read.take();
+    pub(super) fn remove_member(&self) {
         self.resize(self.size() - 1);
     }
 
-    pub fn logs(&self) -> usize {
-        self.arenas.borrow().len()
-    }
-
-    pub fn unread_bytes(&self) -> usize {
-        self.arenas.borrow().iter().map(|(arena, _)| arena.unread_bytes()).sum()
-    }
-
-    /// Passes `take` the events that were published since the last call, in the order of their turns.
-    pub fn read_logs(&self, mut take: impl FnMut(Run)) {
-        // Every earlier segment is complete by now, and later ones are left for the next call.
-        let (latest, arenas) = (self.segment.load(SeqCst), self.arenas.borrow());
-        let logs = match self.last_read.get() {
-            Some((segment, log)) if segment == latest => log..log + 1,
-            _ => 0..arenas.len(),
-        };
-        let runs_of = |log: usize| {
-            let arena = &arenas[log].0;
-            std::iter::from_fn(move || Some((arena.read_log(latest)?, log)))
-        };
-        let mut runs: Vec<_> = logs.flat_map(runs_of).collect();
-        runs.sort_by_key(|(run, _)| run.segment);
-        for (run, log) in runs {
-            self.last_read.set(Some((run.segment, log)));
-            take(run);
+    /// For the arena of a member that has posted a notice.
+    pub(super) fn add_log(&self, arena: &Rc<SpaceArena>) {
+        if !arena.is_listed.replace(true) {
+            self.logs.borrow_mut().push(arena.clone());
         }
     }
 
-    /// Takes its logs out of the supervisor's resident memory.
-    pub fn forget_pages(&self) {
-        self.arenas.borrow().iter().for_each(|(arena, _)| arena.forget_pages());
+    /// For an address space that leaves the group. Its log must have been drained, and nobody may be
+    /// appending to it.
+    pub fn remove_log(&self, arena: &Rc<SpaceArena>) {
+        arena.log.end_segment();
+        if arena.is_listed.replace(false) {
+            self.logs.borrow_mut().retain(|known| !Rc::ptr_eq(known, arena));
+        }
+    }
+
+    pub fn unread_bytes(&self) -> usize {
+        self.logs.borrow().iter().map(|arena| arena.unread_bytes()).sum()
+    }
+
+    /// Passes `take` the unread events up to those of segment `latest`, in the order of their turns.
+    pub(super) fn read_logs(&self, latest: u64, mut take: impl FnMut(Run, &Rc<SpaceArena>)) {
+        let mut logs = self.logs.borrow_mut();
+        let mut runs = Vec::new();
+        for arena in logs.iter() {
+            runs.extend(std::iter::from_fn(|| Some((arena.read_log(latest)?, arena))));
+        }
+        runs.sort_by_key(|(run, _)| run.segment);
+        for (run, arena) in runs {
+            self.bytes_read.update(|bytes| bytes + run.events.len() as u64);
+            take(run, arena);
+        }
+        logs.retain(|arena| {
+            arena.is_listed.set(arena.log.may_grow(latest) || arena.unread_bytes() != 0);
+            arena.is_listed.get()
+        });
     }
 
     pub fn note_progress(&self, now: Instant) {
@@ -114,13 +109,26 @@ impl Group {
 
     /// Whether the fast path has logged anything since the last look.
     pub fn look(&self, now: Instant) -> bool {
-        let lengths =
-            self.arenas.borrow().iter().map(|(it, _)| it.log.head().length() as u64).sum();
-        let (old, then) = self.seen.replace((lengths, now));
-        if lengths != old {
+        let logged = self.bytes_read.get() + self.unread_bytes() as u64;
+        let (old, then) = self.seen.replace((logged, now));
+        if logged != old {
             self.progressed.set(self.progressed.get().max(then));
+            self.stirred.update(|stirred| stirred.and(Some(now)));
         }
-        lengths != old
+        logged != old
+    }
+
+    pub(super) fn is_lively(&self, now: Instant) -> bool {
+        let has_stirred = self.stirred.get().is_some_and(|then| now - then < LIVELY_FOR);
+        self.size() != 0
+            && (has_stirred || self.baton.has_waiters() || self.baton.overdue.load(Relaxed))
+    }
+
+    /// Makes a thread that is in a ptrace stop a waiter for the baton.
+    pub fn queue_stopped(&self, thread: u32) {
+        self.sleeper(thread).waits_stopped.store(true, SeqCst);
+        self.baton.start_waiting(thread);
+        self.slots.commons().notices.post(thread);
     }
 
     /// No less than the time since its last stop event.

@@ -62,6 +62,10 @@ impl Space {
         })
     }
 
+    pub fn has_one_user(&self) -> bool {
+        self.users.get() == 1
+    }
+
     pub fn is_unused(&self) -> bool {
         self.users.get() == 0
     }

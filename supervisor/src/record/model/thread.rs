@@ -163,7 +163,7 @@ impl Thread {
 
     fn join(&self) {
         let Links { space, descriptors, group } = &*self.links.borrow();
-        group.add_member(&space.slot);
+        group.add_member();
         space.users.update(|users| users + 1);
         let table = descriptors.index_in(&space.slot);
         self.set_slow_path(SlowPath::ForeignDescriptors, table.is_none());
@@ -173,9 +173,7 @@ impl Thread {
 
     /// Makes it a waiter for the baton that is in a ptrace stop.
     pub fn queue_stopped(&self) {
-        let group = self.group();
-        group.sleeper(self.slot.index).waits_stopped.store(true, SeqCst);
-        group.baton.start_waiting(self.slot.index);
+        self.group().queue_stopped(self.slot.index);
     }
 
     pub(super) fn unlink(&self) {
@@ -232,6 +230,9 @@ impl Thread {
 }
 
 fn leave(links: &Links) {
-    links.group.remove_member(&links.space.slot);
+    links.group.remove_member();
     links.space.users.update(|users| users - 1);
+    if links.space.is_unused() {
+        links.group.remove_log(&links.space.slot);
+    }
 }

@@ -1,38 +1,64 @@
 //! All recorded threads and their groups.
+//!
+//! There may be thousands, most of them idle. So what happens at each stop or tick looks a thread up
+//! by its id, its index or its process, and only rare events search them all.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::fs;
 use std::io;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
 
-use rrpage::record::Class;
+use rrpage::record::{Class, Holder, Run};
 use trace_format::{ProcessId, ThreadId};
 
-use super::group::Group;
+use super::group::{Group, LIVELY_FOR};
 use super::space::Space;
 use super::thread::{Links, Process, Thread};
 use crate::procfs::ProcDir;
-use crate::record::arena::{DescriptorTable, OwnSlot, Slots};
+use crate::record::arena::{DescriptorTable, OwnSlot, Slots, SpaceArena};
 use crate::record::call::{Call, CloneRequest};
 use crate::record::failure::{Result, refusable};
 use crate::record::files;
+use crate::record::table::Table;
 use crate::record::undo::UndoLog;
 use crate::tracee::Task;
+
+/// How many groups a tick looks at in rotation, besides the lively ones.
+const GROUPS_PER_TICK: usize = 32;
 
 pub struct Threads {
     slots: Rc<Slots>,
     undo: Rc<UndoLog>,
     all: RefCell<HashMap<Task, Rc<Thread>>>,
-    groups: RefCell<Vec<Rc<Group>>>,
+    processes: Table<ProcessId, Vec<Rc<Thread>>>,
+    /// These two go by the index in the commons.
+    by_index: RefCell<Vec<Option<Rc<Thread>>>>,
+    groups: RefCell<Vec<Option<Rc<Group>>>>,
+    lively: RefCell<Vec<Rc<Group>>>,
+    next_in_rotation: Cell<usize>,
     last_thread: Cell<u32>,
     last_process: Cell<u32>,
 }
 
 impl Threads {
     pub fn new(slots: Rc<Slots>, undo: Rc<UndoLog>) -> Self {
-        let (all, groups) = Default::default();
-        Self { slots, undo, all, groups, last_thread: 0.into(), last_process: 0.into() }
+        let (all, processes, by_index, groups, lively, next_in_rotation) = Default::default();
+        let (last_thread, last_process) = Default::default();
+        Self {
+            slots,
+            undo,
+            all,
+            processes,
+            by_index,
+            groups,
+            lively,
+            next_in_rotation,
+            last_thread,
+            last_process,
+        }
     }
 
     /// Adds a thread to `process`, or else as the first of a new one.
@@ -44,6 +70,8 @@ impl Threads {
         let identity = (ThreadId(next(&self.last_thread)), process, task);
         let thread = Rc::new(Thread::new(identity, slot, self.undo.open(task), links));
         self.all.borrow_mut().insert(task, thread.clone());
+        self.processes.row(process.id).push(thread.clone());
+        place(&mut self.by_index.borrow_mut(), thread.slot.index, Some(thread.clone()));
         Ok(thread)
     }
 
@@ -59,6 +87,11 @@ impl Threads {
 
     pub fn remove(&self, thread: &Thread) {
         self.all.borrow_mut().remove(&thread.task());
+        place(&mut self.by_index.borrow_mut(), thread.slot.index, None);
+        self.processes.row(thread.process.id).retain(|it| !std::ptr::eq(&**it, thread));
+        if self.count_in(thread.process) == 0 {
+            self.processes.remove(thread.process.id);
+        }
         self.undo.close(thread.task());
         thread.unlink();
     }
@@ -85,13 +118,69 @@ impl Threads {
         self.all.borrow().values().filter(|thread| wanted(thread)).cloned().collect()
     }
 
-    /// The other threads of its process.
-    pub fn siblings(&self, thread: &Thread) -> Vec<Rc<Thread>> {
-        self.filter(|other| other.process == thread.process && other.id != thread.id)
+    /// The thread that holds the group's baton firmly.
+    pub fn holder_in(&self, group: &Rc<Group>) -> Option<Rc<Thread>> {
+        let Holder::Firm(index) = group.baton.holder() else { return None };
+        self.with_index(index).filter(|thread| thread.is_in(group))
     }
 
-    pub fn members(&self, group: &Rc<Group>) -> Vec<Rc<Thread>> {
-        self.filter(|thread| thread.is_in(group))
+    pub fn with_index(&self, index: u32) -> Option<Rc<Thread>> {
+        self.by_index.borrow().get(index as usize)?.clone()
+    }
+
+    pub fn count(&self) -> usize {
+        self.all.borrow().len()
+    }
+
+    pub fn count_in(&self, process: Process) -> u32 {
+        self.processes.get(process.id).map_or(0, |threads| threads.len() as u32)
+    }
+
+    /// The threads of the process that has this id in the recorder's namespace.
+    pub fn of_pid(&self, pid: i32) -> Vec<Rc<Thread>> {
+        match self.get(Task(pid)) {
+            Some(leader) if leader.process.pid == pid => self.of_process(leader.process),
+            Some(_) => Vec::new(),
+            None => self.filter(|it| it.process.pid == pid),
+        }
+    }
+
+    fn of_process(&self, process: Process) -> Vec<Rc<Thread>> {
+        self.processes.get(process.id).map_or_else(Vec::new, |threads| threads.clone())
+    }
+
+    /// The other threads of its process.
+    pub fn siblings(&self, thread: &Thread) -> Vec<Rc<Thread>> {
+        let mut all = self.of_process(thread.process);
+        all.retain(|other| other.id != thread.id);
+        all
+    }
+
+    /// Whether another process is in its address space, as after `vfork`.
+    pub fn has_foreign_sharer(&self, thread: &Thread) -> bool {
+        thread.space().users.get() > self.count_in(thread.process)
+    }
+
+    /// Whether another process is in its group.
+    pub fn has_foreign_member(&self, thread: &Thread) -> bool {
+        thread.group().size() > self.count_in(thread.process)
+    }
+
+    /// The other threads of its address space.
+    pub fn sharers(&self, thread: &Thread) -> Vec<Rc<Thread>> {
+        if !self.has_foreign_sharer(thread) {
+            return self.siblings(thread);
+        }
+        self.filter(|other| other.shares_space_with(thread) && other.id != thread.id)
+    }
+
+    /// The threads of its group, itself included.
+    pub fn members(&self, thread: &Thread) -> Vec<Rc<Thread>> {
+        if !self.has_foreign_member(thread) {
+            return self.of_process(thread.process);
+        }
+        let group = thread.group();
+        self.filter(|other| other.is_in(&group))
     }
 
     /// The thread that `caller` knows as `tid`, or one that has outlived the leader with that id.
@@ -145,15 +234,69 @@ impl Threads {
     /// less correct.
     pub fn add_group(&self) -> Option<Rc<Group>> {
         let group = Rc::new(Group::new(self.slots.clone(), self.slots.group()?));
-        self.groups.borrow_mut().push(group.clone());
+        place(&mut self.groups.borrow_mut(), group.index(), Some(group.clone()));
         Some(group)
     }
 
     pub fn remove_group(&self, group: &Rc<Group>) {
-        self.groups.borrow_mut().retain(|other| !Rc::ptr_eq(other, group));
+        place(&mut self.groups.borrow_mut(), group.index(), None);
+    }
+
+    pub fn group(&self, index: u32) -> Option<Rc<Group>> {
+        self.groups.borrow().get(index as usize)?.clone()
     }
 
     pub fn groups(&self) -> Vec<Rc<Group>> {
-        self.groups.borrow().clone()
+        self.groups.borrow().iter().flatten().cloned().collect()
     }
+
+    /// The groups that a tick is to look at: those that have done something lately or have waiters, and
+    /// a few others in rotation.
+    pub fn groups_to_watch(&self, now: Instant) -> Vec<Rc<Group>> {
+        self.take_notices();
+        self.lively.borrow_mut().retain(|group| {
+            group.stirred.update(|stirred| stirred.filter(|_| group.is_lively(now)));
+            group.stirred.get().is_some()
+        });
+        let (groups, first) = (self.groups.borrow(), self.next_in_rotation.get());
+        let end = (first + GROUPS_PER_TICK).min(groups.len());
+        self.next_in_rotation.set(if end < groups.len() { end } else { 0 });
+        // Such a group stays among the lively ones only if this look finds that it has moved.
+        for group in groups[first..end].iter().flatten() {
+            self.enliven(group, now.checked_sub(LIVELY_FOR).unwrap_or(now));
+        }
+        self.lively.borrow().clone()
+    }
+
+    /// Passes `take` the events that a group has published since the last call, in their order.
+    pub fn read_logs(&self, group: &Group, take: impl FnMut(Run, &Rc<SpaceArena>)) {
+        // Every earlier segment is complete and has had its notice. Later ones wait for the next call.
+        let latest = group.segment.load(SeqCst);
+        self.take_notices();
+        group.read_logs(latest, take);
+    }
+
+    fn take_notices(&self) {
+        let limit = self.by_index.borrow().len();
+        self.slots.commons().notices.take(limit, |index| {
+            if let Some(thread) = self.with_index(index) {
+                let group = thread.group();
+                group.add_log(&thread.space().slot);
+                self.enliven(&group, Instant::now());
+            }
+        });
+    }
+
+    fn enliven(&self, group: &Rc<Group>, since: Instant) {
+        let before = group.stirred.get();
+        group.stirred.set(before.max(Some(since)));
+        if before.is_none() {
+            self.lively.borrow_mut().push(group.clone());
+        }
+    }
+}
+
+fn place<T>(places: &mut Vec<Option<T>>, index: u32, value: Option<T>) {
+    places.resize_with(places.len().max(index as usize + 1), || None);
+    places[index as usize] = value;
 }

@@ -53,7 +53,7 @@ impl Parent {
 
     /// Sleeps until a task stops, or `longest` has passed.
     pub fn sleep(&self, longest: Duration) {
-        process::take_signal(Signal::SIGCHLD.bit(), longest);
+        self.stops.sleep(longest);
     }
 
     /// The relay stops with the program, and has to go on with it whoever continues that.

@@ -1,11 +1,13 @@
 //! Waits for stops, and follows each thread until it runs again or has to wait.
 
+use std::mem::offset_of;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use linux_raw_sys::general::CLONE_VFORK;
+use linux_raw_sys::general::{__NR_rt_sigaction, CLONE_VFORK};
+use trace_format::Registers;
 
 use super::clock::Clock;
 use super::dispatch::Dispatch;
@@ -18,7 +20,7 @@ use crate::record::parent::TimeLimit;
 use crate::record::pauses::Cause;
 use crate::record::pending::Pending;
 use crate::record::stops::Polling;
-use crate::tracee::{Signal, Stop, Task, Waited};
+use crate::tracee::{Signal, Stop, Stopped, Task, Waited};
 
 pub struct Recorder<'a> {
     base: &'a Foundation,
@@ -79,6 +81,7 @@ impl<'a> Recorder<'a> {
     /// Deals with the next stop or death, and says whether there was one.
     fn take_stop(&self) -> Result<bool> {
         let Foundation { stops, threads, .. } = self.base;
+        self.let_signals_go_first()?;
         self.follow_exec_to_leader()?;
         let Some((task, waited)) = stops.pop() else { return Ok(false) };
         match (threads.get(task), waited) {
@@ -106,6 +109,24 @@ impl<'a> Recorder<'a> {
         Ok(true)
     }
 
+    /// A signal that has stopped one thread has to be seen before a sibling changes its action.
+    fn let_signals_go_first(&self) -> Result<()> {
+        let Foundation { stops, threads, .. } = self.base;
+        let has_siblings =
+            |task| threads.get(task).is_some_and(|it| threads.count_in(it.process) > 1);
+        let changes_action = |stopped: &Stopped| {
+            let number = faults::uncounted(|| stopped.user_word(offset_of!(Registers, orig_rax)));
+            number.is_ok_and(|number| number == u64::from(__NR_rt_sigaction))
+        };
+        let must_sweep = stops.may_lack_some()
+            && matches!(stops.peek().as_deref(), Some((task, Waited::Stopped(stopped, _)))
+                if has_siblings(*task) && changes_action(stopped));
+        if must_sweep {
+            stops.collect_all()?;
+        }
+        Ok(())
+    }
+
     /// If the next stop is that of a thread which has taken its leader's id, buries the rest of its process.
     fn follow_exec_to_leader(&self) -> Result<()> {
         let Foundation { stops, threads, .. } = self.base;
@@ -116,7 +137,7 @@ impl<'a> Recorder<'a> {
             _ => None,
         };
         let Some((former, leader)) = renamed else { return Ok(()) };
-        for other in threads.filter(|it| it.process.pid == leader.0 && it.task() != former) {
+        for other in threads.of_pid(leader.0).into_iter().filter(|it| it.task() != former) {
             self.bury(&other, 0);
         }
         threads.rename(former, leader);
@@ -171,6 +192,7 @@ impl<'a> Recorder<'a> {
 
     /// Follows a thread from its `first` step on. It may be killed at any point, which is no failure.
     fn deal_with(&self, thread: &Rc<Thread>, first: impl FnOnce() -> Result<Next>) -> Result<()> {
+        self.base.stops.expect(thread.task());
         let Err(failure) = first().and_then(|next| self.follow(next)) else {
             if self.owners.signals.deadline(thread).is_some() || thread.state() == State::Dying {
                 self.clock.hurry();
@@ -310,7 +332,8 @@ impl<'a> Recorder<'a> {
                     )));
                 }
             }
-            journal.drain_early();
+            let groups = threads.groups_to_watch(now);
+            journal.drain_early(&groups);
             self.owners.syscalls.tick(now);
             for (thread, deadline) in signals.deadlines() {
                 is_urgent = true;
@@ -320,7 +343,7 @@ impl<'a> Recorder<'a> {
             }
             let (is_any_dying, dead) = exits.dying();
             dead.iter().for_each(|(thread, status)| self.bury(thread, *status));
-            is_urgent |= is_any_dying | scheduler.tick(now);
+            is_urgent |= is_any_dying | scheduler.tick(&groups, now);
         }
         self.clock.schedule_tick(now, is_urgent);
         Ok(())

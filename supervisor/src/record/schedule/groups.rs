@@ -38,14 +38,15 @@ impl Groups {
     pub fn merge_into<T: InStop>(&self, turn: Turn<T>, target: &Rc<Group>) -> T {
         let thread = turn.halted().thread();
         let old = thread.group();
-        let members = self.threads.members(&old);
+        let members = self.threads.members(&thread);
         // Its logs go with their threads.
         self.journal.drain(&old);
+        members.iter().for_each(|member| old.remove_log(&member.space().slot));
         for member in &members {
             member.relink(|links| links.group = target.clone());
             self.former.row(member.id).push(old.clone());
             if target.sleeper(member.slot.index).waits_stopped.load(SeqCst) {
-                target.baton.start_waiting(member.slot.index);
+                member.queue_stopped();
             }
         }
         self.retire_if_empty(&old);
@@ -85,7 +86,7 @@ impl Groups {
         {
             self.cores.set(group.index(), core);
         }
-        self.threads.members(&group).iter().for_each(|member| self.apply_affinity(member));
+        self.threads.members(thread).iter().for_each(|member| self.apply_affinity(member));
     }
 
     /// Keeps the thread's address space on its group's core for good, whatever groups merge.

@@ -16,7 +16,7 @@ use super::spinning::spins_at;
 use crate::record::chaos::{Chaos, LOWEST_PRIORITY};
 use crate::record::journal::Journal;
 use crate::record::model::{
-    AtRest, Continuation, Halted, Next, Owner, State, Thread, Threads, Turn,
+    AtRest, Continuation, Group, Halted, Next, Owner, State, Thread, Threads, Turn,
 };
 use crate::record::pending::Pending;
 use crate::record::points::Points;
@@ -60,7 +60,7 @@ impl Scheduler {
     }
 
     /// Returns whether the next tick should come soon.
-    pub fn tick(&self, now: Instant) -> bool {
+    pub fn tick(&self, groups: &[Rc<Group>], now: Instant) -> bool {
         if let Some(mut chaos) = self.chaos.as_ref().map(|it| it.borrow_mut())
             && chaos.reshuffles(now)
         {
@@ -75,7 +75,7 @@ impl Scheduler {
             moving.iter().for_each(|thread| thread.interrupt());
         }
         let watch = |group| self.slices.watch(group, now, self.slice_scale());
-        self.threads.groups().iter().map(watch).fold(!asked.is_empty(), |any, waits| any | waits)
+        groups.iter().map(watch).fold(!asked.is_empty(), |any, waits| any | waits)
     }
 
     /// Whether a thread that was interrupted at `ip` is to come to rest, so that another can run.

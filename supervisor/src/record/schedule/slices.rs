@@ -66,7 +66,7 @@ impl Slices {
         match baton.holder() {
             Holder::Revocable(slot) if !progressed => group.wake(baton.revoke(slot)),
             Holder::Firm(slot) if !progressed || age >= SLICE_WITHOUT_SYSCALLS => {
-                let Some(holder) = self.threads.find(|it| it.slot.index == slot && it.is_in(group))
+                let Some(holder) = self.threads.with_index(slot).filter(|it| it.is_in(group))
                 else {
                     // It was handed the baton as it was being killed.
                     group.wake(baton.release(slot));

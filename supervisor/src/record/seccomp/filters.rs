@@ -60,7 +60,7 @@ impl Filters {
             SECCOMP_RET_USER_NOTIF if has_listener => Objection::Notify,
             // The program has no tracer of its own.
             SECCOMP_RET_TRACE | SECCOMP_RET_USER_NOTIF => Objection::Return(-i64::from(ENOSYS)),
-            SECCOMP_RET_KILL_THREAD if !self.threads.siblings(thread).is_empty() => {
+            SECCOMP_RET_KILL_THREAD if self.threads.count_in(thread.process) > 1 => {
                 Objection::KillThread
             }
             _ if is_strict => {

@@ -29,6 +29,8 @@ pub struct Signals {
     journal: Rc<Journal>,
     points: Rc<Points>,
     deferrals: Table<ThreadId, Deferral>,
+    /// The threads that have been owed a signal since the last tick.
+    owed: Table<ThreadId, Rc<Thread>>,
     /// The signal of the delivery stop that a thread is held in, on its way to rest.
     arrived: Table<ThreadId, SignalInfo>,
     /// The threads that were given a fatal signal, and run no further.
@@ -45,8 +47,19 @@ impl Signals {
         journal: Rc<Journal>,
         points: Rc<Points>,
     ) -> Self {
-        let (deferrals, arrived, doomed, taken, stopped_timers) = Default::default();
-        Self { threads, stops, journal, points, deferrals, arrived, doomed, taken, stopped_timers }
+        let (deferrals, owed, arrived, doomed, taken, stopped_timers) = Default::default();
+        Self {
+            threads,
+            stops,
+            journal,
+            points,
+            deferrals,
+            owed,
+            arrived,
+            doomed,
+            taken,
+            stopped_timers,
+        }
     }
 
     /// For each signal that a thread stops for.
@@ -97,10 +110,14 @@ impl Signals {
 
     /// The threads whose deferred signals have a deadline.
     pub fn deadlines(&self) -> Vec<(Rc<Thread>, Instant)> {
-        let waiting = self.threads.filter(|thread| thread.undo.signals().owed() != 0);
+        let waiting = self.owed.select(|_, thread| Some(thread.clone()));
+        for thread in waiting.iter().filter(|it| it.undo.signals().owed() == 0) {
+            self.owed.remove(thread.id);
+        }
         waiting
             .into_iter()
             .filter_map(|it| self.deadline(&it).map(|deadline| (it, deadline)))
+            .filter(|(it, _)| it.undo.signals().owed() != 0)
             .collect()
     }
 
@@ -122,6 +139,7 @@ impl Signals {
         if !(awaits_progress && held.owed() & info.signal().bit() != 0) {
             held.owe(info);
         }
+        self.owed.set(thread.id, thread.clone());
         self.deferrals.row(thread.id).wait_until(deadline, awaits_progress);
         Ok(Next::Resumed)
     }
@@ -210,6 +228,7 @@ impl Signals {
             turn.set_signal_mask(turn.signal_mask()? & !signal.bit())?;
         }
         thread.undo.signals().owe_first(info);
+        self.owed.set(thread.id, thread.clone());
         self.deferrals.row(thread.id).make_due();
         Ok(())
     }
@@ -275,6 +294,7 @@ impl Signals {
 impl Owner for Signals {
     fn forget(&self, thread: &Thread) {
         self.deferrals.remove(thread.id);
+        self.owed.remove(thread.id);
         self.arrived.remove(thread.id);
         self.doomed.remove(thread.id);
     }

@@ -1,5 +1,6 @@
 //! Collecting the stops of all tasks.
 
+mod leads;
 mod polling;
 mod queue;
 

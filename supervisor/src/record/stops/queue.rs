@@ -1,17 +1,24 @@
 //! The stops that the kernel has reported and that nobody has dealt with yet.
 //!
-//! All stops are collected before any is dealt with, so that no task starves. A new task's first stop
-//! may come before its parent has said that it exists. That stop is kept aside until then.
+//! All stops are collected before any is dealt with, so that no task starves. Among many tasks, one
+//! may be found [a little later](super::leads). A new task's first stop may come before its parent has
+//! said that it exists. That stop is kept aside until then.
 
 use std::cell::{Cell, Ref, RefCell};
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::io;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
+use super::leads::{FEW_TASKS, Leads};
 use crate::tracee::{Stop, Stopped, Task, Waited, is_gone};
 
+/// After this many finds among many tasks, asking after each is quicker than waiting for any again.
+const MOST_SINGLE_FINDS: usize = 4;
+
 pub struct Stops {
+    leads: RefCell<Leads>,
     queue: RefCell<VecDeque<(Task, Waited)>>,
     newborn: RefCell<HashMap<Task, (Stopped, Stop)>>,
     /// Every task that has stopped at least once, and has not been reaped.
@@ -25,6 +32,7 @@ impl Stops {
     pub fn new(root: Stopped) -> Self {
         let task = root.task();
         Self {
+            leads: Leads::new().into(),
             queue: RefCell::default(),
             newborn: HashMap::from([(task, (root, Stop::Exec))]).into(),
             tasks: BTreeSet::from([task]).into(),
@@ -52,9 +60,44 @@ impl Stops {
         self.newborn.borrow_mut().remove(&task);
     }
 
-    /// Takes every stop there is. Returns false once no task is left.
+    /// For a task that is likely to stop again soon.
+    pub fn expect(&self, task: Task) {
+        self.leads.borrow_mut().expect(task);
+    }
+
+    /// Sleeps until there may be a stop to collect, or `longest` has passed.
+    pub fn sleep(&self, longest: Duration) {
+        self.leads.borrow_mut().sleep(longest, self.tasks().len());
+    }
+
+    /// Whether [`Self::collect`] may leave a stop for later.
+    pub fn may_lack_some(&self) -> bool {
+        self.tasks().len() > FEW_TASKS
+    }
+
+    /// Takes the stops that are quick to find, and in time all. Returns false once no task is left.
     pub fn collect(&self) -> io::Result<bool> {
+        if !self.may_lack_some() {
+            return self.collect_all();
+        }
+        let leads = self.leads.borrow_mut().take();
+        leads.into_iter().for_each(|task| self.ask_after(task));
+        let due = self.leads.borrow().next_sweep(self.tasks().len());
+        if due.is_some_and(|due| due <= Instant::now()) { self.collect_all() } else { Ok(true) }
+    }
+
+    /// Takes every stop there is. Returns false once no task is left.
+    pub fn collect_all(&self) -> io::Result<bool> {
+        self.leads.borrow_mut().note_sweep();
+        let mut finds = 0;
         loop {
+            if finds == MOST_SINGLE_FINDS && self.may_lack_some() {
+                self.ask_after_each();
+                // New tasks are not among those, and are left to the next sweep.
+                self.leads.borrow_mut().note_life();
+                return Ok(true);
+            }
+            finds += 1;
             match Task::poll_any() {
                 Ok(Some((task, waited))) => self.push(task, waited),
                 Ok(None) => {
@@ -77,13 +120,18 @@ impl Stops {
 
     /// Takes the deaths that a held one hides from a wait for any task.
     fn collect_hidden(&self) {
-        if !self.is_holding_death() {
-            return;
+        if self.is_holding_death() {
+            self.ask_after_each();
         }
+    }
+
+    fn ask_after_each(&self) {
         let tasks = self.tasks().clone();
-        for task in tasks {
-            task.poll().into_iter().flatten().for_each(|waited| self.push(task, waited));
-        }
+        tasks.into_iter().for_each(|task| self.ask_after(task));
+    }
+
+    fn ask_after(&self, task: Task) {
+        task.poll().into_iter().flatten().for_each(|waited| self.push(task, waited));
     }
 
     pub fn push(&self, task: Task, waited: Waited) {
@@ -131,7 +179,7 @@ impl Stops {
 
     /// Whether a task that is `wanted` has stopped for a signal, and waits to be dealt with.
     pub fn has_signal_for(&self, wanted: impl Fn(Task) -> bool) -> io::Result<bool> {
-        self.collect()?;
+        self.collect_all()?;
         let is_signal = |waited: &Waited| matches!(waited, Waited::Stopped(_, Stop::Signal(_)));
         Ok(self.queue.borrow().iter().any(|(task, waited)| is_signal(waited) && wanted(*task)))
     }

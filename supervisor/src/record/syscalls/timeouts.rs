@@ -18,6 +18,8 @@ use crate::record::table::Table;
 
 /// How often the calls on the fast path are looked at, and so how late their beginning may be dated.
 const LOOK_INTERVAL: Duration = Duration::from_millis(20);
+/// Each thread adds this to the interval, so that looking at thousands takes no larger share of the time.
+const INTERVAL_PER_THREAD: Duration = Duration::from_micros(20);
 
 pub struct SocketTimeouts {
     threads: Rc<Threads>,
@@ -84,7 +86,7 @@ impl SocketTimeouts {
         if now < self.next_look.get() {
             return;
         }
-        self.next_look.set(now + LOOK_INTERVAL);
+        self.next_look.set(now + LOOK_INTERVAL + INTERVAL_PER_THREAD * self.threads.count() as u32);
         for thread in self.threads.filter(|_| true) {
             let count = thread.slot.fast_calls.load(Relaxed);
             if thread.state() == State::InCall && self.is_over(&thread) {
