@@ -89,3 +89,17 @@ fn random_mapping_calls_leave_what_the_kernel_lists() {
         sandbox.replay().succeeds().prints_the_same_as(&recorded.succeeds());
     }
 }
+
+#[test]
+fn a_program_does_as_it_likes_with_its_code() {
+    Scenario::guest("own_code").matches_native();
+}
+
+#[test]
+fn rdrand_that_nobody_asked_cpuid_about() {
+    if !is_x86_feature_detected!("rdrand") {
+        skip!("this machine lacks rdrand");
+    }
+    let [fast, slow] = Scenario::guest("own_code").argument("randomness").replays();
+    assert_ne!(fast.stdout, slow.stdout);
+}

@@ -260,6 +260,8 @@ pub enum Instruction {
     Cpuid,
     /// Only under `record --cpu`.
     Xgetbv,
+    /// Any other, such as `rdrand`. The event leaves the thread where it is, and `SetRegisters` follows.
+    Other,
 }
 
 /// One byte that faults in any program, and so makes a trap of the instruction that it starts.
@@ -284,6 +286,7 @@ impl Instruction {
         match self {
             Self::Rdtsc | Self::Cpuid => 2,
             Self::Rdtscp | Self::Xgetbv => 3,
+            Self::Other => 0,
         }
     }
 }

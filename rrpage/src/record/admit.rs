@@ -105,6 +105,13 @@ pub(super) fn admit(
         fence(SeqCst);
     }
     let ordinary = match handler {
+        Handler::Memory(call)
+            if call != MemoryCall::Brk
+                && args[0] != 0
+                && arena.space().patched.overlaps(Span::pages(Addr(args[0]), args[1])) =>
+        {
+            false
+        }
         Handler::Memory(MemoryCall::Munmap) if starts_view() => false,
         Handler::Memory(MemoryCall::Mmap) if args[3] as u32 & MAP_FIXED != 0 && starts_view() => {
             false

@@ -16,7 +16,7 @@ use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use trace_format::{Addr, Stream};
 use zerocopy::FromBytes;
 
-use super::{Baton, Descriptors, Log, Notices, OutputLock, ThreadSlot, WatchedFiles};
+use super::{Baton, Descriptors, Log, Notices, OutputLock, PatchedRanges, ThreadSlot, WatchedFiles};
 use crate::layout::{COMMONS, SPACE_SLOT};
 
 /// A part that can be mapped by itself.
@@ -101,6 +101,7 @@ pub struct SpaceSlot {
     pub has_fork_advice: AtomicBool,
     /// It has had a writable shared mapping, which another group may come to share at any moment.
     pub maps_shared: AtomicBool,
+    pub patched: PatchedRanges,
     pub log: Log,
     /// Most address spaces use only the first. The child of a `vfork` has a table of its own.
     pub descriptors: [Descriptors; Self::TABLES],

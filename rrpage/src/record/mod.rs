@@ -19,6 +19,7 @@ mod log;
 mod memory_change;
 mod notices;
 mod output;
+mod patched;
 mod thread;
 
 /// The baton's test puts a model checker's in their place.
@@ -34,4 +35,5 @@ pub use log::{Cursor, Head, Log, Run};
 pub use memory_change::{kernel_advice, maps_private_zeros, memory_change};
 pub use notices::Notices;
 pub use output::OutputLock;
+pub use patched::PatchedRanges;
 pub use thread::{Phase, ThreadSlot};

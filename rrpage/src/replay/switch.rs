@@ -112,18 +112,30 @@ pub unsafe fn swap_extended(save: Addr, load: Addr) {
     }
 }
 
-/// Gives the CPU the FS and GS bases of `to` in place of those of `from`.
+/// Gives the CPU the data segments and their bases of `to`, in place of those of `from`.
 ///
 /// # Safety
 /// The caller is the player, which has no thread-local storage.
 #[inline]
 pub unsafe fn swap_bases(from: &mut Registers, to: &Registers, has_instructions: bool) {
+    macro_rules! swap_selectors {
+        ($($name:ident),*) => {$(
+            // SAFETY: 64-bit code ignores a selector, and the thread has had this one loaded before.
+            unsafe {
+                asm!(concat!("mov {:e}, ", stringify!($name)), out(reg) from.$name);
+                if from.$name != to.$name {
+                    asm!(concat!("mov ", stringify!($name), ", {:e}"), in(reg) to.$name);
+                }
+            }
+        )*};
+    }
+    swap_selectors!(ds, es);
     if has_instructions {
         // SAFETY: the kernel allows these instructions, and only the program uses the bases.
-        unsafe {
-            asm!("rdfsbase {}", "rdgsbase {}", out(reg) from.fs_base, out(reg) from.gs_base);
-            asm!("wrfsbase {}", "wrgsbase {}", in(reg) to.fs_base, in(reg) to.gs_base);
-        }
+        unsafe { asm!("rdfsbase {}", "rdgsbase {}", out(reg) from.fs_base, out(reg) from.gs_base) };
+        swap_selectors!(fs, gs);
+        // SAFETY: as above.
+        unsafe { asm!("wrfsbase {}", "wrgsbase {}", in(reg) to.fs_base, in(reg) to.gs_base) };
         return;
     }
     for (request, old, new) in

@@ -1,5 +1,6 @@
 //! Describes this machine's CPU for a trace's header.
 
+use std::sync::LazyLock;
 use std::arch::x86_64::__cpuid_count;
 
 use trace_format::{Cpu, CpuidLeaf, XsaveComponent, digest_bytes};
@@ -46,4 +47,16 @@ pub fn this_cpu() -> Cpu {
         xsave_size: if xcr0 == 0 { LEGACY_AREA } else { cpuid(XSAVE, 0)[1] },
         xsave_components: components.collect(),
     }
+}
+
+/// A hypervisor makes `cpuid` slow, so this is asked once.
+static FEATURES: LazyLock<[u32; 4]> = LazyLock::new(|| cpuid(7, 0));
+
+pub fn has_rdpid() -> bool {
+    FEATURES[2] & 1 << 22 != 0
+}
+
+/// Whether it has RTM, or accepts that and aborts every transaction.
+pub fn has_xbegin() -> bool {
+    (FEATURES[1] | FEATURES[3]) & 1 << 11 != 0
 }

@@ -16,6 +16,7 @@ use super::error::damaged;
 use super::host::HostTask;
 use super::huge_pages::HugePages;
 use super::patches::Patches;
+use crate::rewrite::untrapped;
 use crate::executor::Executor;
 
 #[derive(Clone)]
@@ -65,14 +66,17 @@ impl AddressSpace {
         written.map_err(|error| unwritable(address, error))
     }
 
-    /// Plays a `Poke`. Where that makes a `cpuid` or an `xgetbv` trap, it is noted as a patch.
+    /// Plays a `Poke`. Where that makes an instruction such as `cpuid` trap, it is noted as a patch.
     pub(super) fn poke(&mut self, address: Addr, bytes: &[u8]) -> Result<()> {
         self.change_code(address, bytes)?;
-        if let [Instruction::CPUID_TRAP, rest @ ..] = bytes
-            && let [] | [0xa2] | [0x01, 0xd0] = rest
-        {
-            let rest = if rest.is_empty() { &[0xa2] } else { rest };
-            Rc::make_mut(&mut self.patches).add_trap(address, rest);
+        let original = match *bytes {
+            [Instruction::CPUID_TRAP] => Some(vec![0x0f, 0xa2]),
+            [Instruction::CPUID_TRAP, 0x01, 0xd0] => Some(vec![0x0f, 0x01, 0xd0]),
+            [Instruction::CPUID_TRAP, second] => untrapped(second).map(|first| vec![first, second]),
+            _ => None,
+        };
+        if let Some(original) = original {
+            Rc::make_mut(&mut self.patches).add_trap(address, original);
         }
         Ok(())
     }

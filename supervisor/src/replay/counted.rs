@@ -13,6 +13,7 @@ use super::stops::Arrival;
 use super::thread::ReplayedThread;
 use crate::executor::{Executor, Outcome, Reason, Request};
 use crate::points::{Search, SearchError};
+use crate::rewrite::count_prefixes;
 
 const SYSCALL_LENGTH: u64 = 2;
 
@@ -21,10 +22,13 @@ const SYSCALL_LENGTH: u64 = 2;
 /// The recording's CPU then trapped the instruction by itself. This CPU may be unable to, and the
 /// thread may not even have written the instruction yet, so the executor has to be shown a trap.
 pub fn untrapped_cpuid(space: &AddressSpace, event: &Event) -> Option<Addr> {
-    let Event::Instruction { kind: Instruction::Cpuid, address, .. } = *event else { return None };
-    let mut first = [0];
-    space.host_to_read().memory().peek(address, &mut first);
-    (first != [Instruction::CPUID_TRAP]).then_some(address)
+    let Event::Instruction { kind: Instruction::Cpuid | Instruction::Other, address, .. } = *event
+    else {
+        return None;
+    };
+    let mut code = [0; 8];
+    space.host_to_read().memory().peek(address, &mut code);
+    (code.get(count_prefixes(&code)) != Some(&Instruction::CPUID_TRAP)).then_some(address)
 }
 
 /// Runs a thread as far as `request` and `search` allow. `next` is the trace's next event.
@@ -87,6 +91,7 @@ pub fn arrive(thread: &mut ReplayedThread, reason: Reason, stop: &Event) -> Resu
 /// Puts a trap over the `cpuid` at `place`, if it is among the bytes that were read at `start`.
 fn show_trap(place: Addr, start: Addr, bytes: &mut [u8]) {
     let offset = place.0.wrapping_sub(start.0) as usize;
+    let offset = offset.saturating_add(bytes.get(offset..).map_or(0, count_prefixes));
     if let Some([first @ 0x0f] | [first @ 0x0f, 0xa2, ..]) = bytes.get_mut(offset..) {
         *first = Instruction::CPUID_TRAP;
     }

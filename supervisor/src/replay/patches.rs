@@ -57,10 +57,9 @@ impl Patches {
         self.stubs.insert(detour.stub, patch);
     }
 
-    /// Notes a trap over an instruction's first byte. `rest` holds its other bytes.
-    pub fn add_trap(&mut self, address: Addr, rest: &[u8]) {
-        let [original, replacement] =
-            [0x0f, Instruction::CPUID_TRAP].map(|first| [&[first], rest].concat());
+    /// Notes a trap over the first byte of the opcode `original`.
+    pub fn add_trap(&mut self, address: Addr, original: Vec<u8>) {
+        let replacement = [&[Instruction::CPUID_TRAP], &original[1..]].concat();
         let patch = Patch { address, original, replacement, stub: None, origins: Vec::new() };
         self.sites.insert(address, patch.into());
     }

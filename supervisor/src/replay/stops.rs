@@ -89,7 +89,7 @@ pub fn complete(
             host.memory().peek(registers.ip(), &mut code);
             patches.hide_detours(registers.ip(), &mut code);
             if patches.origin(address) == at_origin(registers).ip()
-                && Instruction::decode(&code) == Some(kind)
+                && (kind == Instruction::Other || Instruction::decode(&code) == Some(kind))
             {
                 [registers.rax, registers.rbx, registers.rcx, registers.rdx] = values;
                 registers.rip += kind.length();

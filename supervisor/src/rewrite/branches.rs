@@ -11,6 +11,8 @@ use super::Code;
 /// How far a branch with an 8-bit displacement can be from its target.
 pub const SHORT_REACH: u64 = 130;
 
+const CALL: u8 = 0xe8;
+
 /// The opcode address and the target of whatever looks like a branch with an 8-bit displacement.
 pub fn short_branches(code: Code) -> impl Iterator<Item = (Addr, Addr)> {
     code.bytes.windows(2).zip(0..).filter_map(move |(pair, offset)| {
@@ -22,6 +24,20 @@ pub fn short_branches(code: Code) -> impl Iterator<Item = (Addr, Addr)> {
 
 /// The addresses in `wanted` that a jump, call or `lea` with a 32-bit displacement seems to name.
 pub fn long_targets(code: Code, wanted: RangeInclusive<Addr>) -> Vec<Addr> {
+    targets(code, wanted, |opcode| match opcode {
+        [.., CALL | 0xe9] | [.., 0x0f, 0x80..=0x8f] => true,
+        [.., 0x8d, modrm] => modrm & 0xc7 == 0x05,
+        _ => false,
+    })
+}
+
+/// The same, for calls alone.
+pub fn call_targets(code: Code, wanted: RangeInclusive<Addr>) -> Vec<Addr> {
+    targets(code, wanted, |opcode| opcode.ends_with(&[CALL]))
+}
+
+/// `counts` judges the bytes before a displacement.
+fn targets(code: Code, wanted: RangeInclusive<Addr>, counts: fn(&[u8]) -> bool) -> Vec<Addr> {
     let offset = |address: Addr| (address - code.start) as i64;
     let (first, last) = (offset(*wanted.start()), offset(*wanted.end()));
     let length = code.bytes.len() as i64;
@@ -36,23 +52,12 @@ pub fn long_targets(code: Code, wanted: RangeInclusive<Addr>) -> Vec<Addr> {
         while let Some(found) = code.bytes.get(from..to).and_then(|rest| finder.find(rest)) {
             let end = from + found + 2;
             from += found + 1;
-            let displacement = long_displacement(&code.bytes[..end]);
-            let target = displacement.map(|by| code.start + end as u64 + by as u64);
+            let field = code.bytes[..end].split_last_chunk().filter(|(before, _)| counts(before));
+            let target = field.map(|(_, by)| code.start + end as u64 + i32::from_le_bytes(*by) as u64);
             targets.extend(target.filter(|target| wanted.contains(target)));
         }
     }
     targets
-}
-
-/// The displacement of the jump, call or `lea` with which `bytes` end.
-fn long_displacement(bytes: &[u8]) -> Option<i32> {
-    let (before, displacement) = bytes.split_last_chunk()?;
-    let names_code = match before {
-        [.., 0xe8 | 0xe9] | [.., 0x0f, 0x80..=0x8f] => true,
-        [.., 0x8d, modrm] => modrm & 0xc7 == 0x05,
-        _ => false,
-    };
-    names_code.then(|| i32::from_le_bytes(*displacement))
 }
 
 /// Whether there seems to be a jump through a table, which could land on any instruction nearby.

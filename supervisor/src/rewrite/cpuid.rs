@@ -1,10 +1,11 @@
 //! Tells `cpuid` and `xgetbv` from the same bytes inside other instructions or in data.
 
-use iced_x86::{Instruction, Mnemonic, Register};
+use iced_x86::{FlowControl, Instruction, Mnemonic, Register};
 use memchr::memmem;
 use trace_format::{Addr, Span};
 
 use super::Code;
+use super::branches::call_targets;
 use super::decode::{Reader, is_implausible, leading_to};
 use super::elf::Elf;
 
@@ -15,25 +16,34 @@ pub const XGETBV: &[u8] = &[0x0f, 0x01, 0xd0];
 /// random data, about one instruction in five is not.
 const ORDINARY_RUN: usize = 40;
 
+/// One in a run of this many is left alone, but the CPU is asked to trap it.
+const DOUBTFUL_RUN: usize = 24;
+
 /// How far back decoding starts. Data just before a function defeats the longer distances.
 const LOOKBACKS: [u64; 3] = [192, 64, 32];
 
 /// How many instructions before a `cpuid` its leaf may be chosen.
 const LEAF_DISTANCE: usize = 8;
 
-/// Finds `encoding`, which is [`CPUID`] or [`XGETBV`], where it starts in `part` of a segment.
-pub fn find(elf: &Elf, segment: Code, part: Span, encoding: &[u8]) -> Vec<Addr> {
+/// Finds `encoding`, which is [`CPUID`] or [`XGETBV`], where it starts in `part` of a segment. Also
+/// says whether it has passed over one that may well be real.
+pub fn find(elf: &Elf, segment: Code, part: Span, encoding: &[u8]) -> (Vec<Addr>, bool) {
     let part = segment.between(part.start, part.end() + (encoding.len() as u64 - 1));
-    let candidates = memmem::find_iter(part.bytes, encoding).map(|at| part.start + at as u64);
-    candidates.filter(|&address| is_real(elf, segment, address, encoding)).collect()
-}
-
-fn is_real(elf: &Elf, segment: Code, address: Addr, encoding: &[u8]) -> bool {
-    let verdict = |function| starts_instruction(segment, function, address);
     let selector = if encoding == XGETBV { Register::RCX } else { Register::RAX };
-    (elf.indexed_function(address).and_then(verdict))
-        .or_else(|| elf.listed_function(address).and_then(verdict))
-        .unwrap_or_else(|| looks_like_code(segment, address, selector))
+    let mut has_doubts = false;
+    let is_real = |&address: &Addr| {
+        let verdict = |function| starts_instruction(segment, function, address);
+        (elf.indexed_function(address).and_then(verdict))
+            .or_else(|| elf.listed_function(address).and_then(verdict))
+            .unwrap_or_else(|| {
+                let is_real =
+                    looks_like_code(segment, address, selector) || is_called(segment, address);
+                has_doubts |= !is_real && is_in_ordinary_run(segment, address, DOUBTFUL_RUN, None);
+                is_real
+            })
+    };
+    let candidates = memmem::find_iter(part.bytes, encoding).map(|at| part.start + at as u64);
+    (candidates.filter(is_real).collect(), has_doubts)
 }
 
 /// Decodes from the start of the function. There is no answer if data gets in the way.
@@ -45,14 +55,45 @@ fn starts_instruction(segment: Code, function: Span, address: Addr) -> Option<bo
 /// The judgement for code that nothing describes, such as a stripped Go program's. Changing data
 /// would corrupt the program, so any doubt means no. `selector` holds the instruction's leaf.
 pub fn looks_like_code(segment: Code, address: Addr, selector: Register) -> bool {
+    is_in_ordinary_run(segment, address, ORDINARY_RUN, Some(selector))
+}
+
+/// The same judgement, for an encoding so long that data rarely has it.
+pub fn is_among_code(segment: Code, address: Addr) -> bool {
+    is_in_ordinary_run(segment, address, ORDINARY_RUN, None) || is_called(segment, address)
+}
+
+/// Whether `address` is among the first instructions of something that is called, such as a helper
+/// whose caller chooses the leaf.
+fn is_called(segment: Code, address: Addr) -> bool {
+    let leads_there = |start: &Addr| {
+        let run = Reader::new(segment).sweep(*start).take(LEAF_DISTANCE);
+        let is_plain = |it: &Instruction| it.flow_control() == FlowControl::Next;
+        *start == address
+            || run.take_while(|it| is_plain(it) && !is_implausible(it)).any(|it| it.next_ip() == address.0)
+    };
+    let first = segment.around(address, LOOKBACKS[2], 0).start;
+    is_in_ordinary_run(segment, address, DOUBTFUL_RUN, None)
+        && call_targets(segment, first..=address).iter().any(leads_there)
+}
+
+/// With a `selector`, the run must also set that register shortly before `address`.
+fn is_in_ordinary_run(
+    segment: Code,
+    address: Addr,
+    length: usize,
+    selector: Option<Register>,
+) -> bool {
     let is_ordinary = |instruction: &Instruction| !is_implausible(instruction);
-    let after = Reader::new(segment).sweep(address).take(ORDINARY_RUN);
+    let after = Reader::new(segment).sweep(address).take(length);
     let after = after.take_while(is_ordinary).count();
     LOOKBACKS.into_iter().any(|distance| {
         let before = leading_to(segment.around(address, distance, 0), address);
         let before = before.into_iter().rev().take_while(is_ordinary);
-        before.clone().count() + after >= ORDINARY_RUN
-            && before.take(LEAF_DISTANCE).any(|instruction| chooses_leaf(&instruction, selector))
+        before.clone().count() + after >= length
+            && selector.is_none_or(|selector| {
+                before.take(LEAF_DISTANCE).any(|it| chooses_leaf(&it, selector))
+            })
     })
 }
 

@@ -4,9 +4,10 @@ use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic};
 use trace_format::Addr;
 
 use super::Code;
+use super::inputs::input_at;
 use crate::sys::process::spawn_without_signals;
 
-const LONGEST_INSTRUCTION: u64 = 15;
+pub const LONGEST_INSTRUCTION: u64 = 15;
 
 /// Has another thread build the decoder's tables, which takes as long as starting a program.
 pub fn prepare_decoder() {
@@ -29,12 +30,14 @@ impl<'a> Reader<'a> {
         self.decoder.set_position(offset).ok()?;
         self.decoder.set_ip(address.0);
         let mut instruction = self.decoder.decode();
-        // A trapped `cpuid` is still two bytes long.
+        // A trapped instruction is still as long as it was.
         if instruction.mnemonic() == Mnemonic::Hlt
-            && let Some(trapped) = trace_format::Instruction::decode(&self.code.bytes[offset..])
+            && let code = &self.code.bytes[offset..]
+            && let Some(length) = (trace_format::Instruction::decode(code).map(|it| it.length()))
+                .or_else(|| input_at(code).map(|it| it.len() as u64))
         {
-            instruction.set_len(trapped.length() as usize);
-            instruction.set_next_ip(address.0 + trapped.length());
+            instruction.set_len(length as usize);
+            instruction.set_next_ip(address.0 + length);
         }
         (!instruction.is_invalid()).then_some(instruction)
     }

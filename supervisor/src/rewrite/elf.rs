@@ -46,6 +46,11 @@ impl<'a> Elf<'a> {
         self.segments(PT_INTERP).next().is_some()
     }
 
+    /// Whether it has an `.eh_frame_hdr`.
+    pub fn has_index(&self) -> bool {
+        self.segments(PT_GNU_EH_FRAME).next().is_some()
+    }
+
     pub fn section(&self, name: &str) -> Option<Code<'a>> {
         let (_, section) = self.sections.section_by_name(LE, name.as_bytes())?;
         placed(section.sh_addr(LE), section.data(LE, self.file).ok()?)
@@ -95,8 +100,7 @@ impl<'a> Elf<'a> {
     pub fn listed_function(&self, address: Addr) -> Option<Span> {
         let functions = self.functions.get_or_init(|| {
             let symbols = self.symbols(SHT_SYMTAB).chain(self.symbols(SHT_DYNSYM));
-            let has_index = self.segments(PT_GNU_EH_FRAME).next().is_some();
-            let frames = if has_index { Vec::new() } else { self.frames() };
+            let frames = if self.has_index() { Vec::new() } else { self.frames() };
             frames.iter().map(extent).chain(symbols.map(|(_, extent)| extent)).collect()
         });
         functions.iter().copied().find(|function| function.contains(address))

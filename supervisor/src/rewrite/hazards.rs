@@ -4,7 +4,7 @@ use trace_format::{Addr, Instruction, Span};
 
 use super::cpuid::{self, CPUID, XGETBV};
 use super::elf::Elf;
-use super::{Code, resolver};
+use super::{Code, inputs, resolver};
 use crate::cpu::Shown;
 
 const PART: u64 = 4 << 20;
@@ -14,15 +14,15 @@ const PART: u64 = 4 << 20;
 pub struct Hazards {
     /// Offsets in the file, and the bytes to put there.
     edits: Vec<(u64, Vec<u8>)>,
-    /// The code of any other file has not been looked at.
-    pub is_elf: bool,
+    /// False if the file may hold a `cpuid` that has no edit, as any file but ELF may.
+    pub is_complete: bool,
 }
 
 /// Finds the hazards of a file. One that is not x86-64 ELF has none. `pause` is called after each
 /// few megabytes, so that a large file need not be in memory all at once.
 pub fn scan(file: &[u8], cpu: Shown, pause: impl Fn()) -> Hazards {
     let Some(elf) = Elf::parse(file) else { return Hazards::default() };
-    let mut edits = Vec::new();
+    let (mut edits, mut is_complete) = (Vec::new(), true);
     for (offset, segment) in elf.executable_segments() {
         let place = |address: Addr| offset + (address - segment.start);
         let parts = (0..segment.bytes.len() as u64).step_by(PART as usize).map(|at| {
@@ -33,13 +33,16 @@ pub fn scan(file: &[u8], cpu: Shown, pause: impl Fn()) -> Hazards {
         });
         let mut has_cpuid = false;
         for part in parts.clone() {
-            let sites = cpuid::find(&elf, segment, part, CPUID);
+            let (sites, has_doubts) = cpuid::find(&elf, segment, part, CPUID);
+            is_complete &= !has_doubts;
             has_cpuid |= !sites.is_empty();
             edits
                 .extend(sites.into_iter().map(|site| (place(site), vec![Instruction::CPUID_TRAP])));
+            let others = inputs::find(&elf, segment, part);
+            edits.extend(others.into_iter().map(|(site, trap)| (place(site), trap)));
             if cpu.0.is_some() {
                 let trap = [&[Instruction::CPUID_TRAP], &XGETBV[1..]].concat();
-                let sites = cpuid::find(&elf, segment, part, XGETBV);
+                let (sites, _) = cpuid::find(&elf, segment, part, XGETBV);
                 edits.extend(sites.into_iter().map(|site| (place(site), trap.clone())));
             }
         }
@@ -50,7 +53,7 @@ pub fn scan(file: &[u8], cpu: Shown, pause: impl Fn()) -> Hazards {
             edits.extend(resolvers.map(|(at, bytes)| (place(code.start) + at as u64, bytes)));
         }
     }
-    Hazards { edits, is_elf: true }
+    Hazards { edits, is_complete }
 }
 
 impl Hazards {
@@ -64,4 +67,18 @@ impl Hazards {
             .map(|edit| (range.start + (edit.start - mapped.start), edit.bytes.to_vec()))
             .collect()
     }
+}
+
+/// Whether the code at an offset in a file lies outside all of its functions. It was then written
+/// by hand, and may be entered at any instruction.
+pub fn is_hand_written(file: &[u8], offset: u64) -> bool {
+    // Go describes its functions in a table of its own.
+    let elf = Elf::parse(file).filter(|it| it.has_index() && it.section(".gopclntab").is_none());
+    elf.is_some_and(|elf| {
+        elf.executable_segments().any(|(start, code)| {
+            let address = code.start + offset.wrapping_sub(start);
+            offset.wrapping_sub(start) < code.bytes.len() as u64
+                && elf.indexed_function(address).or_else(|| elf.listed_function(address)).is_none()
+        })
+    })
 }

@@ -6,6 +6,7 @@ mod cpuid;
 mod decode;
 mod elf;
 mod hazards;
+mod inputs;
 mod resolver;
 mod site;
 mod stub;
@@ -15,8 +16,11 @@ mod vdso;
 
 pub use accesses::shared_accesses;
 pub use decode::prepare_decoder;
-pub use hazards::{Hazards, scan};
-pub use site::reroute_syscall;
+pub use hazards::{Hazards, is_hand_written, scan};
+pub use inputs::input_at;
+#[cfg(feature = "replay")]
+pub use inputs::{count_prefixes, untrapped};
+pub use site::{Reroute, reroute_syscall};
 pub use stub::{MAX_STUB, SYSCALL, entries};
 use trace_format::Addr;
 pub use vdso::vdso;

@@ -9,7 +9,7 @@ use std::cell::LazyCell;
 use std::ops::Range;
 
 use iced_x86::{FlowControl, Instruction, Mnemonic};
-use trace_format::Addr;
+use trace_format::{Addr, Span};
 
 use super::Code;
 use super::branches::{SHORT_REACH, has_table_jump, long_targets, short_branches};
@@ -30,6 +30,33 @@ pub struct Reroute {
     pub jump: Vec<u8>,
     pub code: Vec<u8>,
     pub origins: Vec<[u64; 2]>,
+}
+
+impl Reroute {
+    fn replaced(&self) -> Span {
+        Span { start: self.address, length: self.jump.len() as u64 }
+    }
+
+    /// All that the stub stands in for, with the `syscall`.
+    pub fn moved(&self) -> Span {
+        Span::between(self.address, self.site() + SYSCALL.len() as u64)
+    }
+
+    pub fn stub(&self) -> Addr {
+        Addr(self.origins[0][0])
+    }
+
+    pub fn site(&self) -> Addr {
+        Addr(self.origins[self.origins.len() - 1][1])
+    }
+
+    /// The instructions that can no longer be jumped to.
+    pub fn covered(&self) -> impl Iterator<Item = Addr> {
+        self.origins[1..]
+            .iter()
+            .map(|[_, origin]| Addr(*origin))
+            .filter(|it| self.replaced().contains(*it))
+    }
 }
 
 /// Plans a detour for the `syscall` at `site`, through a stub at `stub`.

@@ -30,3 +30,20 @@ pub fn time_stamp() -> (u64, u32) {
     // SAFETY: every x86-64 CPU that has `xsave`, which Backspin needs anyway, has `rdtscp`.
     (unsafe { __rdtscp(&mut core) }, core)
 }
+
+pub fn random() -> io::Result<u64> {
+    let mut value = 0u64;
+    // SAFETY: the kernel writes one word, and never less.
+    checked(unsafe { syscall!(Sysno::getrandom, &raw mut value, 8, 0) })?;
+    Ok(value)
+}
+
+/// What `lsl` gives for a selector, unless it refuses that.
+pub fn segment_limit(selector: u16) -> Option<u32> {
+    let (limit, is_valid): (u32, u8);
+    // SAFETY: it accepts any selector, and changes only its outputs and the flags.
+    unsafe {
+        std::arch::asm!("lsl {:e}, {:e}", "setz {}", out(reg) limit, in(reg) u32::from(selector), out(reg_byte) is_valid);
+    }
+    (is_valid != 0).then_some(limit)
+}

@@ -1,13 +1,13 @@
-//! Instructions whose results are inputs: `rdtsc`, `rdtscp`, `cpuid` and `xgetbv`.
+//! Instructions whose results are inputs: `rdtsc`, `rdtscp`, `cpuid`, `xgetbv`, `rdrand` and a few more.
 //!
 //! Each is made to fault, and the recorder runs it for the thread and logs the result. The kernel traps
-//! the first two. Each `cpuid` that is found in a mapped file is replaced with a trap. In an address
-//! space that may hold other code, the CPU is asked to trap them all. That slows down context
+//! the first two. Each of the others that is found in a mapped file is replaced with a trap. In an address
+//! space that may hold other code, the CPU is asked to trap every `cpuid`. That slows down context
 //! switches, so other spaces go without. Where the CPU cannot, such a `cpuid` answers for the core
 //! that it runs on. The space then stays on one core, and the trace says which.
 
 mod emulate;
 mod trapped;
 
-pub use emulate::emulate;
+pub use emulate::{emulate, emulate_other};
 pub use trapped::{Instructions, instruction_at};

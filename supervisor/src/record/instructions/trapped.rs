@@ -6,9 +6,11 @@ use std::sync::LazyLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use linux_raw_sys::auxvec::{AT_HWCAP2, AT_NULL};
+use rustix::process::Pid;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu};
 use trace_format::{Addr, Event, Instruction, Registers};
 
-use super::emulate::emulate;
+use super::emulate::{emulate, emulate_other};
 use crate::cpu::{Shown, core_identity};
 use crate::record::call::UNMOVED;
 use crate::record::journal::Journal;
@@ -16,6 +18,8 @@ use crate::record::model::{AtRest, SlowPath, Thread, Threads, Turn};
 use crate::record::schedule::Groups;
 use crate::record::stats::Counters;
 use crate::record::trapping::forced;
+use crate::rewrite::input_at;
+use crate::sys::affinity::Pinned;
 use crate::sys::cpu::probe_cpuid_faulting;
 use crate::tracee::{Signal, Task};
 
@@ -54,15 +58,38 @@ impl Instructions {
         self.counters.count_stop(match kind {
             Instruction::Cpuid | Instruction::Xgetbv => "cpuid",
             Instruction::Rdtsc | Instruction::Rdtscp => "rdtsc",
+            Instruction::Other => "other instruction",
         });
         let thread = turn.thread();
         forced::undo(&mut turn, &thread, Signal::SIGSEGV)?;
         let Registers { rax, rbx, rcx, rdx, .. } = registers;
+        let _pinned = (kind != Instruction::Rdtsc).then(|| move_to_core_of(&thread));
+        if let Some(instruction) = (kind == Instruction::Other)
+            .then(|| input_at(&code_at(&thread, registers.ip())))
+            .flatten()
+        {
+            let after = emulate_other(self.cpu, &instruction, registers)?;
+            return self.step_over(turn, &registers, &after);
+        }
         let values = emulate(self.cpu, kind, [rax, rbx, rcx, rdx]);
         self.journal.log(&thread, &Event::Instruction { kind, address: registers.ip(), values });
         [registers.rax, registers.rbx, registers.rcx, registers.rdx] = values;
         registers.rip += kind.length();
         turn.rest_with(&registers.normalized())
+    }
+
+    /// Takes a thread past a `SIGSEGV` that is the recorder's doing, and that replay meets too.
+    pub fn step_over(
+        &self,
+        turn: Turn,
+        at: &Registers,
+        after: &Registers,
+    ) -> io::Result<Turn<AtRest>> {
+        let (thread, address, values) = (turn.thread(), at.ip(), [at.rax, at.rbx, at.rcx, at.rdx]);
+        self.journal
+            .log(&thread, &Event::Instruction { kind: Instruction::Other, address, values });
+        self.journal.log_registers(&thread, after);
+        turn.rest_with(&after.normalized())
     }
 
     /// For a thread whose address space runs no code meanwhile.
@@ -136,7 +163,23 @@ impl Instructions {
 }
 
 pub fn instruction_at(thread: &Thread, ip: Addr) -> Option<Instruction> {
-    let mut code = [0; 3];
+    let code = code_at(thread, ip);
+    Instruction::decode(&code).or_else(|| input_at(&code).map(|_| Instruction::Other))
+}
+
+fn code_at(thread: &Thread, ip: Addr) -> [u8; 15] {
+    let mut code = [0; _];
     thread.space().memory.peek(ip, &mut code);
-    Instruction::decode(&code)
+    code
+}
+
+/// Most answers name the core, so they have to come from one that the thread is allowed.
+fn move_to_core_of(thread: &Thread) -> Option<Pinned> {
+    let real = || sched_getaffinity(Pid::from_raw(thread.task().0)).ok();
+    let allowed = thread.undo.own_affinity().or_else(real)?;
+    if sched_getaffinity(None).ok()? == allowed {
+        return None;
+    }
+    let mut cores = [sched_getcpu()].into_iter().chain(0..CpuSet::MAX_CPU);
+    cores.find(|core| allowed.is_set(*core)).map(Pinned::to)
 }

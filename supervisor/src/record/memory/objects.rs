@@ -49,6 +49,7 @@ pub struct Object {
     /// How many writes have reached it by a descriptor.
     writes: Cell<u32>,
     hazards: OnceCell<Hazards>,
+    hand_written: Table<u64, Option<bool>>,
 }
 
 impl Object {
@@ -103,6 +104,20 @@ impl Object {
     pub(super) fn note_shown(&self, part: Range<u64>) {
         let old = self.shown().unwrap_or(part.clone());
         self.shown.replace(Some(old.start.min(part.start)..old.end.max(part.end)));
+    }
+
+    pub(super) fn known_hazards(&self) -> Option<&Hazards> {
+        self.hazards.get()
+    }
+
+    /// See [`rewrite::is_hand_written`].
+    pub fn is_hand_written(&self, offset: u64) -> bool {
+        let look = || {
+            let file = self.origin.as_ref()?.open()?;
+            let contents = MappedFile::new(&file, file.metadata().ok()?.size() as usize).ok()?;
+            Some(rewrite::is_hand_written(&contents, offset))
+        };
+        *self.hand_written.row(offset).get_or_insert_with(|| faults::uncounted(look) == Some(true))
     }
 
     /// `link` leads to its file.
@@ -261,9 +276,9 @@ impl Objects {
         origin: Option<Origin>,
         copy: Option<Ticket>,
     ) -> Rc<Object> {
-        let (size, copy, (shown, mutable, writes, hazards)) =
+        let (size, copy, (shown, mutable, writes, hazards, hand_written)) =
             (size.into(), copy.into(), Default::default());
-        let object = Rc::new(Object { id, origin, size, copy, shown, mutable, writes, hazards });
+        let object = Rc::new(Object { id, origin, size, copy, shown, mutable, writes, hazards, hand_written });
         self.all.borrow_mut().push(object.clone());
         object
     }

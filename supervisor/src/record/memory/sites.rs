@@ -1,5 +1,6 @@
 //! Reroutes syscall sites through `rrpage`, and keeps the stubs that this takes.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::rc::Rc;
@@ -7,22 +8,25 @@ use std::rc::Rc;
 use linux_raw_sys::general::{
     MAP_ANONYMOUS, MAP_FIXED_NOREPLACE, MAP_PRIVATE, PROT_EXEC, PROT_READ,
 };
+use memchr::memmem;
 use syscalls::Sysno;
 use trace_format::{Addr, Backing, Bytes, Detour, Event, Pairs, Span};
 
-use super::views::Views;
+use super::views::{View, Views};
 use crate::procfs::maps;
 use crate::record::chaos::ChaosTraps;
 use crate::record::failure::refusable;
 use crate::record::journal::Journal;
-use crate::record::model::{Space, SpaceId, Turn};
+use crate::record::model::{Space, SpaceId, Thread, Turn};
 use crate::record::table::Table;
-use crate::rewrite::{self, Code, MAX_STUB};
+use crate::rewrite::{self, Code, MAX_STUB, Reroute};
 
 const STUB_AREA: u64 = 64 << 10;
 /// Half of what a 32-bit displacement spans, so that a stub reaches whatever its site does.
 const REACH: u64 = 1 << 30;
 const WINDOW: u64 = 1024;
+/// Code below this is taken to have been linked for its address.
+const FIXED_ADDRESSES: Addr = Addr(1 << 32);
 
 pub struct Sites {
     journal: Rc<Journal>,
@@ -38,7 +42,21 @@ struct Patches {
     /// Each stub area, and where its free part starts.
     areas: Vec<(Span, Addr)>,
     origins: BTreeMap<Addr, Addr>,
+    /// By the address of the jump.
+    detours: BTreeMap<Addr, Rc<Reroute>>,
+    /// The views in which anything has been patched, by their start.
+    patched: BTreeMap<Addr, Span>,
     vdso: Option<Span>,
+}
+
+impl Patches {
+    fn publish(&self, space: &Space) {
+        let areas = self.areas.iter().map(|(area, _)| area);
+        space.note_stub_areas(areas.clone().copied().chain(self.vdso).collect());
+        let mut ranges: Vec<_> = self.patched.values().chain(areas).copied().collect();
+        ranges.sort_by_key(|range| range.start);
+        space.slot.patched.set(&ranges);
+    }
 }
 
 impl Sites {
@@ -61,8 +79,9 @@ impl Sites {
     }
 
     pub(super) fn note_vdso(&self, space: &Space, range: Span) {
-        self.spaces.row(space.id).vdso = Some(range);
-        space.note_stub_area(range);
+        let mut sites = self.spaces.row(space.id);
+        sites.vdso = Some(range);
+        sites.publish(space);
     }
 
     /// Returns whether it has just now patched the `syscall` at `site`, where the thread has trapped.
@@ -72,10 +91,10 @@ impl Sites {
         if !sites.tried.insert(site) {
             return Ok(false);
         }
-        let Some(code) = self.views.at(&space, site).filter(|it| it.is_code).map(|it| it.range)
-        else {
+        let Some(view) = self.views.at(&space, site).filter(|it| it.is_code) else {
             return Ok(false);
         };
+        let code = view.range;
         let near = Span::between(code.start.max(site - WINDOW), code.end().min(site + WINDOW));
         self.chaos_traps.remove(thread, near)?;
         let Some(area) = self.stub_area_near(turn, sites, site)? else { return Ok(false) };
@@ -88,11 +107,26 @@ impl Sites {
             (range.start, bytes)
         };
         let (start, bytes) = read(near);
-        let busy = space.resting_places_in(near);
+        let mut busy = space.resting_places_in(near);
         let window = Code { start, bytes: &bytes };
-        let Some(plan) = rewrite::reroute_syscall(window, site, stub, || Some(read(code)), &busy)
-        else {
-            return Ok(false);
+        let data = LazyCell::new(|| {
+            self.pointer_tables(&space, &view).map(|it| read(it).1).collect::<Vec<_>>()
+        });
+        let may_be_entered = |address: &Addr| {
+            view.object.is_hand_written(view.offset + (site - code.start))
+                || data.iter().any(|it| memmem::find(it, &address.0.to_le_bytes()).is_some())
+        };
+        let plan = loop {
+            let Some(plan) =
+                rewrite::reroute_syscall(window, site, stub, || Some(read(code)), &busy)
+            else {
+                return Ok(false);
+            };
+            let entry = plan.covered().find(may_be_entered);
+            match entry {
+                Some(entry) => busy.push(entry),
+                None => break plan,
+            }
         };
 
         space.memory.poke(stub, &plan.code)?;
@@ -110,20 +144,100 @@ impl Sites {
             origins: Pairs::new(&plan.origins),
         };
         self.journal.log(thread, &Event::Detour(detour));
+        sites.detours.insert(plan.address, plan.into());
+        sites.patched.insert(code.start, code);
+        sites.publish(&space);
         Ok(true)
+    }
+
+    /// Where the file of some code may keep pointers into it. Those to code that has been relocated
+    /// are all in the file's last segment.
+    fn pointer_tables(&self, space: &Space, code: &View) -> impl Iterator<Item = Span> {
+        let is_data = |view: &View| view.object.id == code.object.id && !view.is_code;
+        let mut data: Vec<_> =
+            self.views.select(space, is_data).iter().map(|it| it.range).collect();
+        data.sort_by_key(|range| range.start);
+        let count = if code.range.start < FIXED_ADDRESSES { data.len() } else { 1 };
+        data.into_iter().rev().take(count)
+    }
+
+    /// For a view that has traps.
+    pub(super) fn note_patched(&self, space: &Space, view: Span) {
+        let mut sites = self.spaces.row(space.id);
+        let known = sites.patched.entry(view.start).or_insert(view);
+        known.length = known.length.max(view.length);
+        sites.publish(space);
+    }
+
+    /// Comes before a call on `range`, which is to find it as it is natively: this unmaps the stubs
+    /// there, and takes back their jumps. With `changes_code`, it also takes back the jumps there.
+    /// No thread rests in a stub, so none is left in one.
+    pub fn withdraw(&self, turn: &mut Turn, range: Span, changes_code: bool) -> io::Result<()> {
+        let (thread, space) = (&turn.thread(), turn.thread().space());
+        if !space.slot.patched.overlaps(range) {
+            return Ok(());
+        }
+        let sites = &mut *self.spaces.row(space.id);
+        let areas: Vec<_> =
+            sites.areas.extract_if(.., |(area, _)| area.overlaps(range)).map(|it| it.0).collect();
+        let must_go = |_: &Addr, it: &mut Rc<Reroute>| {
+            (changes_code && it.moved().overlaps(range))
+                || areas.iter().any(|area| area.contains(it.stub()))
+        };
+        for (address, detour) in sites.detours.extract_if(.., must_go) {
+            if holds(&space, address, &detour.jump) {
+                self.journal.poke(thread, address, &detour.original)?;
+            }
+            sites.tried.remove(&detour.site());
+        }
+        for area in areas {
+            turn.inject(Sysno::munmap, &[area.start.0, area.length])?;
+            self.journal.log(thread, &Event::Unmap(area));
+            sites.origins.retain(|copy, _| !area.contains(*copy));
+        }
+        sites.publish(&space);
+        Ok(())
+    }
+
+    /// For code that the kernel has just written to for the program, as through `/proc/PID/mem`.
+    /// Takes back the jumps that would go round it, but for the bytes that are new.
+    pub fn note_overwritten(&self, thread: &Thread, written: Span) -> io::Result<()> {
+        let space = thread.space();
+        let sites = &mut *self.spaces.row(space.id);
+        for (start, detour) in sites.detours.extract_if(.., |_, it| it.moved().overlaps(written)) {
+            let is_untouched = holds(&space, start, &detour.jump);
+            for (address, byte) in (0..).map(|at| start + at).zip(&detour.original) {
+                if is_untouched || !written.contains(address) {
+                    self.journal.poke(thread, address, &[*byte])?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A copy of patched code has the jump too, which from there leads astray. If that is how a thread
+    /// has come to fault at `ip`, this returns the copy's address and the bytes that belong there.
+    pub fn copied_jump(&self, space: &Space, ip: Addr) -> Option<(Addr, Vec<u8>)> {
+        self.spaces.row(space.id).detours.values().find_map(|detour| {
+            let copy = Addr(ip.0.wrapping_sub(detour.stub().0).wrapping_add(detour.address.0));
+            (copy != detour.address && holds(space, copy, &detour.jump))
+                .then(|| (copy, detour.original.clone()))
+        })
     }
 
     /// For code that is no longer there.
     pub(super) fn forget(&self, space: &Space, range: Span) {
-        self.spaces
-            .row(space.id)
-            .tried
-            .extract_if(range.start..range.end(), |_| true)
-            .for_each(drop);
+        let (mut sites, gone) = (self.spaces.row(space.id), range.start..range.end());
+        sites.tried.extract_if(gone.clone(), |_| true).for_each(drop);
+        sites.detours.extract_if(gone.clone(), |_, _| true).for_each(drop);
+        if sites.patched.extract_if(gone, |_, view| view.end() <= range.end()).count() != 0 {
+            sites.publish(space);
+        }
     }
 
     pub(super) fn inherit(&self, parent: &Space, child: &Space) {
         self.spaces.copy(parent.id, child.id);
+        self.spaces.row(child.id).publish(child);
     }
 
     pub(super) fn forget_space(&self, space: &Space) {
@@ -164,7 +278,12 @@ impl Sites {
         self.journal
             .log(&turn.thread(), &Event::Map { range, protection, backing: Backing::Zeros });
         sites.areas.push((range, range.start));
-        turn.thread().space().note_stub_area(range);
+        sites.publish(&turn.thread().space());
         Ok(Some(sites.areas.len() - 1))
     }
+}
+
+fn holds(space: &Space, address: Addr, bytes: &[u8]) -> bool {
+    let mut present = vec![0; bytes.len()];
+    space.memory.peek(address, &mut present) == bytes.len() && present == bytes
 }

@@ -28,6 +28,7 @@ use crate::record::model::{
 };
 use crate::record::schedule::Groups;
 use crate::record::table::Table;
+use crate::rewrite::Hazards;
 
 /// How an object is mapped.
 #[derive(Clone, Copy)]
@@ -197,20 +198,48 @@ impl AddressSpaces {
             return Ok(());
         }
         let hazards = object.hazards(link, self.instructions.cpu())?;
-        if !hazards.is_elf || is_writable {
+        if !hazards.is_complete || is_writable {
             self.instructions.expect_generated_code(thread);
         }
-        for (address, bytes) in hazards.patches(range, offset) {
+        self.patch(thread, hazards, range, offset)?;
+        if !is_writable {
+            self.chaos_traps.set(thread, link, range, offset)?;
+        }
+        Ok(())
+    }
+
+    /// For pages that have been dropped, and so show their file again.
+    pub fn patch_again(&self, thread: &Thread, range: Span) -> io::Result<()> {
+        for view in self.views.select(&thread.space(), |view| view.is_code) {
+            if let Some((part, hazards)) =
+                view.range.intersection(range).zip(view.object.known_hazards())
+            {
+                self.patch(thread, hazards, part, view.over(part).offset)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn patch(
+        &self,
+        thread: &Thread,
+        hazards: &Hazards,
+        range: Span,
+        offset: u64,
+    ) -> io::Result<()> {
+        let (space, patches) = (thread.space(), hazards.patches(range, offset));
+        if !patches.is_empty() {
+            self.sites.note_patched(&space, range);
+        }
+        for (address, bytes) in patches {
             let mut original = [0; 2];
             if bytes[0] == HLT
-                && thread.space().memory.peek(address, &mut original) == original.len()
+                && space.memory.peek(address, &mut original) == original.len()
+                && original[0] != HLT
             {
                 thread.undo.traps().note(address, original);
             }
             self.journal.poke(thread, address, &bytes)?;
-        }
-        if !is_writable {
-            self.chaos_traps.set(thread, link, range, offset)?;
         }
         Ok(())
     }

@@ -78,6 +78,15 @@ impl Views {
         self.spaces.row(space.id).iter().filter(|view| wanted(view)).cloned().collect()
     }
 
+    /// For code that the program may now write to, and so is no longer safe to patch.
+    pub fn note_writable(&self, space: &Space, range: Span) {
+        let mut views = self.spaces.row(space.id);
+        views
+            .iter_mut()
+            .filter(|view| view.range.overlaps(range))
+            .for_each(|view| view.is_code = false);
+    }
+
     /// For a range that has no view.
     pub(super) fn add(&self, thread: &Thread, view: View) -> io::Result<()> {
         let count = self.spaces.row(thread.space().id).len();

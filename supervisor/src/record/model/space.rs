@@ -57,7 +57,7 @@ impl Space {
             memory,
             large_scratch: LargeScratch::default(),
             users: Cell::default(),
-            stub_areas: parent.map(|it| it.stub_areas.clone()).unwrap_or_default(),
+            stub_areas: RefCell::default(),
             resting_places: parent.map(|it| it.resting_places.clone()).unwrap_or_default(),
         })
     }
@@ -70,8 +70,8 @@ impl Space {
         self.users.get() == 0
     }
 
-    pub fn note_stub_area(&self, area: Span) {
-        self.stub_areas.borrow_mut().push(area);
+    pub fn note_stub_areas(&self, areas: Vec<Span>) {
+        self.stub_areas.replace(areas);
     }
 
     pub fn stub_areas(&self) -> Vec<Span> {

@@ -16,7 +16,7 @@ use super::release::Release;
 use super::shortcuts::{self, Shortcuts};
 use crate::cpu::Shown;
 use crate::record::call::{Call, CloneRequest, is_in_syscall, restart};
-use crate::record::instructions::emulate;
+use crate::record::instructions::{emulate, emulate_other};
 use crate::record::model::Thread;
 use crate::record::recorder::Foundation;
 use crate::record::seccomp::Trapped;
@@ -316,9 +316,12 @@ fn emulate_trapped(cpu: Shown, task: &Stopped) -> io::Result<bool> {
         return Ok(false);
     }
     let ip = Addr(task.user_word(offset_of!(Registers, rip))?);
-    let mut code = [0; 3];
+    let mut code = [0; 15];
     task.read_some(ip, &mut code)?;
-    let Some(kind) = Instruction::decode(&code) else { return Ok(false) };
+    let Some(kind) = Instruction::decode(&code) else {
+        let Some(other) = crate::rewrite::input_at(&code) else { return Ok(false) };
+        return task.set_registers(&emulate_other(cpu, &other, task.registers()?)?).map(|()| true);
+    };
     let offsets = [
         offset_of!(Registers, rax),
         offset_of!(Registers, rbx),

@@ -14,6 +14,7 @@ use crate::record::model::{Continuation, Halted, Next, State, Turn};
 use crate::record::seccomp::Trapped;
 use crate::record::signals::Disposition;
 use crate::record::trapping::{backend_of, forced};
+use crate::record::undo::Position;
 use crate::record::undo::TrapMethod;
 use crate::tracee::{Signal, SignalInfo, Stop};
 
@@ -257,6 +258,19 @@ impl<'a> Dispatch<'a> {
             if let Some(kind) = instruction_at(thread, ip) {
                 return self.on_instruction(halted, kind, registers);
             }
+        }
+
+        if signal == Signal::SIGSEGV
+            && let Some((copy, original)) = spaces.sites().copied_jump(&thread.space(), ip)
+        {
+            counters.count_stop("copied detour");
+            forced::undo(&mut halted, thread, signal)?;
+            let (turn, after) = (Turn::of_running(halted)?, Registers { rip: copy.0, ..registers });
+            thread.undo.note(Position::At(after.normalized().into()));
+            thread.space().memory.poke(copy, &original)?;
+            let turn = self.owners.instructions.step_over(turn, &registers, &after)?;
+            self.base.journal.poke(thread, copy, &original)?;
+            return Ok(Next::Proceed(turn));
         }
 
         counters.count_stop("fault");

@@ -43,9 +43,10 @@ pub fn lay_out(processes: &Processes, plan: &Plan, events: &[u8], tap: Option<&T
     task.write(CONTROL.start, &bytes)?;
     task.write(EVENTS.start, events)?;
 
-    let Registers { cs, ss, fs_base, gs_base, .. } = first.registers;
+    let Registers { cs, ss, ds, es, fs, gs, fs_base, gs_base, .. } = first.registers;
     let (rip, rsp) = (image::REPLAY_BATCH.0, STACK.end().0);
-    let registers = Registers { rip, rsp, cs, ss, fs_base, gs_base, ..Registers::default() };
+    let registers =
+        Registers { rip, rsp, cs, ss, ds, es, fs, gs, fs_base, gs_base, ..Registers::default() };
     Ok(task.set_registers(&registers.normalized())?)
 }
 
@@ -91,8 +92,8 @@ pub fn collect(processes: &mut Processes, plan: &Plan, registers: &Registers) ->
         }
         thread.extended = space.host_to_read().stopped().extended_state()?.into();
         if IMAGE.contains(registers.ip()) {
-            thread.registers.fs_base = registers.fs_base;
-            thread.registers.gs_base = registers.gs_base;
+            let Registers { ds, es, fs, gs, fs_base, gs_base, .. } = *registers;
+            thread.registers = Registers { ds, es, fs, gs, fs_base, gs_base, ..thread.registers };
         } else {
             thread.registers = registers.normalized();
         }

@@ -91,7 +91,7 @@ impl Family for ChangeFile {
             let start = self
                 .given_offset(call)
                 .map_or_else(|| self.fd_info(task, call).map(|it| it.position - length), Ok)?;
-            self.remote.log(Span { start: Addr(start), length });
+            self.remote.log(Span { start: Addr(start), length })?;
         }
         Ok(self.log_mapped_change(thread, call, length)?)
     }

@@ -42,6 +42,7 @@ impl Family for ChangeMappings {
         if reaches_reserved(self.kind, &call.args) {
             return Ok(self.judge_reserved(turn, call, range)?);
         }
+        self.withdraw_detours(turn, call, range)?;
         match self.kind {
             MemoryCall::Brk => {
                 let program_break = thread.space().slot.program_break.load(Relaxed);
@@ -68,6 +69,9 @@ impl Family for ChangeMappings {
         let break_before = Addr(thread.slot.break_before_call.load(Relaxed));
         if let Some(change) = memory_change(self.kind, &call.args, result, break_before) {
             self.spaces.log(thread, &change)?;
+            if let Event::Advise { range, advice: MADV_DONTNEED } = change {
+                self.spaces.patch_again(thread, range)?;
+            }
         }
         match u64::try_from(result) {
             Ok(result) => self.log_success(thread, call, Addr(result))?,
@@ -90,6 +94,28 @@ impl ChangeMappings {
         spaces: Rc<AddressSpaces>,
     ) -> Self {
         Self { kind, journal, points, spaces }
+    }
+
+    fn withdraw_detours(&self, turn: &mut Turn, call: &Call, range: Span) -> io::Result<()> {
+        let (sites, [start, _, third, flags, target, _]) = (self.spaces.sites(), call.args);
+        match self.kind {
+            MemoryCall::Brk => Ok(()),
+            MemoryCall::Mmap if start == 0 => Ok(()),
+            MemoryCall::Mmap | MemoryCall::Munmap => sites.withdraw(turn, range, false),
+            MemoryCall::Madvise => sites.withdraw(turn, range, true),
+            MemoryCall::Mprotect => {
+                let is_writable = third as u32 & PROT_WRITE != 0;
+                if is_writable {
+                    self.spaces.views().note_writable(&turn.thread().space(), range);
+                }
+                sites.withdraw(turn, range, is_writable)
+            }
+            MemoryCall::Mremap => {
+                let place = if flags as u32 & MREMAP_FIXED != 0 { target } else { start };
+                sites.withdraw(turn, Span::pages(Addr(place), third), false)?;
+                sites.withdraw(turn, range, true)
+            }
+        }
     }
 
     fn log_success(&self, thread: &Thread, call: &Call, result: Addr) -> io::Result<()> {

@@ -86,7 +86,7 @@ impl Families {
         let (spaces, signals, exits) =
             (|| self.spaces.clone(), || self.signals.clone(), || self.exits.clone());
         let mapped = || MappedFile::new(journal(), spaces());
-        let remote = || RemoteWrite::new(threads(), journal());
+        let remote = || RemoteWrite::new(threads(), journal(), spaces());
         match handler {
             Handler::Plain | Handler::Wake | Handler::Slow(SlowCall::RestartSyscall) => {
                 Box::new(Plain)

@@ -16,6 +16,7 @@ use crate::record::call::Call;
 use crate::record::failure::Result;
 use crate::record::files::FileId;
 use crate::record::journal::Journal;
+use crate::record::memory::AddressSpaces;
 use crate::record::model::{Thread, Threads, Turn};
 use crate::record::syscalls::family::{Family, Verdict};
 use crate::tracee::Task;
@@ -23,6 +24,7 @@ use crate::tracee::Task;
 pub struct RemoteWrite {
     threads: Rc<Threads>,
     journal: Rc<Journal>,
+    spaces: Rc<AddressSpaces>,
     /// A recorded thread of the process that is written to.
     target: Option<Rc<Thread>>,
 }
@@ -44,15 +46,15 @@ impl Family for RemoteWrite {
         for [start, room] in remote {
             let span = Span { start: Addr(start), length: room.min(length) };
             length -= span.length;
-            self.log(span);
+            self.log(span)?;
         }
         Ok(())
     }
 }
 
 impl RemoteWrite {
-    pub fn new(threads: Rc<Threads>, journal: Rc<Journal>) -> Self {
-        Self { threads, journal, target: None }
+    pub fn new(threads: Rc<Threads>, journal: Rc<Journal>, spaces: Rc<AddressSpaces>) -> Self {
+        Self { threads, journal, spaces, target: None }
     }
 
     /// For a call that writes to the file that a descriptor's link leads to. `None` unless that is a
@@ -90,10 +92,10 @@ impl RemoteWrite {
         self.target.is_some()
     }
 
-    pub fn log(&self, span: Span) {
+    pub fn log(&self, span: Span) -> io::Result<()> {
         let is_recorded =
             |it: &&Rc<Thread>| self.threads.get(it.task()).is_some_and(|known| known.id == it.id);
-        let Some(target) = self.target.as_ref().filter(is_recorded) else { return };
+        let Some(target) = self.target.as_ref().filter(is_recorded) else { return Ok(()) };
         let mut buffer = vec![0; span.length.min(MAX_PAYLOAD as u64) as usize];
         for offset in (0..span.length).step_by(MAX_PAYLOAD) {
             let (address, wanted) =
@@ -101,6 +103,7 @@ impl RemoteWrite {
             let found = target.space().memory.peek(address, &mut buffer[..wanted as usize]);
             self.journal.log(target, &Event::Poke { address, bytes: Bytes(&buffer[..found]) });
         }
+        self.spaces.sites().note_overwritten(target, span)
     }
 }
 
