@@ -1,6 +1,8 @@
 //! Tells the supervisor's build script where this crate's source is, so that it can build the image.
 
 fn main() {
-    println!("cargo::metadata=source={}", env!("CARGO_MANIFEST_DIR"));
+    // Asked when this runs, since a target folder may have been copied from another checkout.
+    let source = std::env::var("CARGO_MANIFEST_DIR").expect("cargo sets it");
+    println!("cargo::metadata=source={source}");
     println!("cargo::rerun-if-changed=build.rs");
 }

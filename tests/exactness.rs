@@ -103,3 +103,16 @@ fn rdrand_that_nobody_asked_cpuid_about() {
     let [fast, slow] = Scenario::guest("own_code").argument("randomness").replays();
     assert_ne!(fast.stdout, slow.stdout);
 }
+
+#[test]
+fn a_signal_in_32_bit_code_ends_the_trace_and_reaches_the_program() {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("own_code", &[]);
+    let native = sandbox.shell("./own_code far_call");
+    if !native.stdout.contains("back") {
+        skip!("this kernel runs no 32-bit code");
+    }
+    let recorded = sandbox.record(&[], &["./own_code", "far_call"]).succeeds();
+    assert_eq!(recorded.stdout, native.stdout);
+    sandbox.replay().complains_of(&["32-bit code"]);
+}

@@ -79,7 +79,8 @@ static void on_each_core(void) {
     cpu_set_t allowed, one;
     sched_getaffinity(0, sizeof allowed, &allowed);
     for (unsigned core = 0, limit, word; core < 4; core++) {
-        CPU_ZERO(&one), CPU_SET(core, &one);
+        CPU_ZERO(&one);
+        CPU_SET(core, &one);
         if (!CPU_ISSET(core, &allowed) || sched_setaffinity(0, sizeof one, &one))
             continue;
         asm volatile("lsl %1, %0" : "=r"(limit) : "r"(0x7b) : "cc");
@@ -112,6 +113,23 @@ static void randomness(void) {
     SAY("%lx %lx %lx", wide, narrow, ask_rdrand());
 }
 
+static volatile int *low_flag;
+
+static void on_alarm(int signal, siginfo_t *info, void *context) { *low_flag = 1; }
+
+/* Run only by name. The 32-bit code spins until the handler has run. */
+static void far_call(void) {
+    char *low = mmap(NULL, 16 * PAGE, PROT_READ | PROT_WRITE | PROT_EXEC, ANONYMOUS | MAP_32BIT, -1, 0);
+    uint32_t target[] = {(uintptr_t)low, 0x23};
+    /* 1: cmpl $0, %ss:(%ecx); je 1b; lret.  Then, in 64 bits: lcall *(%rdi); ret. */
+    memcpy(low, "\x36\x83\x39\x00\x74\xfa\xcb\xff\x1f\xc3", 10);
+    low_flag = (int *)(low + PAGE);
+    handle(SIGALRM, on_alarm, 0), ualarm(50000, 0);
+    asm volatile("xchg %%rsp, %%rbx; call *%%rax; mov %%rbx, %%rsp"
+                 : : "a"(low + 7), "b"(low + 16 * PAGE), "c"(low_flag), "D"(target) : "memory", "cc");
+    SAY("back"), _exit(0);
+}
+
 int main(int argc, char **argv) {
     CASE(entered_midway);
     CASE(entered_by_arithmetic);
@@ -123,6 +141,8 @@ int main(int argc, char **argv) {
     CASE(with_no_unwind_entry);
     CASE(on_each_core);
     CASE(selectors);
-    if (argc > 1)
+    if (argc > 1) {
         CASE(randomness);
+        CASE(far_call);
+    }
 }

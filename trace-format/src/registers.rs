@@ -55,11 +55,18 @@ pub struct Registers {
 impl Registers {
     /// The `orig_rax` of a thread that is in no syscall.
     pub const NO_SYSCALL: u64 = u64::MAX;
+    /// The `cs` of 64-bit code.
+    pub const CODE_64: u64 = 0x33;
     pub const TRAP_FLAG: u64 = 1 << 8;
     const RESUME_FLAG: u64 = 1 << 16;
 
     pub fn ip(&self) -> Addr {
         Addr(self.rip)
+    }
+
+    /// Whether the thread has made a far call into 32-bit code.
+    pub fn is_in_32_bit_code(&self) -> bool {
+        self.cs == 0x23
     }
 
     #[inline]

@@ -16,7 +16,9 @@ use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use trace_format::{Addr, Stream};
 use zerocopy::FromBytes;
 
-use super::{Baton, Descriptors, Log, Notices, OutputLock, PatchedRanges, ThreadSlot, WatchedFiles};
+use super::{
+    Baton, Descriptors, Log, Notices, OutputLock, PatchedRanges, ThreadSlot, WatchedFiles,
+};
 use crate::layout::{COMMONS, SPACE_SLOT};
 
 /// A part that can be mapped by itself.

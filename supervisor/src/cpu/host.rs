@@ -1,7 +1,7 @@
 //! Describes this machine's CPU for a trace's header.
 
-use std::sync::LazyLock;
 use std::arch::x86_64::__cpuid_count;
+use std::sync::LazyLock;
 
 use trace_format::{Cpu, CpuidLeaf, XsaveComponent, digest_bytes};
 use zerocopy::IntoBytes;

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use iced_x86::{Decoder, DecoderOptions};
 use trace_format::{Addr, Event, HLT, ThreadId};
 
-use super::failure::{Result, refusable};
+use super::failure::{Failure, Result, refusable};
 use super::journal::Journal;
 use super::model::{AtRest, Halted, Owner, Space, SpaceId, Thread, Turn};
 use super::options::Options;
@@ -44,6 +44,7 @@ pub struct Points {
     costs: Table<SpaceId, Duration>,
     /// For each thread whose branches are counted, with how often its point has been put off.
     stretches: Table<ThreadId, (Stretch, u8)>,
+    tries_in_32_bit_code: Table<ThreadId, u8>,
 }
 
 impl Points {
@@ -60,6 +61,7 @@ impl Points {
             tracked,
             costs,
             stretches,
+            tries_in_32_bit_code: Table::default(),
         }
     }
 
@@ -87,6 +89,18 @@ impl Points {
             counted.1 < MOST_POSTPONEMENTS && !count_is_unique_at(&thread.space().memory, ip);
         counted.1 += u8::from(postpones);
         postpones
+    }
+
+    /// For a thread that is due to rest, but is in 32-bit code, in which replay can find no point.
+    pub fn await_64_bit_code(&self, thread: &Thread) -> Result<()> {
+        let mut tries = self.tries_in_32_bit_code.row(thread.id);
+        *tries = tries.wrapping_add(1);
+        if *tries != 0 {
+            return Ok(());
+        }
+        let why = "a thread had to be interrupted in 32-bit code";
+        self.journal.log(thread, &Event::Unrecorded(why));
+        Err(Failure::must_end(why))
     }
 
     /// Whether a thread at `ip` has to run on before a point can be named. If it is in a `rep`
@@ -174,6 +188,7 @@ impl Points {
 
     /// Starts the count of branches afresh.
     pub fn note_rest(&self, at_rest: &AtRest) {
+        self.tries_in_32_bit_code.remove(at_rest.thread().id);
         let Some(counter) = &self.counter else { return };
         let id = at_rest.thread().id;
         let old = self.stretches.remove(id).map(|(stretch, _)| stretch);
@@ -212,6 +227,7 @@ impl Owner for Points {
 
     fn forget(&self, thread: &Thread) {
         self.stretches.remove(thread.id);
+        self.tries_in_32_bit_code.remove(thread.id);
     }
 
     fn forget_space(&self, space: &Space) {

@@ -16,8 +16,8 @@ use super::error::damaged;
 use super::host::HostTask;
 use super::huge_pages::HugePages;
 use super::patches::Patches;
-use crate::rewrite::untrapped;
 use crate::executor::Executor;
+use crate::rewrite::untrapped;
 
 #[derive(Clone)]
 pub struct AddressSpace {

@@ -53,7 +53,8 @@ fn targets(code: Code, wanted: RangeInclusive<Addr>, counts: fn(&[u8]) -> bool) 
             let end = from + found + 2;
             from += found + 1;
             let field = code.bytes[..end].split_last_chunk().filter(|(before, _)| counts(before));
-            let target = field.map(|(_, by)| code.start + end as u64 + i32::from_le_bytes(*by) as u64);
+            let target =
+                field.map(|(_, by)| code.start + end as u64 + i32::from_le_bytes(*by) as u64);
             targets.extend(target.filter(|target| wanted.contains(target)));
         }
     }

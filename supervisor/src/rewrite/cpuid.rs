@@ -70,7 +70,9 @@ fn is_called(segment: Code, address: Addr) -> bool {
         let run = Reader::new(segment).sweep(*start).take(LEAF_DISTANCE);
         let is_plain = |it: &Instruction| it.flow_control() == FlowControl::Next;
         *start == address
-            || run.take_while(|it| is_plain(it) && !is_implausible(it)).any(|it| it.next_ip() == address.0)
+            || run
+                .take_while(|it| is_plain(it) && !is_implausible(it))
+                .any(|it| it.next_ip() == address.0)
     };
     let first = segment.around(address, LOOKBACKS[2], 0).start;
     is_in_ordinary_run(segment, address, DOUBTFUL_RUN, None)

@@ -35,9 +35,8 @@ fn is_real(elf: &Elf, segment: Code, opcode: Addr) -> bool {
     let before = segment.around(opcode, LONGEST_INSTRUCTION, 0).bytes;
     let prefixes = before.iter().rev().take_while(|it| is_prefix(it)).count() as u64;
     // A `cpuid` with no prefix is found elsewhere, and has a shorter trap.
-    let is_wanted = |it: &Instruction| {
-        is_input(it) && (it.ip() < opcode.0 || it.mnemonic() != Mnemonic::Cpuid)
-    };
+    let is_wanted =
+        |it: &Instruction| is_input(it) && (it.ip() < opcode.0 || it.mnemonic() != Mnemonic::Cpuid);
     let mut reader = Reader::new(segment);
     let forms: Vec<_> =
         (0..=prefixes).filter_map(|count| reader.at(opcode - count)).filter(is_wanted).collect();

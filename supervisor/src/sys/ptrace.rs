@@ -4,9 +4,13 @@ use std::io;
 
 use linux_raw_sys::ptrace as request;
 use syscalls::{Sysno, syscall};
+use trace_format::Registers;
 
 use super::checked;
 use crate::faults;
+
+pub const PTRACE_GETREGS: u32 = 12;
+pub const PTRACE_SETREGS: u32 = 13;
 
 /// A request that takes only numbers.
 #[derive(Clone, Copy)]
@@ -31,6 +35,8 @@ pub fn command(command: Command, tid: i32, address: usize, data: usize) -> io::R
 /// A part of a stopped thread's state that has a fixed size.
 #[derive(Clone, Copy)]
 pub enum Item {
+    /// In their 64-bit layout, whatever code the thread runs.
+    Registers,
     SignalInfo,
     SignalMask,
     EventMessage,
@@ -42,6 +48,7 @@ impl Item {
     /// The requests that get and set it, their address argument, and its size.
     fn requests(self) -> (u32, Option<u32>, usize, usize) {
         match self {
+            Self::Registers => (PTRACE_GETREGS, Some(PTRACE_SETREGS), 0, size_of::<Registers>()),
             Self::SignalInfo => {
                 (request::PTRACE_GETSIGINFO, Some(request::PTRACE_SETSIGINFO), 0, 128)
             }

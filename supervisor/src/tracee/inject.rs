@@ -82,7 +82,7 @@ impl Stopped {
     ) -> io::Result<Registers> {
         let saved = self.registers()?;
         let mask = self.signal_mask()?;
-        let mut registers = saved.normalized();
+        let mut registers = Registers { cs: Registers::CODE_64, ..saved.normalized() };
         prepare(&mut registers);
         self.set_registers(&registers)?;
         self.set_signal_mask(mask | !Signal::FAULTS)?;

@@ -234,7 +234,7 @@ impl Stopped {
 
     pub fn registers(&self) -> io::Result<Registers> {
         let mut registers = Registers::default();
-        ptrace::get_register_set(NT_PRSTATUS, self.tid(), registers.as_mut_bytes())?;
+        ptrace::get(Item::Registers, self.tid(), registers.as_mut_bytes())?;
         Ok(registers)
     }
 
@@ -245,7 +245,7 @@ impl Stopped {
     }
 
     pub fn set_registers(&self, registers: &Registers) -> io::Result<()> {
-        ptrace::set_register_set(NT_PRSTATUS, self.tid(), registers.as_bytes())
+        ptrace::set(Item::Registers, self.tid(), registers.as_bytes())
     }
 
     pub fn extended_state(&self) -> io::Result<ExtendedState> {

@@ -204,6 +204,12 @@ impl Objects {
         Some(Pending::until(move || expected.strong_count() == 0))
     }
 
+    /// The copy that a write to this file has to wait for. On overlayfs the write may go to a new
+    /// file, which the copy would then read in place of the old one.
+    pub fn pending_copy(&self, file: FileId) -> Option<Pending> {
+        self.files.get(file)?.pending_copy()
+    }
+
     /// Copies the file that `link` leads to into the trace, and watches it from now on.
     pub fn add_file(&self, link: &Path, name: Option<&Path>) -> io::Result<Rc<Object>> {
         let file = File::open(link)?;
@@ -278,7 +284,17 @@ impl Objects {
     ) -> Rc<Object> {
         let (size, copy, (shown, mutable, writes, hazards, hand_written)) =
             (size.into(), copy.into(), Default::default());
-        let object = Rc::new(Object { id, origin, size, copy, shown, mutable, writes, hazards, hand_written });
+        let object = Rc::new(Object {
+            id,
+            origin,
+            size,
+            copy,
+            shown,
+            mutable,
+            writes,
+            hazards,
+            hand_written,
+        });
         self.all.borrow_mut().push(object.clone());
         object
     }

@@ -131,6 +131,10 @@ impl<'a> Dispatch<'a> {
             !job_stopped && signals.deadline(thread).is_some_and(|due| due <= Instant::now());
         let is_due = scheduler.preempts(&turn, registers.ip()) || is_signal_due;
         let is_urgent = scheduler.is_suspended(thread) || self.base.parent.has_timed_out();
+        if (is_urgent || is_due) && registers.is_in_32_bit_code() {
+            points.await_64_bit_code(thread)?;
+            return Next::resume(turn.keep());
+        }
         if is_urgent || (is_due && (job_stopped || !points.postpones(thread, registers.ip()))) {
             return self.name_point(turn, registers.ip());
         }
@@ -227,6 +231,9 @@ impl<'a> Dispatch<'a> {
         let (signal, ip, counters) = (info.signal(), registers.ip(), &self.base.counters);
         if signal == Signal::SIGTRAP && info.code() == TRAP_TRACE as i32 {
             return Err(Failure::must_end("it sets the trap flag"));
+        }
+        if registers.is_in_32_bit_code() {
+            return Err(Failure::must_end("it faults in 32-bit code"));
         }
         if IMAGE.contains(ip) {
             counters.count_stop("bad pointer");

@@ -108,6 +108,9 @@ impl Syscalls {
             }
             self.journal.log_registers(thread, &rewound(&registers));
         }
+        if registers.is_in_32_bit_code() {
+            return Err(Failure::must_end("it makes a syscall from 32-bit code"));
+        }
         // Only the `syscall` instruction leaves the return address in `rcx`.
         if registers.rcx != registers.rip || registers.ip() >= VSYSCALL_PAGE {
             return self.on_legacy_entry(turn, &call);

@@ -44,8 +44,7 @@ impl MappedFile {
         let (objects, views) = (self.spaces.objects(), self.spaces.views());
         self.target = None;
         let (file, object) = (FileId::of(status), objects.file(status));
-        if let Some(pending) =
-            objects.pending_mapping(file).or_else(|| object.as_ref()?.pending_copy())
+        if let Some(pending) = objects.pending_mapping(file).or_else(|| objects.pending_copy(file))
         {
             return Ok(Verdict::Await(pending));
         }
