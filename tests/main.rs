@@ -9,6 +9,7 @@ mod harness;
 
 mod arenas;
 mod bad_traces;
+mod checks;
 mod command_line;
 mod counter;
 mod crowds;

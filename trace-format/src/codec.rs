@@ -1,4 +1,4 @@
-//! The three events that nearly every call logs, written and read as `postcard` does it and
+//! The events that most calls log, written and read as `postcard` does it and
 //! several times faster.
 
 use core::num::NonZero;
@@ -12,6 +12,7 @@ const ROOM: usize = 128;
 const ENTER: u8 = 1;
 const RETURN: u8 = 2;
 const WRITE: u8 = 3;
+const INPUT: u8 = 36;
 
 /// The bit in each byte of a varint that says that another follows.
 const MORE: u64 = 0x8080_8080_8080_8080;
@@ -27,7 +28,7 @@ impl<'a> Encoder<'a> {
         Self { room, length: 0 }
     }
 
-    /// Like the next two, it returns the event's length.
+    /// Like the next three, it returns the event's length.
     #[inline(always)]
     pub fn enter(mut self, call: &Call) -> usize {
         self.put([ENTER]);
@@ -45,6 +46,15 @@ impl<'a> Encoder<'a> {
     pub fn result(mut self, result: i64) -> usize {
         self.put([RETURN]);
         self.varint((result << 1 ^ result >> 63) as u64);
+        self.length
+    }
+
+    #[inline(always)]
+    pub fn input(mut self, address: Addr, length: u32, digest: u32) -> usize {
+        self.put([INPUT]);
+        self.varint(address.0);
+        self.varint(length.into());
+        self.put(digest.to_le_bytes());
         self.length
     }
 
@@ -124,6 +134,11 @@ impl<'a> Decoder<'a> {
                 let (address, length) = (Addr(self.varint()?), self.varint()? as usize);
                 Some(Event::Write { address, bytes: Bytes(self.0.split_off(..length)?) })
             }
+            INPUT => {
+                let (address, length) = (Addr(self.varint()?), self.short_varint()?);
+                let digest = u32::from_le_bytes(*self.0.split_off(..4)?.first_chunk()?);
+                Some(Event::Input { address, length, digest })
+            }
             _ => None,
         }
     }
@@ -182,6 +197,9 @@ mod tests {
             let (address, bytes) = (Addr(value), &[7; 256][..value as u8 as usize]);
             let write = Event::Write { address, bytes: Bytes(bytes) };
             check(&write, bytes, |it| it.start_of_write(address, bytes.len()));
+            let (length, digest) = (value as u32, !value as u32);
+            let input = Event::Input { address, length, digest };
+            check(&input, &[], |it| it.input(address, length, digest));
             let mut registers = Registers { rip: value, ..Registers::default() };
             registers.set_syscall_args([value; 6]);
             for arity in 0..=6 {

@@ -168,6 +168,22 @@ pub enum Event<'a> {
         length: u32,
         digest: u32,
     },
+    /// Memory that the thread's present call hands to the kernel, with its [`crate::digest_wide`].
+    Input {
+        address: Addr,
+        length: u32,
+        #[serde(with = "postcard::fixint::le")]
+        digest: u32,
+    },
+    /// The same for some of the address space's memory, whether or not the program uses it.
+    Sample {
+        address: Addr,
+        length: u32,
+        #[serde(with = "postcard::fixint::le")]
+        digest: u32,
+    },
+    /// What the recorder warned its user of. It belongs to no thread.
+    Warning(&'a str),
 }
 
 impl Event<'_> {

@@ -15,7 +15,7 @@ pub mod syscalls;
 
 #[doc(hidden)]
 pub use codec::Encoder;
-pub use digest::{digest_bytes, digest_words};
+pub use digest::{digest_bytes, digest_wide, digest_words};
 pub use event::*;
 pub use header::{Cpu, CpuidLeaf, Header, Needs, XsaveComponent};
 pub use ids::{Addr, ObjectId, PAGE_SIZE, ProcessId, ThreadId};

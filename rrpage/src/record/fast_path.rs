@@ -7,13 +7,16 @@ use linux_raw_sys::general::{POLLIN, POLLOUT, SIG_BLOCK, SIG_SETMASK, SIG_UNBLOC
 use trace_format::syscalls::{
     self, Args, DescriptorCall, Handler, Memory, MemoryCall, SignalCall, Syscall, Wait,
 };
-use trace_format::{Addr, Call, Event, MAX_PAYLOAD, Span, Stream, digest_bytes, digest_words};
+use trace_format::{
+    Addr, Call, Event, MAX_PAYLOAD, Span, Stream, digest_bytes, digest_wide, digest_words,
+};
 
 use super::admit::{Admitted, admit};
 use super::entry::{ProgramMemory, kernel};
 use super::log::Draft;
 use super::{Arena, Baton, GroupSlot, Log, Phase, ThreadSlot, kernel_advice, memory_change};
 use crate::gate::ring_doorbell;
+use crate::layout::RESERVED;
 
 /// One wake-up in this many is followed by a yield. A thread that otherwise lets go of the baton
 /// only while it holds a lock would starve that lock's waiter.
@@ -51,6 +54,20 @@ pub(super) fn record_call(arena: &Arena, thread: &ThreadSlot, number: u32) -> bo
         arena.output_lock(stream).unlock(thread);
     }
     entered.is_some()
+}
+
+/// Logs a digest of memory that the call hands to the kernel.
+#[inline(always)]
+fn push_input(draft: &mut Draft, span: Span) {
+    // A call may ignore a pointer, which can then lead anywhere.
+    if span.overlaps(RESERVED) {
+        return;
+    }
+    let mut address = span.start;
+    for bytes in ProgramMemory::bytes(span).chunks(MAX_PAYLOAD) {
+        draft.push_input(address, bytes.len() as u32, digest_wide(bytes));
+        address = address + bytes.len() as u64;
+    }
 }
 
 struct FastCall<'a> {
@@ -92,6 +109,8 @@ impl FastCall<'_> {
         let log = &self.arena.space().log;
         let mut draft = self.draft(log);
         draft.push_enter(call);
+        let mut input = |span| push_input(&mut draft, span);
+        syscalls::inputs(self.row, &self.args, &mut ProgramMemory, &mut input).ok()?;
         thread.commit(log, draft.head()?, Phase::Entered);
         Some(kernel_args)
     }
@@ -206,6 +225,9 @@ impl FastCall<'_> {
                     digest,
                 });
             };
+            syscalls::sent(self.row, &self.args, result, &mut ProgramMemory, &mut sent).ok()?;
+        } else {
+            let mut sent = |span| push_input(&mut draft, span);
             syscalls::sent(self.row, &self.args, result, &mut ProgramMemory, &mut sent).ok()?;
         }
         let break_before = Addr(thread.break_before_call.load(Relaxed));

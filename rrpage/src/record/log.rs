@@ -207,6 +207,13 @@ impl Draft<'_> {
     }
 
     #[inline(always)]
+    pub fn push_input(&mut self, address: Addr, length: u32, digest: u32) {
+        let Some(room) = self.rest().first_chunk_mut() else { return self.advance(None) };
+        let used = Encoder::new(room).input(address, length, digest);
+        self.advance(Some(used));
+    }
+
+    #[inline(always)]
     pub fn push_write(&mut self, address: Addr, bytes: &[u8]) {
         let Some(room) = self.rest().first_chunk_mut() else { return self.advance(None) };
         let used = Encoder::new(room).start_of_write(address, bytes.len());

@@ -8,7 +8,7 @@ use core::arch::global_asm;
 use core::sync::atomic::{Ordering, compiler_fence};
 use core::{ptr, slice};
 
-use trace_format::{Call, Event, Registers, digest_bytes};
+use trace_format::{Call, Event, Registers, digest_bytes, digest_wide};
 
 use super::shared::{CONTROL, Control, EVENTS, OUTPUT, Slot, enter_syscall, extended_area};
 use super::tap::{self, Direction};
@@ -104,6 +104,12 @@ impl Player {
                 };
                 self.output = self.output.wrapping_add(length);
                 return (digest_bytes(copy) == digest).then_some(());
+            }
+            Event::Input { address, length, digest } => {
+                let start = ptr::NonNull::new(address.0 as *mut u8)?;
+                // SAFETY: this is the program's memory, and no thread of the program is running.
+                let bytes = unsafe { slice::from_raw_parts(start.as_ptr(), length as usize) };
+                return (digest_wide(bytes) == digest).then_some(());
             }
             Event::Clock(_) => {}
             _ => {

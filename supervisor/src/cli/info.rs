@@ -3,7 +3,6 @@
 use anyhow::Result;
 use serde::Serialize;
 use serde_json_fmt::JsonFormat;
-use trace_format::framing::VERSION;
 
 use super::record::shell_status;
 use crate::cpu;
@@ -27,6 +26,7 @@ struct Info<'a> {
     /// Of the first process, as a shell gives it.
     status: Option<u8>,
     ended_early: Option<String>,
+    warnings: Vec<String>,
     chaos_seed: Option<u64>,
     damage: Option<String>,
 }
@@ -48,7 +48,7 @@ pub fn run(trace: &Trace) -> Result<u8> {
         path: trace.path().to_string_lossy().into(),
         packed: trace.is_packed(),
         bytes: trace.size()?,
-        format: VERSION,
+        format: trace.version()?,
         recorder: header.recorder,
         command: command.split(|byte| *byte == 0).map(text).collect(),
         started: header.started / 1_000_000_000,
@@ -64,6 +64,7 @@ pub fn run(trace: &Trace) -> Result<u8> {
         threads: summary.threads,
         status: summary.status.map(shell_status),
         ended_early: summary.ended_early,
+        warnings: summary.warnings,
         chaos_seed: summary.chaos_seed,
         damage: summary.damage.as_ref().map(|error| format!("{error:#}")),
     };

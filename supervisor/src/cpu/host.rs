@@ -60,3 +60,15 @@ pub fn has_rdpid() -> bool {
 pub fn has_xbegin() -> bool {
     (FEATURES[1] | FEATURES[3]) & 1 << 11 != 0
 }
+
+/// Whether every instruction stores the same bytes here as it did on `recorded`, padding included.
+pub fn stores_the_same_bytes(recorded: &Cpu) -> bool {
+    /// Without it, an AMD CPU forgets the last x87 instruction whenever the kernel switches tasks.
+    const XSAVE_ERROR_POINTERS: u32 = 1 << 2;
+    let leaf = |cpu: &Cpu, leaf| cpu.features.iter().find(|it| it.leaf == leaf).map(|it| it.values);
+    let model = |cpu: &Cpu| (cpu.vendor, leaf(cpu, 1).map(|[eax, ..]| eax), cpu.xcr0);
+    let here = this_cpu();
+    let keeps_x87_pointers = here.vendor == *b"GenuineIntel"
+        || leaf(&here, EXTENDED + 8).is_some_and(|[_, ebx, ..]| ebx & XSAVE_ERROR_POINTERS != 0);
+    keeps_x87_pointers && model(&here) == model(recorded)
+}

@@ -6,6 +6,6 @@ mod shown;
 mod xsave;
 
 pub use features::{Level, lacking_here, names};
-pub use host::{core_identity, cpuid, has_rdpid, has_xbegin, this_cpu};
+pub use host::{core_identity, cpuid, has_rdpid, has_xbegin, stores_the_same_bytes, this_cpu};
 pub use shown::Shown;
 pub use xsave::Relayout;

@@ -178,8 +178,12 @@ impl<'a> Run<'a> {
     /// Plays the rest of the registers and memory that a syscall returns, with no regard to traps.
     pub fn finish_syscall(&mut self) -> Result<()> {
         while let Ok(Some(entry)) = self.replayer.peek()
-            && let Event::Write { .. } | Event::Return(_) | Event::SetRegisters { .. } =
-                entry.event()
+            && let Event::Write { .. }
+            | Event::Return(_)
+            | Event::SetRegisters { .. }
+            | Event::Input { .. }
+            | Event::Sample { .. }
+            | Event::Warning(_) = entry.event()
         {
             arguments::play(self.replayer, &mut Unobserved)?;
             self.timeline.passed_events(self.replayer.position().index());

@@ -249,7 +249,10 @@ impl Traps {
     /// The watchpoint that an effect sets off, by changing its memory.
     pub fn changed_by(&self, event: &Event) -> Option<Watchpoint> {
         let changed = match *event {
-            Event::Output { .. } | Event::Protect { .. } | Event::Detour(_) => return None,
+            Event::Input { .. }
+            | Event::Output { .. }
+            | Event::Protect { .. }
+            | Event::Detour(_) => return None,
             Event::Remap { from, to, .. } if from.start == to.start => {
                 let (old, new) = (from.end(), to.end());
                 [Some(Span::between(old.min(new), old.max(new))), None]

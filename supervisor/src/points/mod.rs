@@ -9,6 +9,7 @@ mod hashes;
 mod name;
 mod pages;
 mod resident;
+mod sample;
 #[cfg(feature = "replay")]
 mod search;
 #[cfg(test)]
@@ -19,5 +20,6 @@ pub use by_count::{count_is_unique_at, name_by_count};
 pub use dirty::DirtyTracking;
 pub use name::{Baseline, Namer, checksum};
 pub use resident::writable_mappings;
+pub use sample::sample;
 #[cfg(feature = "replay")]
 pub use search::{PageHashes, Search, SearchError, search_for_present, verify_checksum};

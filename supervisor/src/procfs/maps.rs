@@ -1,9 +1,10 @@
 //! `/proc/PID/maps` and `smaps`.
 
 use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::{fs, io};
 
 use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
 use trace_format::{Addr, Span};
@@ -31,6 +32,12 @@ pub struct Mapping {
 pub fn read(task: impl Into<ProcDir>) -> io::Result<Vec<Mapping>> {
     faults::check()?;
     Ok(fs::read(task.into().path("maps"))?.split(|byte| *byte == b'\n').filter_map(parse).collect())
+}
+
+/// The first `count` of them, at a cost that does not depend on how many follow.
+pub fn read_lowest(task: impl Into<ProcDir>, count: usize) -> io::Result<Vec<Mapping>> {
+    let lines = BufReader::new(File::open(task.into().path("maps"))?).split(b'\n').take(count);
+    lines.filter_map(|line| line.map(|line| parse(&line)).transpose()).collect()
 }
 
 /// The mapping that holds `address`.

@@ -17,6 +17,7 @@ use super::failure::{Failure, Result, refusable};
 use super::journal::Journal;
 use super::model::{AtRest, Halted, Owner, Space, SpaceId, Thread, Turn};
 use super::options::Options;
+use super::samples::Samples;
 use super::stats::Counters;
 use super::table::Table;
 use crate::counter::{Counter, Stretch};
@@ -37,6 +38,7 @@ pub struct Points {
     tracking: Option<DirtyTracking>,
     counter: Option<Rc<dyn Counter>>,
     logs_checksums: bool,
+    samples: Samples,
     namers: Table<SpaceId, Namer>,
     /// The spaces that have had a namer, and the copies that `fork` has made of them.
     tracked: Table<SpaceId, ()>,
@@ -52,6 +54,7 @@ impl Points {
         let (namers, tracked, costs, stretches) = Default::default();
         let (tracking, counter) = (options.dirty_pages, options.counter.clone());
         Self {
+            samples: Samples::new(journal.clone()),
             journal,
             counters,
             tracking,
@@ -63,6 +66,10 @@ impl Points {
             stretches,
             tries_in_32_bit_code: Table::default(),
         }
+    }
+
+    pub fn samples(&self) -> &Samples {
+        &self.samples
     }
 
     pub fn cost(&self, thread: &Thread) -> Duration {
@@ -234,5 +241,6 @@ impl Owner for Points {
         self.namers.remove(space.id);
         self.tracked.remove(space.id);
         self.costs.remove(space.id);
+        self.samples.forget(space);
     }
 }

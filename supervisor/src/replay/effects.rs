@@ -35,6 +35,9 @@ pub fn ranges(event: &Event) -> [Option<Span>; 2] {
             [Some(span(address, bytes)), None]
         }
         Event::Output { address, length, .. } => [Some(Span { start: address, length }), None],
+        Event::Input { address, length, .. } => {
+            [Some(Span { start: address, length: length.into() }), None]
+        }
         Event::Map { range, .. }
         | Event::Unmap(range)
         | Event::Protect { range, .. }

@@ -26,13 +26,13 @@ use super::position::Position;
 use super::processes::Processes;
 use super::stops::{self, Arrival};
 use super::thread::{ReplayedThread, ThreadNaming};
-use super::{counted, effects};
+use super::{checks, counted, effects, place};
 use crate::cpu::{Relayout, this_cpu};
 use crate::executor::{Outcome, Reason, Request};
 use crate::points::{self, Search};
 use crate::procfs::maps::Mapping;
 use crate::sys::affinity::Pinned;
-use crate::trace::{Entry, Trace};
+use crate::trace::{Entry, Summary, Trace};
 use crate::tracee::Signal;
 
 pub struct Replayer {
@@ -241,6 +241,14 @@ impl Replayer {
 
             Event::PageHashes(pairs) => points.add_hashes(pairs)?,
             Event::Branches(count) => points.set_branches(count),
+            Event::Input { address, length, digest } => {
+                let cpu = || self.trace.header().cpu;
+                checks::check_input(processes.current()?, (address, length, digest), cpu)?
+            }
+            Event::Sample { address, length, digest } => {
+                let cpu = || self.trace.header().cpu;
+                checks::check_sample(processes.current()?.1, (address, length, digest), cpu)?
+            }
             Event::Checksum => points.verify_checksum(processes.current()?.1)?,
 
             Event::Output { stream, address, length, digest } => {
@@ -260,6 +268,7 @@ impl Replayer {
             Event::Signal { .. }
             | Event::Clock(_)
             | Event::End { .. }
+            | Event::Warning(_)
             | Event::Chaos { .. }
             | Event::Delay(_) => {}
 
@@ -405,7 +414,12 @@ impl Replayer {
         };
         let is_stop = matches!(self.peek(), Ok(Some(entry)) if entry.event().is_stop());
         let event = self.position.event_number() + u64::from(is_stop);
-        let tid = self.processes.current().map_or(0, |(thread, _)| thread.tid);
-        Divergence { event, tid, expected, found }.into()
+        let current = self.processes.current().ok();
+        let tid = current.map_or(0, |(thread, _)| thread.tid);
+        let backtrace =
+            current.map_or(Vec::new(), |it| place::backtrace(it, &self.objects, &self.trace));
+        // The recorder may have learned of the cause only later, so this reads the whole trace.
+        let warnings = Summary::of(&self.trace).warnings;
+        Divergence { event, tid, expected, found, backtrace, warnings }.into()
     }
 }

@@ -143,9 +143,12 @@ pub fn describe(stop: &Event) -> String {
     }
 }
 
+pub fn call_name(number: u32) -> String {
+    Sysno::new(number as usize).map_or_else(|| format!("syscall_{number}"), |it| it.name().into())
+}
+
 fn describe_call(call: &Call) -> String {
-    let name = Sysno::new(call.number as usize)
-        .map_or_else(|| format!("syscall_{}", call.number), |known| known.name().into());
+    let name = call_name(call.number);
     let args: Vec<_> = call.args.iter().map(|arg| format!("{arg:#x}")).collect();
     let Call { resume, digest, .. } = call;
     format!("{name}({}) returning to {resume}, register digest {digest:#010x}", args.join(", "))

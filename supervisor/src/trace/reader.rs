@@ -10,8 +10,9 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::CWD;
 use trace_format::framing::{IndexEntry, MAX_OBJECT, Preamble};
 use trace_format::{Header, ObjectId};
+use zerocopy::IntoBytes;
 
-use super::chunks::Chunk;
+use super::chunks::{Chunk, read_whole};
 use super::files::{self, Directory, EVENTS, TIME_ZONE, blame};
 use super::objects::{read_entry, write_to};
 use super::packed::Packed;
@@ -87,6 +88,13 @@ impl Trace {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// The version of the format that it is written in.
+    pub fn version(&self) -> Result<u32> {
+        let mut preamble = Preamble::CURRENT;
+        read_whole(&self.events, preamble.as_mut_bytes(), 0)?;
+        Ok(preamble.version.get())
     }
 
     pub fn is_packed(&self) -> bool {

@@ -12,6 +12,9 @@ use crate::progress::Progress;
 
 /// No replay has more at once. It bounds the memory that a forged trace can make this take.
 const MAX_THREADS: usize = 1 << 16;
+/// The same for warnings, and for the characters of each.
+const MAX_WARNINGS: usize = 1000;
+const MAX_WARNING_LENGTH: usize = 8192;
 
 #[derive(Default)]
 pub struct Summary {
@@ -23,6 +26,8 @@ pub struct Summary {
     /// How the first process ended, if it did.
     pub status: Option<ExitStatus>,
     pub ended_early: Option<String>,
+    /// What the recorder warned of, in order.
+    pub warnings: Vec<String>,
     pub chaos_seed: Option<u64>,
     /// What kept the rest of the trace from being read.
     pub damage: Option<anyhow::Error>,
@@ -60,6 +65,9 @@ impl Summary {
                 Event::Clock(nanoseconds) => {
                     self.nanoseconds = self.nanoseconds.max(nanoseconds);
                     cursor.report_to(&progress);
+                }
+                Event::Warning(text) if self.warnings.len() < MAX_WARNINGS => {
+                    self.warnings.push(text.chars().take(MAX_WARNING_LENGTH).collect());
                 }
                 Event::Chaos { seed } => self.chaos_seed = Some(seed),
                 Event::Exit { status } if of_first.remove(&current) && of_first.is_empty() => {

@@ -10,7 +10,7 @@ pub use handler::{
     DescriptorCall, FileCall, FileChange, Handler, MemoryCall, SignalCall, SlowCall, TimerSetting,
     Wait,
 };
-pub use marshal::{Fault, Memory, Plan, Unprepared, data_buffer, finish, prepare, sent};
+pub use marshal::{Fault, Memory, Plan, Unprepared, data_buffer, finish, inputs, prepare, sent};
 pub use param::{Output, Param};
 pub use row::{Case, Syscall, Timeout};
 pub use table::{command_name, describe, rows};

@@ -20,6 +20,12 @@ pub enum Param {
     Pointer,
     /// The address of a string.
     Text,
+    /// An array of strings that a null pointer ends.
+    Texts,
+    /// What the kernel reads: a header, then as many bytes as the next argument says.
+    Given {
+        header: u8,
+    },
     /// Bytes that go to a descriptor.
     Sent,
     /// An array of `iovec`s that go to a descriptor. The next argument counts them.
@@ -137,6 +143,9 @@ pub const fn socket_address(arg: u8) -> Param {
     buffer(Room::Pointed { arg, unit: 1 }, Filled::Reported)
 }
 
+pub const GIVEN: Param = Param::Given { header: 0 };
+/// An array of `mmsghdr`s whose data goes to a descriptor. The kernel writes each `msg_len`.
+pub const SENT_MESSAGES: Param = edit_in(array(2, 64));
 pub const INT: Param = out(4);
 pub const LONG: Param = out(8);
 /// A length that says how much room there is, and then how much was needed.

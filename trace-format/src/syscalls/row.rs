@@ -13,6 +13,8 @@ pub struct Syscall {
     arity: u8,
     /// A bit for each argument that is an output.
     pub(super) outputs: u8,
+    /// A bit for each argument that [`super::inputs`] looks at.
+    pub(super) inputs: u8,
     /// Whether the kernel may skip some of the bytes that it says it wrote.
     pub(super) leaves_gaps: bool,
     returns_address: bool,
@@ -141,6 +143,7 @@ pub(super) const UNKNOWN: Syscall = Syscall {
     params: [Param::Pointer; 6],
     arity: 6,
     outputs: 0,
+    inputs: 0,
     leaves_gaps: false,
     returns_address: false,
     wait: Wait::Never,
@@ -162,6 +165,8 @@ pub(super) const fn call(number: Sysno, params: &[Param]) -> Syscall {
         let param = params[row.arity as usize];
         row.params[row.arity as usize] = param;
         row.outputs |= (matches!(param, Param::Out(_)) as u8) << row.arity;
+        let is_input = matches!(param, Param::Text | Param::Texts | Param::Given { .. });
+        row.inputs |= (is_input as u8) << row.arity;
         row.arity += 1;
     }
     row

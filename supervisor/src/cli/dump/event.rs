@@ -72,6 +72,9 @@ pub fn describe(event: &Event) -> String {
         Event::PageHashes(hashes) => format!("hashes of {} pages", hashes.iter().len()),
         Event::Branches(count) => format!("{count} conditional branches"),
         Event::Point(point) => format!("interrupted at {}", point.registers.ip()),
+        Event::Input { address, length, .. } => format!("input: {length} bytes from {address}"),
+        Event::Sample { address, length, .. } => format!("sample of {length} bytes at {address}"),
+        Event::Warning(text) => format!("warning: {}", name(text.as_bytes())),
         Event::Checksum => "checksum".into(),
         Event::Signal { signal, fatal, .. } => {
             format!("signal {}{}", Signal(*signal), if *fatal { ", fatal" } else { "" })

@@ -66,7 +66,12 @@ fn print(trace: &Trace, filter: &Filter, out: impl Write) -> Result<()> {
         if event.is_stop() || matches!(event, Event::Switch(_)) || listing.held.len() > MAX_HELD {
             checked(listing.release())?;
         }
-        if filter.admits(&context) && !matches!(event, Event::Switch(_) | Event::Clock(_)) {
+        if filter.admits(&context)
+            && !matches!(
+                event,
+                Event::Switch(_) | Event::Clock(_) | Event::Input { .. } | Event::Sample { .. }
+            )
+        {
             checked(listing.add(&event, &context))?;
         }
     };

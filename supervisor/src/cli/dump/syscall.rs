@@ -40,6 +40,8 @@ fn argument(value: u64, kind: Param, call: &Call) -> String {
         Param::Flags | Param::Mode | Param::Command => hexadecimal(low.into()),
         Param::Pointer
         | Param::Text
+        | Param::Texts
+        | Param::Given { .. }
         | Param::Sent
         | Param::SentVectors
         | Param::SentMessage

@@ -1,7 +1,5 @@
 //! The program's code: which file lies where, what its functions are called, and their source.
 
-mod module;
-mod tables;
 mod unwind;
 
 use std::collections::HashMap;
@@ -15,11 +13,10 @@ use iced_x86::{Decoder, DecoderOptions, FastFormatter, Instruction};
 use linux_raw_sys::general::PROT_EXEC;
 use trace_format::{Addr, ObjectId, Span};
 
-pub use self::module::demangle;
-use self::module::{Location, Module};
 pub use self::unwind::{Activation, DWARF_ORDER, unwind};
 use super::report::{Frame, Hex};
-use crate::debug_info::Library;
+pub use crate::debug_info::demangle;
+use crate::debug_info::{Library, Location, Module};
 use crate::debugger::{Debugger, Mapping};
 use crate::trace::Trace;
 

@@ -7,8 +7,8 @@ use iced_x86::{
 };
 use trace_format::{Addr, Registers};
 
-use super::tables::{Caller, Known, RIP, RSP};
 use super::{Space, instruction_at};
+use crate::debug_info::tables::{Caller, Known, RIP, RSP};
 use crate::debugger::{Debugger, Gpr};
 
 /// The general registers, in the order of their DWARF numbers.

@@ -241,11 +241,12 @@ impl Journal {
         self.writer.borrow().failure().map_or(Ok(()), |why| Err(Failure::MustEnd(why)))
     }
 
-    /// Tells the user something, once.
+    /// Tells the user something, once, and keeps it in the trace.
     pub fn warn(&self, message: impl Into<String>) {
         let message = message.into();
         if self.warnings.borrow_mut().insert(message.clone()) {
             let _ = writeln!(io::stderr(), "backspin: warning: {message}");
+            self.append(&Event::Warning(&message));
         }
     }
 

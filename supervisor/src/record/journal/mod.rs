@@ -13,5 +13,6 @@
 //! [`Pending`]: super::pending::Pending
 
 mod events;
+mod inputs;
 
 pub use events::{Journal, pending, read_memory};

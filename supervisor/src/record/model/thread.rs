@@ -56,6 +56,8 @@ pub enum SlowPath {
     ForeignDescriptors,
     /// Its personality may add to the protections that it asks for.
     ReadImpliesExec,
+    /// A sample of its memory may be due, and is taken only in a slow call.
+    Sampled,
 }
 
 /// What a thread may share with others.

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use linux_raw_sys::general::{__NR_rt_sigaction, CLONE_VFORK};
-use trace_format::Registers;
+use trace_format::{Event, Registers};
 
 use super::clock::Clock;
 use super::dispatch::Dispatch;
@@ -316,6 +316,7 @@ impl<'a> Recorder<'a> {
             return Ok(());
         }
         if parent.enforce_limits(now) == TimeLimit::JustReached {
+            journal.append(&Event::Warning("the program ran out of time (--timeout)"));
             threads.filter(|it| it.state() == State::Running).iter().for_each(|it| it.interrupt());
         }
         let mut is_urgent = self.waiting.has_pending();
@@ -325,6 +326,7 @@ impl<'a> Recorder<'a> {
                 journal.drain_all();
                 spaces.objects().retire_unused();
                 journal.flush();
+                self.owners.points.samples().ask_for_stops(threads, now);
                 self.owners.audit.run(self.waiting.for_baton())?;
                 if let Some(Task(pid)) = births.orphan() {
                     return Err(Failure::MustEnd(format!(

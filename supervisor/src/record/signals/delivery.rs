@@ -178,6 +178,9 @@ impl Signals {
 
         let fatal = disposition == Disposition::Kill;
         self.journal.log_registers(thread, &turn.registers()?);
+        if fatal {
+            self.points.samples().at_fatal_signal(thread, Addr(turn.registers()?.rsp));
+        }
         self.points.log_checksum(thread)?;
         self.journal.log(thread, &Event::Signal { signal: signal.0, fatal, info: Bytes(&info.0) });
         if fatal && init::survives(thread.task(), &info)? {

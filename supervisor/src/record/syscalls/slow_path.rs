@@ -9,7 +9,7 @@ use linux_raw_sys::errno::{EFAULT, EINTR, ENOSYS};
 use linux_raw_sys::general::{__NR_exit, __NR_restart_syscall};
 use rrpage::layout::{IMAGE, RESERVED};
 use trace_format::syscalls::Wait;
-use trace_format::{Event, Registers, ThreadId};
+use trace_format::{Addr, Event, Registers, ThreadId};
 
 use super::families::Families;
 use super::family::{Ending, Verdict};
@@ -121,6 +121,8 @@ impl Syscalls {
         self.counters.count_stop(call.row.name());
         self.journal.recycle(&turn);
         self.journal.log(thread, &call.enter_event());
+        self.journal.log_inputs(thread, &call)?;
+        self.points.samples().at_call(thread, Addr(registers.rsp));
         self.points.log_checksum(thread)?;
         if self.signals.go_before_call(thread) {
             return self.rewind(turn, &registers);
@@ -517,6 +519,9 @@ impl Syscalls {
         }
         let result = self.collect_outputs(thread, &call, left.rax as i64)?;
         family.after(&mut turn, &call, result)?;
+        if !self.outputs.is_writing(thread) {
+            self.journal.log_sent(thread, &call, result)?;
+        }
         self.journal.log(thread, &Event::Return(result));
         self.outputs.unlock(thread);
         if family.ending() == Ending::ResultAndRegisters {

@@ -4,19 +4,25 @@
 //! or loop without bound, whatever they hold.
 
 mod buffer;
+mod inputs;
 mod memory;
 mod message;
 mod scratch;
 mod vectors;
 
+use core::mem::offset_of;
+
 use linux_raw_sys::errno::EFAULT;
+use linux_raw_sys::net::mmsghdr;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+pub use inputs::inputs;
 use memory::{Delivery, load};
 pub use memory::{Fault, Memory};
 use scratch::Scratch;
 
 use super::param::Filled;
+use super::param::SENT_MESSAGES;
 use super::{Args, Output, Param, Syscall};
 use crate::{Addr, Span};
 
@@ -205,6 +211,7 @@ pub fn finish(
 }
 
 /// For a call that sends the program's memory to a descriptor, gives the spans that were sent.
+#[inline(always)]
 pub fn sent(
     row: &Syscall,
     args: &Args,
@@ -223,8 +230,26 @@ pub fn sent(
             (start, count_after(args, 1))
         }
         Some(Param::SentMessage) => message::vectors_of(start, memory)?,
+        Some(&SENT_MESSAGES) => {
+            return (0..length).try_for_each(|index| {
+                let header = start + index.wrapping_mul(size_of::<mmsghdr>() as u64);
+                let sent = load::<u32>(memory, header + offset_of!(mmsghdr, msg_len) as u64)?;
+                gather(message::vectors_of(header, memory)?, sent.into(), memory, piece)
+            });
+        }
         _ => return Ok(()),
     };
+    gather((array, count), length, memory, piece)
+}
+
+/// Gives the spans of the first `length` bytes in an array of `iovec`s.
+#[inline(always)]
+fn gather(
+    (array, count): (Addr, u64),
+    length: u64,
+    memory: &mut impl Memory,
+    piece: &mut impl FnMut(Span),
+) -> Result<(), Fault> {
     vectors::walk(array, count, length, memory, |_, _, span| {
         piece(span);
         Ok(())

@@ -17,17 +17,14 @@ const RECVMSG: Syscall = receiving(call(recvmsg, &[Fd, Out(Output::Message), Fla
 const RECVMMSG: Syscall =
     receiving(call(recvmmsg, &[Fd, Out(Output::Messages), Unsigned, Flags, edit(16)]), 3);
 
-/// The kernel writes each message's `msg_len`.
-const SENT_MESSAGES: Param = edit_in(array(2, 64));
-
 #[rustfmt::skip]
 pub const ROWS: &[Syscall] = &[
     call(socket, &[Int, Flags, Int]),
     // The descriptors are written before the sockets are made, so even if that fails.
     instant(socketpair, &[Int, Flags, Int, edit(8)]),
-    call(bind, &[Fd, Pointer, Int]),
+    call(bind, &[Fd, GIVEN, Int]),
     call(listen, &[Fd, Int]),
-    blocking(connect, &[Fd, Pointer, Int]),
+    blocking(connect, &[Fd, GIVEN, Int]),
     reading(accept, &[Fd, socket_address(2), LENGTH]),
     reading(accept4, &[Fd, socket_address(2), LENGTH, Flags]),
     call(shutdown, &[Fd, Int]),
@@ -36,7 +33,7 @@ pub const ROWS: &[Syscall] = &[
     get_option(1).except(&[GET_OPTION]),
     SET.except(&[SET_OPTION]),
 
-    writing(sendto, &[Fd, Sent, Size, Flags, Pointer, Int]).unless_flag(3, MSG_DONTWAIT),
+    writing(sendto, &[Fd, Sent, Size, Flags, GIVEN, Int]).unless_flag(3, MSG_DONTWAIT),
     writing(sendmsg, &[Fd, SentMessage, Flags]).unless_flag(2, MSG_DONTWAIT),
     call(sendmmsg, &[Fd, SENT_MESSAGES, Unsigned, Flags]).waits(Wait::UntilWritable).unless_flag(3, MSG_DONTWAIT),
     // With `MSG_TRUNC`, TCP counts bytes that it throws away.

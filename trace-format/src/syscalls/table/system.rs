@@ -11,7 +11,7 @@ pub const ROWS: &[Syscall] = &[
     instant(getrandom, &[bytes(1), Size, Flags]),
     call(syslog, &[Command, Pointer, Int]).except(&[SYSLOG]),
 
-    call(sethostname, &[Pointer, Int]),
+    call(sethostname, &[GIVEN, Int]),
     call(setdomainname, &[Pointer, Int]),
     call(acct, &[Text]),
     call(swapon, &[Text, Flags]),
@@ -30,7 +30,7 @@ pub const ROWS: &[Syscall] = &[
     call(uprobe, &[]).refused(ENXIO, PROBE),
     call(uretprobe, &[]).refused(ENOSYS, PROBE),
 
-    call(add_key, &[Text, Text, Pointer, Size, Int]),
+    call(add_key, &[Text, Text, GIVEN, Size, Int]),
     call(request_key, &[Text, Text, Text, Int]),
     KEY.only(EOPNOTSUPP, &[KEYCTL]),
     instant(landlock_create_ruleset, &[Pointer, Size, Flags]),

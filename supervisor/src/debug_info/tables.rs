@@ -10,7 +10,7 @@ use gimli::{
 use object::{Object, ObjectSection};
 
 use super::module::{Reader, reader};
-use crate::debug_info::{Parsed, section};
+use super::{Parsed, section};
 
 /// General registers by their DWARF numbers, then the instruction pointer. Some may be unknown.
 pub type Known = [Option<u64>; 17];

@@ -13,7 +13,7 @@ use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, SymbolKind};
 use trace_format::ObjectId;
 
 use super::tables::Tables;
-use crate::debug_info::{Library, Parsed, section};
+use super::{Library, Parsed, section};
 
 pub type Reader = EndianRcSlice<LittleEndian>;
 
