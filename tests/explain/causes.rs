@@ -150,6 +150,12 @@ const DOUBLE_FREE: HeapCase = HeapCase(
     &["new_conn", "close_conn"],
     "shut_down",
 );
+const ALIGNED_DOUBLE_FREE: HeapCase = HeapCase(
+    Case("aligned_double_free", "shut_down", &["aligned_conn"], "allocated"),
+    "double_free",
+    &["aligned_conn", "close_conn"],
+    "shut_down",
+);
 const OVERFLOW: HeapCase = HeapCase(
     Case("heap_overflow", "send_reply", &["copy_label"], "constant"),
     "overflow",
@@ -166,13 +172,14 @@ const UNINITIALIZED: HeapCase = HeapCase(
 #[test]
 fn glibcs_blocks_have_their_history() {
     check_heap(&C, &[READ_AFTER_FREE, WRITE_AFTER_FREE, DOUBLE_FREE, OVERFLOW, UNINITIALIZED]);
+    check_heap(&C[1..], &[ALIGNED_DOUBLE_FREE]);
 }
 
 #[test]
 fn so_do_those_of_musl_and_jemalloc() {
     // musl's `memset` spreads its byte by multiplying.
     let overflow = HeapCase { 0: Case { 3: "computed", ..OVERFLOW.0 }, ..OVERFLOW };
-    check_heap(&[MUSL], &[DOUBLE_FREE, overflow]);
+    check_heap(&[MUSL], &[DOUBLE_FREE, ALIGNED_DOUBLE_FREE, overflow]);
     check_heap(&[JEMALLOC], &[WRITE_AFTER_FREE, OVERFLOW]);
 }
 
@@ -224,16 +231,29 @@ fn in_go() {
 }
 
 /// Records a hang, with more time if the machine was too busy for it to get that far.
-fn hang(build: Build, case: &str, is_there: impl Fn(&Value) -> bool) -> Value {
-    let sandbox = sandbox_with(build);
+fn hang(sandbox: &Sandbox, case: &str, is_there: impl Fn(&Value) -> bool) -> Value {
     let mut reports = ["0.3", "2", "10"].into_iter().map(|limit| {
         sandbox.record(&["--timeout", limit], &["./failures", case]);
-        report(&sandbox, &[])
+        report(sandbox, &[])
     });
     let report =
-        reports.find(is_there).unwrap_or_else(|| panic!("{build:?}: {:#}", report(&sandbox, &[])));
+        reports.find(is_there).unwrap_or_else(|| panic!("{case}: {:#}", report(sandbox, &[])));
     assert_eq!(report["failure"]["kind"], "hang");
     report
+}
+
+fn check_rwlock(sandbox: &Sandbox, build: Build) {
+    let is_for_rwlock = |wait: &&Value| wait["waits_for"] == "rwlock";
+    for (case, taker) in [("reader_holds", "take_index"), ("writer_holds", "rebuild_index")] {
+        let report = hang(sandbox, case, |report| {
+            list(&report["locks"]).iter().any(|it| is_for_rwlock(&it))
+        });
+        let wait = list(&report["locks"]).iter().find(is_for_rwlock).unwrap();
+        assert!(
+            is_in(&wait["holder"], taker) && !list(&report["cycles"]).is_empty(),
+            "{build:?}: {report:#}"
+        );
+    }
 }
 
 #[test]
@@ -241,7 +261,9 @@ fn a_deadlock_shows_who_took_each_lock_and_the_cycle() {
     let c = [["take_journal", "replay_log"], ["take_accounts", "transfer"]];
     let rust = [["lock_both", "main"], ["lock_both", "{{closure}}"]];
     for (build, takers) in [(C[0], c), (C[1], c), (MUSL, c), (RUST[1], rust)] {
-        let report = hang(build, "deadlock", |report| !list(&report["cycles"]).is_empty());
+        let sandbox = sandbox_with(build);
+        check_rwlock(&sandbox, build);
+        let report = hang(&sandbox, "deadlock", |report| !list(&report["cycles"]).is_empty());
         let waits: Vec<_> =
             list(&report["locks"]).iter().filter(|wait| wait["waits_for"] == "mutex").collect();
         let [first, second] = waits[..] else { panic!("{report:#}") };
@@ -259,8 +281,9 @@ fn a_deadlock_shows_who_took_each_lock_and_the_cycle() {
 #[test]
 fn a_spinning_thread_is_shown_with_its_loop() {
     for build in C {
-        let wait = &hang(build, "spin", |report| report["locks"][0]["waits_for"] == "spinning")["locks"]
-            [0];
+        let wait = &hang(&sandbox_with(build), "spin", |report| {
+            report["locks"][0]["waits_for"] == "spinning"
+        })["locks"][0];
         let is_only_there =
             list(&wait["loop"]).iter().all(|frame| frame["function"] == "await_ready");
         assert!(

@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
-use iced_x86::{FlowControl, Instruction, Register};
+use iced_x86::{Code, FlowControl, Instruction, OpKind, Register};
 use trace_format::{Addr, Registers, Span};
 
 use super::code::{self, Activation, Space};
@@ -28,6 +28,7 @@ pub enum Function {
     Malloc,
     Calloc,
     Memalign,
+    PosixMemalign,
     Realloc,
     Free,
 }
@@ -40,6 +41,7 @@ impl Function {
             "malloc" | "mallocx" | "_Znwm" | "_Znam" => Self::Malloc,
             "calloc" => Self::Calloc,
             "aligned_alloc" | "memalign" => Self::Memalign,
+            "posix_memalign" => Self::PosixMemalign,
             "realloc" | "rallocx" => Self::Realloc,
             "free" | "dallocx" | "sdallocx" | "_ZdlPv" | "_ZdlPvm" | "_ZdaPv" | "_ZdaPvm" => {
                 Self::Free
@@ -86,6 +88,14 @@ fn leaves_for_memset(space: &Space, it: &Instruction) -> bool {
         || it.is_jmp_short_or_near() && target().is_some_and(|name| name.contains("memset"))
 }
 
+/// That is how `posix_memalign` hands over its block.
+fn is_store_through_pointer(it: &Instruction) -> bool {
+    it.code() == Code::Mov_rm64_r64
+        && it.op0_kind() == OpKind::Memory
+        && (it.memory_index(), it.memory_displacement64()) == (Register::None, 0)
+        && it.memory_base() != Register::RSP
+}
+
 impl Allocator {
     pub fn find(nav: &mut Navigator) -> Self {
         let (space, mut allocator) = (nav.space(), Self::default());
@@ -115,8 +125,13 @@ impl Allocator {
             };
             self.code.entry(address).or_insert(function);
             let (next, target) = (Addr(it.next_ip()), Addr(it.near_branch_target()));
+            if function == Function::PosixMemalign && is_store_through_pointer(&it) {
+                self.exits.insert(address, it.op1_register());
+            }
             match it.flow_control() {
-                FlowControl::Return if function != Function::Free => {
+                FlowControl::Return
+                    if !matches!(function, Function::Free | Function::PosixMemalign) =>
+                {
                     self.exits.insert(address, Register::RAX);
                 }
                 // `calloc` ends with a jump to `memset`, whose own returns are not the allocator's.
@@ -166,15 +181,25 @@ impl Allocator {
     pub fn returning(&self, nav: &mut Navigator) -> Result<Option<Allocation>> {
         let returned = nav.registers()?;
         let Some(start) = self.result(returned) else { return Ok(None) };
-        let Some(function) = self.go_to_entry(nav, returned.rsp.wrapping_add(8))? else {
-            return Ok(None);
+        let store = nav.instruction()?.filter(is_store_through_pointer);
+        let stored_at =
+            store.and_then(|it| Gpr::containing(it.memory_base())).map(|it| it.get(returned));
+        let frame = match store {
+            None => Some(returned.rsp.wrapping_add(8)),
+            Some(_) => {
+                let space = nav.space();
+                nav.stack(&space, 1)?.first().and_then(|it| it.frame)
+            }
         };
-        let Registers { rdi, rsi, .. } = nav.registers()?;
+        let Some(frame) = frame else { return Ok(None) };
+        let Some(function) = self.go_to_entry(nav, frame)? else { return Ok(None) };
+        let Registers { rdi, rsi, rdx, .. } = nav.registers()?;
         let length = match function {
             Function::Malloc => rdi,
             Function::Calloc => rdi.saturating_mul(rsi),
             Function::Memalign | Function::Realloc => rsi,
-            Function::Free => return Ok(None),
+            Function::PosixMemalign if stored_at == Some(rdi) => rdx,
+            Function::PosixMemalign | Function::Free => return Ok(None),
         };
         let resized = (function == Function::Realloc).then_some(Addr(rdi));
         Ok(Some(Allocation {

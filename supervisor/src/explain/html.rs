@@ -96,7 +96,7 @@ impl Page<'_> {
     }
 
     fn link(&mut self, link: &Link) -> Result<()> {
-        self.step(prose::verb(link), Some(&prose::particulars(link)), &link.site)?;
+        self.step(prose::verb(link), Some(&prose::remark_on(link)), &link.site)?;
         for source in &link.sources {
             write!(
                 self.body,

@@ -10,22 +10,17 @@ use linux_raw_sys::general::{
 use syscalls::Sysno;
 use trace_format::{Addr, Span};
 
-use super::allocator::Allocator;
 use super::descriptors::describe_input;
+use super::holders::Lock;
 use super::navigator::Navigator;
 use super::place::Place;
 use super::report::{Frame, Hex, Site, Wait, WaitKind};
 use super::survey::{Activity, Called, Mark};
-use super::writers::{self, Writer};
 
-/// A lock's word is followed back through no more writes than this.
-const MOST_WRITES: usize = 2000;
 /// A loop is looked for in no more instructions than this.
 const LONGEST_LAP: usize = 3000;
 /// The program's own line in a loop is looked for among this many calls.
 const LOOP_DEPTH: usize = 8;
-/// glibc's `pthread_rwlock_t` has its writer's id this far after each of its two futex words.
-const WRITER_OFFSETS: [u64; 2] = [16, 12];
 
 /// Tells of each thread of the process that is marked.
 pub fn examine(nav: &mut Navigator, end: Mark, tell: &mut dyn FnMut(Wait)) -> Result<()> {
@@ -75,11 +70,14 @@ fn is_futex_wait(call: &Called) -> bool {
         && [FUTEX_WAIT, FUTEX_WAIT_BITSET, FUTEX_LOCK_PI, FUTEX_LOCK_PI2].contains(&command)
 }
 
-/// The kernel does not know what a futex is for, but the library functions that wait on it do.
-fn kind_of(site: &Site) -> WaitKind {
+/// The names of the library's functions in which a thread waits, in lower case.
+fn library_functions(site: &Site) -> Vec<String> {
     let library = &site.backtrace[..site.own_depth()];
-    let names: Vec<_> =
-        library.iter().filter_map(|frame| Some(frame.function.as_ref()?.to_lowercase())).collect();
+    library.iter().filter_map(|frame| Some(frame.function.as_ref()?.to_lowercase())).collect()
+}
+
+/// The kernel does not know what a futex is for, but the library functions that wait on it do.
+fn kind_of(names: &[String]) -> WaitKind {
     let has =
         |words: &[&str]| names.iter().any(|name| words.iter().any(|word| name.contains(word)));
     if has(&["cond_wait", "cond_timedwait", "cond_clockwait", "condvar"])
@@ -104,23 +102,28 @@ fn in_futex(
 ) -> Result<()> {
     let (word, expected) = (Addr(call.args[0]), call.args[2] as i32);
     (wait.address, wait.symbol) = (Some(Hex(word.0)), nav.space().variable_at(word));
-    wait.waits_for = kind_of(&wait.site);
-    let mut writers = Vec::new();
-    for offset in WRITER_OFFSETS {
-        writers.extend(nav.read(Place::memory(word + offset, 4))?.map(|tid| tid as i32));
-    }
+    let functions = library_functions(&wait.site);
+    wait.waits_for = kind_of(&functions);
+    // musl's `pthread_join` waits on a word that follows the thread's id.
+    let is_join = functions.iter().any(|name| name == "pthread_join");
+    let joined = nav.read(Place::memory(word - 8, 4))?.map(|tid| tid as i32).filter(|_| is_join);
     match wait.waits_for {
         // The kernel clears a thread's id from this word when the thread ends.
         WaitKind::Futex if tids.contains(&expected) => {
             (wait.waits_for, wait.blocked_by) = (WaitKind::Join, Some(expected))
         }
+        WaitKind::Futex if joined.is_some_and(|tid| tids.contains(&tid)) => {
+            (wait.waits_for, wait.blocked_by) = (WaitKind::Join, joined)
+        }
         WaitKind::Mutex | WaitKind::Rwlock => {
-            if let Entry::Vacant(unknown) = holders.entry(word) {
-                unknown.insert(go_to_taking(nav, word)?);
+            let lock = match wait.waits_for {
+                WaitKind::Mutex => Lock::mutex(word),
+                _ => Lock::rwlock(nav, call, &functions)?,
+            };
+            if let Entry::Vacant(unknown) = holders.entry(lock.word) {
+                unknown.insert(lock.go_to_taking(nav)?);
             }
-            let is_holder =
-                |taker: &Site| wait.waits_for == WaitKind::Mutex || writers.contains(&taker.thread);
-            wait.holder = holders[&word].clone().filter(is_holder);
+            wait.holder = holders[&lock.word].clone();
             wait.blocked_by = wait.holder.as_ref().map(|holder| holder.thread);
             wait.holder_has_exited = wait
                 .holder
@@ -130,24 +133,6 @@ fn in_futex(
         _ => {}
     }
     Ok(())
-}
-
-/// A lock's word is zero while it is free. So the holder is the last to have written it when it was.
-fn go_to_taking(nav: &mut Navigator, word: Addr) -> Result<Option<Site>> {
-    let (mut place, allocator) = (Place::memory(word, 4), Allocator::default());
-    for count in 0..MOST_WRITES {
-        let value = match nav.read(place)? {
-            Some(0) if count > 0 => return nav.site().map(Some),
-            None | Some(0) => break,
-            Some(value) => value,
-        };
-        match writers::last(nav, &allocator, place, value)? {
-            Writer::Instruction(..) | Writer::Syscall(..) => {}
-            Writer::Moved(moved) => place = moved,
-            _ => break,
-        }
-    }
-    Ok(None)
 }
 
 /// Steps a throwaway copy of the thread until it has passed one instruction twice at the same depth.

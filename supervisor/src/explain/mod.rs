@@ -13,6 +13,7 @@ mod failure;
 mod fault;
 mod flow;
 mod heap;
+mod holders;
 pub mod html;
 mod locks;
 mod navigator;

@@ -107,7 +107,7 @@ impl<'a> Navigator<'a> {
 
     pub fn frames(&mut self, limit: usize) -> Result<Vec<Frame>> {
         let space = self.space();
-        let stack = self.stack(&space, limit)?;
+        let stack = code::with_tail_calls(self.debugger, &space, &self.stack(&space, limit)?);
         Ok(stack.into_iter().flat_map(|activation| self.code.frames(&space, activation)).collect())
     }
 

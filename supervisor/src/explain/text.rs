@@ -120,7 +120,7 @@ fn call_of(input: &Input) -> String {
 }
 
 /// What a link wrote, and how.
-pub fn particulars(link: &Link) -> String {
+pub fn remark_on(link: &Link) -> String {
     let mut text = match (link.kind, link.address) {
         (LinkKind::Computed, None) if link.size == 1 && link.value.0 == 0 => "an outcome".into(),
         (LinkKind::Constant, _) if link.detail.is_none() => format!("the constant {}", link.value),
@@ -263,7 +263,7 @@ impl<'a> Prose<'a> {
     }
 
     fn link(&mut self, link: &Link, indent: usize, lines: &mut Vec<String>) {
-        self.step(verb(link), Some(particulars(link)), &link.site, indent, lines);
+        self.step(verb(link), Some(remark_on(link)), &link.site, indent, lines);
         for source in &link.sources {
             let ending = if source.origin.is_empty() { "" } else { ", which came from:" };
             lines.push(format!(
@@ -329,12 +329,13 @@ fn stack(site: &Site, most: usize, lines: &mut Vec<String>) {
             || frames.get(depth + 1).is_some_and(|caller| !caller.runtime)
     };
     let shown: Vec<_> = (0..frames.len()).filter(is_shown).collect();
-    lines.extend(
-        shown
-            .iter()
-            .take(most)
-            .map(|depth| format!("  #{depth:<2} {}", frame_line(&frames[*depth]))),
-    );
+    // A function that calls itself from one place is shown once.
+    let is_repeat = |a: &usize, b: &usize| frame_line(&frames[*a]) == frame_line(&frames[*b]);
+    let shown: Vec<_> = shown.chunk_by(is_repeat).collect();
+    for run in shown.iter().take(most) {
+        lines.push(format!("  #{:<2} {}", run[0], frame_line(&frames[run[0]])));
+        lines.extend(run[1..].last().map(|last| format!("      the same, up to #{last}")));
+    }
     if shown.len() > most {
         lines.push("  ...".into());
     }

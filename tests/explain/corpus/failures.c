@@ -36,7 +36,7 @@ APART static void innocent_work(struct conn *conn) { innocent_count(conn); innoc
 
 APART static struct conn *new_conn(void) { struct conn *conn = malloc(sizeof *conn); innocent_open(conn); return conn; }
 APART static void *reset_conn(void *conn) { ((struct conn *)conn)->buffer = NULL; return conn; }
-APART static void clone_conn(struct conn *to, struct conn *from, size_t size) { memcpy(to, from, size); sink = 0; }
+APART static void clone_conn(struct conn *to, struct conn *from, size_t size) { memcpy(to, from, size); }
 APART static void send_reply(struct conn *conn) { sink = conn->buffer->length; }
 
 static void in_thread(void *(*work)(void *), void *argument) {
@@ -55,7 +55,7 @@ static void null_across_threads(void) {
     send_reply(second);
 }
 
-APART static void wipe_table(void *table, size_t size) { memset(table, 0, size); sink = 0; }
+APART static void wipe_table(void *table, size_t size) { memset(table, 0, size); }
 static void large_copies(void) {
     enum { COUNT = 600 };
     static struct conn table[COUNT], copy[COUNT];
@@ -131,8 +131,8 @@ static void across_a_pipe(void) {
     for (int i = 0; i < 2; i++) { sink = read(channel[0], &global, sizeof global); send_reply(&global); }
 }
 
-APART static void close_conn(struct conn *conn) { free(conn); sink = 0; }
-APART static long *new_counters(void) { long *counters = malloc(sizeof global); sink = 0; return counters; }
+APART static void close_conn(struct conn *conn) { free(conn); }
+APART static long *new_counters(void) { return malloc(sizeof global); }
 APART static void set_counters(long *counters) { counters[1] = 77; }
 static void read_after_free(void) {
     struct conn *conn = new_conn();
@@ -142,7 +142,7 @@ static void read_after_free(void) {
     send_reply(conn);
 }
 
-APART static void drop_counters(long *counters) { free(counters); sink = 0; }
+APART static void drop_counters(long *counters) { free(counters); }
 static void write_after_free(void) {
     long *counters = new_counters();
     drop_counters(counters);
@@ -152,10 +152,13 @@ static void write_after_free(void) {
     send_reply(conn);
 }
 
-APART static void shut_down(struct conn *conn) { free(conn); sink = 0; }
+APART static void shut_down(struct conn *conn) { free(conn); }
 static void double_free(void) { struct conn *kept = new_conn(), *conn = new_conn(); close_conn(conn); innocent_work(kept); shut_down(conn); }
 
-APART static void copy_label(char *to, size_t size) { memset(to, 'x', size); sink = 0; }
+APART static struct conn *aligned_conn(void) { void *conn = NULL; sink = posix_memalign(&conn, 16, sizeof global); return conn; }
+static void aligned_double_free(void) { struct conn *kept = new_conn(), *conn = aligned_conn(); close_conn(conn); innocent_work(kept); shut_down(conn); }
+
+APART static void copy_label(char *to, size_t size) { memset(to, 'x', size); }
 static void heap_overflow(void) {
     char *label = (char *)new_counters();
     struct conn *conn = new_conn();
@@ -164,7 +167,7 @@ static void heap_overflow(void) {
     send_reply(conn);
 }
 
-APART static struct conn *bare_conn(void) { struct conn *conn = malloc(sizeof *conn); sink = 0; return conn; }
+APART static struct conn *bare_conn(void) { return malloc(sizeof(struct conn)); }
 APART static void stamp_counters(long *counters) { counters[3] = 77; }
 static void never_initialized(void) {
     long *counters = new_counters();
@@ -193,8 +196,8 @@ static pthread_mutex_t accounts = PTHREAD_MUTEX_INITIALIZER, journal = PTHREAD_M
 static pthread_barrier_t both_hold;
 static volatile int is_ready;
 APART static void innocent_audit(void) { pthread_mutex_lock(&accounts); pthread_mutex_unlock(&accounts); }
-APART static void take_accounts(void) { pthread_mutex_lock(&accounts); sink = 0; }
-APART static void take_journal(void) { pthread_mutex_lock(&journal); sink = 0; }
+APART static void take_accounts(void) { pthread_mutex_lock(&accounts); }
+APART static void take_journal(void) { pthread_mutex_lock(&journal); }
 APART static void *transfer(void *unused) { take_accounts(); pthread_barrier_wait(&both_hold); take_journal(); return unused; }
 APART static void *replay_log(void *unused) { take_journal(); pthread_barrier_wait(&both_hold); take_accounts(); return unused; }
 static void deadlock(void) {
@@ -204,6 +207,14 @@ static void deadlock(void) {
     pthread_create(&other, NULL, transfer, NULL);
     in_thread(replay_log, NULL);
 }
+
+static pthread_rwlock_t index_lock = PTHREAD_RWLOCK_INITIALIZER;
+APART static void take_index(void) { pthread_rwlock_rdlock(&index_lock); }
+APART static void *innocent_lookup(void *unused) { pthread_rwlock_rdlock(&index_lock); pthread_rwlock_unlock(&index_lock); return unused; }
+APART static void *rebuild_index(void *unused) { pthread_rwlock_wrlock(&index_lock); return unused; }
+static void reader_holds(void) { take_index(); in_thread(innocent_lookup, NULL); in_thread(rebuild_index, NULL); }
+APART static void *read_index(void *unused) { take_index(); return unused; }
+static void writer_holds(void) { innocent_lookup(NULL); rebuild_index(NULL); in_thread(read_index, NULL); }
 
 APART static void await_ready(void) { while (!is_ready) {} }
 static void spin(void) { await_ready(); }
@@ -215,6 +226,6 @@ int main(int argc, char **argv) {
     CASE(across_fork); CASE(across_a_pipe); CASE(read_after_free); CASE(write_after_free);
     CASE(double_free); CASE(heap_overflow); CASE(never_initialized); CASE(failed_assertion);
     CASE(handled_fault); CASE(never_written); CASE(endless_recursion); CASE(failing_exit);
-    CASE(deadlock); CASE(spin);
+    CASE(deadlock); CASE(spin); CASE(aligned_double_free); CASE(reader_holds); CASE(writer_holds);
     return 0;
 }

@@ -73,12 +73,33 @@ fn lock_both(first: usize) {
     drop(LOCKS[1 - first].lock());
 }
 
+static INDEX: std::sync::RwLock<u8> = std::sync::RwLock::new(0);
+
+#[inline(never)]
+fn take_index() {
+    std::mem::forget(INDEX.read());
+}
+
+#[inline(never)]
+fn rebuild_index() {
+    std::mem::forget(INDEX.write());
+}
+
 fn main() {
     match std::env::args().nth(1).unwrap().as_str() {
         "unwrapped_none" => run(disown),
         "index_out_of_bounds" => run(misplace),
         "zero_divisor" => run(dismiss),
         "raw_pointer" => run(forge),
+        "reader_holds" => {
+            take_index();
+            thread::spawn(|| drop(INDEX.read())).join().unwrap();
+            thread::spawn(rebuild_index).join().unwrap();
+        }
+        "writer_holds" => {
+            rebuild_index();
+            thread::spawn(take_index).join().unwrap();
+        }
         _ => {
             thread::spawn(|| lock_both(1));
             lock_both(0);

@@ -1,5 +1,6 @@
 //! The program's code: which file lies where, what its functions are called, and their source.
 
+mod tail_calls;
 mod unwind;
 
 use std::collections::HashMap;
@@ -13,6 +14,7 @@ use iced_x86::{Decoder, DecoderOptions, FastFormatter, Instruction};
 use linux_raw_sys::general::PROT_EXEC;
 use trace_format::{Addr, ObjectId, Span};
 
+pub use self::tail_calls::with_tail_calls;
 pub use self::unwind::{Activation, DWARF_ORDER, unwind};
 use super::report::{Frame, Hex};
 pub use crate::debug_info::demangle;

@@ -6,6 +6,7 @@ mod shared;
 
 use anyhow::Result;
 use iced_x86::Instruction;
+use trace_format::Addr;
 
 pub use self::register::call_before;
 use super::allocator::Allocator;
@@ -38,7 +39,12 @@ pub fn last(
     value: u64,
 ) -> Result<Writer> {
     match place.span() {
-        Some(span) => memory::last_writer(nav, span, value),
+        Some(span) => Ok(match memory::last_writer(nav, span, value)? {
+            Writer::Instruction(it, _) if allocator.result_at(Addr(it.ip())).is_some() => {
+                Writer::Allocator
+            }
+            writer => writer,
+        }),
         None => register::last_writer(nav, allocator, place, value),
     }
 }
