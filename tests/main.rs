@@ -24,6 +24,7 @@ mod generated;
 mod grep;
 mod guests;
 mod hunting;
+mod interfaces;
 mod isolation;
 mod kernel;
 mod lanes;

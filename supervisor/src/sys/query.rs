@@ -2,7 +2,10 @@
 
 use std::arch::x86_64::__rdtscp;
 use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
 
+use linux_raw_sys::ioctl::TIOCGPTN;
+use linux_raw_sys::net::{SO_RCVLOWAT, SOL_SOCKET};
 use syscalls::{Sysno, syscall};
 use trace_format::Addr;
 
@@ -46,4 +49,19 @@ pub fn segment_limit(selector: u16) -> Option<u32> {
         std::arch::asm!("lsl {:e}, {:e}", "setz {}", out(reg) limit, in(reg) u32::from(selector), out(reg_byte) is_valid);
     }
     (is_valid != 0).then_some(limit)
+}
+
+pub fn receive_low_water(socket: BorrowedFd) -> io::Result<u32> {
+    let (mut bytes, mut length, fd) = (0u32, 4u32, socket.as_raw_fd());
+    // SAFETY: the kernel writes `length` bytes to the one, and four to the other.
+    checked(unsafe {
+        syscall!(Sysno::getsockopt, fd, SOL_SOCKET, SO_RCVLOWAT, &raw mut bytes, &raw mut length)
+    })?;
+    Ok(bytes)
+}
+
+pub fn is_pty_master(terminal: BorrowedFd) -> bool {
+    let mut number = 0u32;
+    // SAFETY: the kernel writes at most the number.
+    unsafe { syscall!(Sysno::ioctl, terminal.as_raw_fd(), TIOCGPTN, &raw mut number) }.is_ok()
 }

@@ -84,6 +84,10 @@ pub enum SlowCall {
         reason: &'static str,
         quiet: bool,
     },
+    /// Programs cannot do without it, and no trace can hold it. So the trace ends, and the call runs.
+    EndTrace {
+        reason: &'static str,
+    },
     Shmat,
     Shmdt,
     /// `fork`, `vfork`, `clone` and `clone3`.
@@ -118,6 +122,13 @@ pub enum SlowCall {
     Undescribed,
     /// It writes a node number beside each `FUTEX2_NUMA` futex that has none.
     FutexNodes,
+    /// The priority-inheriting operations of `futex`.
+    PiFutex,
+    /// `PR_SET_SYSCALL_USER_DISPATCH`.
+    UserDispatch,
+    PerfEventOpen,
+    /// `SIOCETHTOOL`, whose output has a size that its command decides.
+    Ethtool,
     /// It writes a file's pages to the disk.
     Flush,
     /// It faults pages in as if they were written to: `mlock` and `MADV_POPULATE_WRITE`.

@@ -1,6 +1,6 @@
 //! A row of the syscall table, and the words in which rows are written.
 
-use linux_raw_sys::errno::{ENOSYS, EPERM};
+use linux_raw_sys::errno::ENOSYS;
 use syscalls::Sysno;
 
 use super::handler::{DescriptorCall, FileCall, MemoryCall, SignalCall, SlowCall};
@@ -262,8 +262,9 @@ impl Syscall {
         self.waits(Wait::Never).by(Handler::Slow(SlowCall::Refuse { errno, reason, quiet: true }))
     }
 
-    pub(super) const fn privileged(self) -> Self {
-        self.refused(EPERM, "it is privileged, and its outputs are not described")
+    /// Ends the trace, and then runs as it does natively.
+    pub(super) const fn unrecordable(self, reason: &'static str) -> Self {
+        self.slow(SlowCall::EndTrace { reason })
     }
 
     pub(super) const fn obsolete(self) -> Self {

@@ -11,7 +11,7 @@ const MANUAL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/syscalls.md")
 const MARKER: &str = "<!-- The rest is generated from the table. -->\n";
 
 fn is_supported(row: &Syscall) -> bool {
-    !matches!(row.handler(), Handler::Slow(SlowCall::Refuse { .. }))
+    !matches!(row.handler(), Handler::Slow(SlowCall::Refuse { .. } | SlowCall::EndTrace { .. }))
 }
 
 fn lists_commands(row: &Syscall) -> bool {
@@ -36,6 +36,16 @@ fn collect_refusals(row: &Syscall, label: String, refusals: &mut Refusals) {
     }
 }
 
+fn list_unrecordable(row: &Syscall, label: String, text: &mut String) -> std::fmt::Result {
+    if let Handler::Slow(SlowCall::EndTrace { reason }) = row.handler() {
+        let other = if row.cases().next().is_some() { "any other " } else { "" };
+        writeln!(text, "| {other}{label} | {reason} |")?;
+    }
+    row.cases().try_for_each(|case| {
+        list_unrecordable(&case.row, format!("{label} with {}", list(case.names())), text)
+    })
+}
+
 fn generate() -> Result<String, std::fmt::Error> {
     let mut rows: Vec<_> = rows().map(|(_, row)| row).collect();
     rows.sort_by_key(|row| row.name());
@@ -50,6 +60,12 @@ fn generate() -> Result<String, std::fmt::Error> {
         let errno = syscalls::Errno::new(errno as i32).name().unwrap();
         let warning = if quiet { "no" } else { "yes" };
         writeln!(text, "| {} | `{errno}` | {warning} | {reason} |", calls.join("; "))?;
+    }
+
+    writeln!(text, "\n## Calls that end the trace\n\nThey run as they do natively.\n")?;
+    writeln!(text, "| call | reason |\n|---|---|")?;
+    for row in &rows {
+        list_unrecordable(row, list([row.name()]), &mut text)?;
     }
 
     writeln!(text, "\n## Supported commands\n\n| call | commands |\n|---|---|")?;

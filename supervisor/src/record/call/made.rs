@@ -47,6 +47,8 @@ pub struct Call {
     pub registers: Registers,
     /// The kernel has restarted it.
     pub restarted: bool,
+    /// The kernel is not making it, and only lets the thread sleep.
+    pub is_emulated: bool,
     /// Where the kernel writes the outputs. A call that nothing has prepared has none to collect.
     pub(super) plan: Option<Plan>,
     large_scratch: Option<Rc<Lease>>,
@@ -65,6 +67,7 @@ impl Call {
             wait: row.wait(&args),
             registers: *registers,
             restarted: false,
+            is_emulated: false,
             plan: None,
             large_scratch: None,
         }
@@ -191,7 +194,11 @@ impl Call {
     /// The registers that the kernel has left, at the program's site even if the call was vouched for.
     pub fn left(&self, live: &Registers) -> Registers {
         let rip = if live.ip() == image::INJECTED { self.registers.rip } else { live.rip };
-        let orig_rax = if is_in_syscall(live) { live.orig_rax } else { self.number.into() };
+        let orig_rax = if is_in_syscall(live) && !self.is_emulated {
+            live.orig_rax
+        } else {
+            self.number.into()
+        };
         Registers { rip, orig_rax, rax: sockets::first_result(self, live.rax), ..*live }
     }
 

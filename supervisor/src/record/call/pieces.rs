@@ -100,7 +100,7 @@ impl Transfer<'_> {
 
     fn read(&self) -> io::Result<Option<Piece>> {
         let [_, pointer, count, ..] = self.call.kernel_args;
-        let is_endless = |file: Metadata| {
+        let is_endless = |file: &Metadata| {
             let numbers = (major(file.rdev()), minor(file.rdev()));
             file.file_type().is_char_device() && ENDLESS_DEVICES.contains(&numbers)
         };
@@ -108,29 +108,48 @@ impl Transfer<'_> {
             __NR_read | __NR_pread64 => vec![Span { start: Addr(pointer), length: count }],
             _ => self.vectors(pointer, u64::from(count as u32))?,
         };
-        Ok(self.stretch(__NR_read, &spans, 0).filter(|_| self.file(0).is_some_and(is_endless)))
+        let Some(piece) = self.stretch(__NR_read, &spans, 0) else { return Ok(None) };
+        match self.file(0) {
+            Some(file) if is_endless(&file) => Ok(Some(piece)),
+            Some(file) if file.file_type().is_socket() => {
+                self.up_to_least(Piece { number: __NR_recvfrom, ..piece })
+            }
+            Some(file) if file.file_type().is_char_device() => self.up_to_least(piece),
+            _ => Ok(None),
+        }
+    }
+
+    /// Cuts a piece down to what the call would still have waited for.
+    fn up_to_least(&self, mut piece: Piece) -> io::Result<Option<Piece>> {
+        let least = sockets::least_read(self.task, self.call.args[0] as u32).unwrap_or(0);
+        piece.whole = piece.whole.min(least.saturating_sub(self.done));
+        piece.args[2] = piece.whole;
+        let waits = piece.whole != 0 && self.call.wait == Wait::UntilReadable && self.blocks(0)?;
+        Ok(waits.then_some(piece))
     }
 
     fn receive(&self) -> io::Result<Option<Piece>> {
         let [fd, pointer, third, fourth, ..] = self.call.kernel_args;
         let flags = if self.call.number == __NR_recvfrom { fourth } else { third } as u32;
-        if flags & (MSG_WAITALL | MSG_PEEK | MSG_OOB | MSG_ERRQUEUE) != MSG_WAITALL
+        if flags & (MSG_PEEK | MSG_OOB | MSG_ERRQUEUE) != 0
             || self.call.wait != Wait::UntilReadable
             || !sockets::is_stream(self.task, fd as u32)
             || !self.blocks(0)?
         {
             return Ok(None);
         }
-        if self.call.number == __NR_recvfrom {
-            let span = Span { start: Addr(pointer), length: third };
-            return Ok(self.stretch(__NR_recvfrom, &[span], flags));
-        }
-        // A piece would drop the control messages that came with it.
-        match refusable(self.task.read_value::<[u64; 5]>(Addr(pointer)))? {
-            Ok([_, _, array, count, 0]) => {
-                Ok(self.stretch(__NR_recvfrom, &self.vectors(array, count)?, flags))
+        let spans = if self.call.number == __NR_recvfrom {
+            vec![Span { start: Addr(pointer), length: third }]
+        } else {
+            // A piece would drop the control messages that came with it.
+            match refusable(self.task.read_value::<[u64; 5]>(Addr(pointer)))? {
+                Ok([_, _, array, count, 0]) => self.vectors(array, count)?,
+                _ => return Ok(None),
             }
-            _ => Ok(None),
+        };
+        match self.stretch(__NR_recvfrom, &spans, flags) {
+            Some(piece) if flags & MSG_WAITALL == 0 => self.up_to_least(piece),
+            piece => Ok(piece),
         }
     }
 

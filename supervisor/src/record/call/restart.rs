@@ -20,9 +20,11 @@ use super::made::{Call, is_in_syscall};
 use crate::record::failure::refusable;
 use crate::tracee::{Stop, Task};
 
+pub const ERESTARTSYS: i64 = -512;
+pub const ERESTARTNOINTR: i64 = -513;
 const ERESTARTNOHAND: i64 = -514;
 /// The results with which the kernel asks itself to restart a call once signals are dealt with.
-pub const RESTART_CODES: [i64; 4] = [-512, -513, ERESTARTNOHAND, -516];
+pub const RESTART_CODES: [i64; 4] = [ERESTARTSYS, ERESTARTNOINTR, ERESTARTNOHAND, -516];
 
 /// Whether the kernel is going to restart the call, unless a handler runs.
 pub fn is_due(registers: &Registers) -> bool {

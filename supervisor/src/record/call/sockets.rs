@@ -1,6 +1,7 @@
 //! What the recorder has to know of a socket whose call it has disturbed.
 
 use std::io;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use linux_raw_sys::errno::{EAGAIN, EALREADY, EINPROGRESS};
@@ -8,6 +9,7 @@ use linux_raw_sys::general::__NR_connect;
 use linux_raw_sys::net::{SO_RCVTIMEO_OLD, SO_SNDTIMEO_OLD, SOL_SOCKET};
 use rustix::net::sockopt::{Timeout, socket_timeout};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use rustix::termios::{LocalModes, SpecialCodeIndex, tcgetattr};
 use syscalls::Sysno;
 use trace_format::Addr;
 use trace_format::syscalls::Wait;
@@ -16,6 +18,7 @@ use zerocopy::IntoBytes;
 use super::made::Call;
 use crate::record::failure::refusable;
 use crate::record::files;
+use crate::sys;
 use crate::tracee::{Stopped, Task};
 
 /// The kernel's name for a socket's protocol. `None` for any other file.
@@ -65,9 +68,25 @@ pub fn ask_timeout(
 /// The same for a task that can make no call for us. Containers refuse this way of finding out.
 pub fn peek_timeout(task: Task, call: &Call) -> Option<Duration> {
     let kind = timeout_of(task, call)?;
+    socket_timeout(duplicate(task, call.args[0] as u32)?, kind).ok()?
+}
+
+/// How many bytes a read waits for: a stream's `SO_RCVLOWAT`, or a terminal's `VMIN`.
+pub(super) fn least_read(task: Task, fd: u32) -> Option<u64> {
+    let file = duplicate(task, fd)?;
+    if is_stream(task, fd) {
+        return sys::query::receive_low_water(file.as_fd()).ok().map(u64::from);
+    }
+    // The master of a pseudo-terminal answers with its slave's settings, and has none of its own.
+    let settings = tcgetattr(&file).ok().filter(|_| !sys::query::is_pty_master(file.as_fd()))?;
+    let counts = !settings.local_modes.contains(LocalModes::ICANON)
+        && settings.special_codes[SpecialCodeIndex::VTIME] == 0;
+    counts.then(|| settings.special_codes[SpecialCodeIndex::VMIN].into())
+}
+
+fn duplicate(task: Task, fd: u32) -> Option<OwnedFd> {
     let process = pidfd_open(Pid::from_raw(task.proc().thread_group().ok()?)?, PidfdFlags::empty());
-    let socket = pidfd_getfd(process.ok()?, call.args[0] as i32, PidfdGetfdFlags::empty());
-    socket_timeout(socket.ok()?, kind).ok()?
+    pidfd_getfd(process.ok()?, fd as i32, PidfdGetfdFlags::empty()).ok()
 }
 
 /// The result of a call whose socket's timeout has passed.

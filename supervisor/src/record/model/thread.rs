@@ -56,6 +56,8 @@ pub enum SlowPath {
     ForeignDescriptors,
     /// Its personality may add to the protections that it asks for.
     ReadImpliesExec,
+    /// It has switched Syscall User Dispatch on, which the recorder emulates.
+    UserDispatch,
     /// A sample of its memory may be due, and is taken only in a slow call.
     Sampled,
 }
@@ -77,7 +79,7 @@ pub struct Thread {
     pub(super) state: Cell<State>,
     links: RefCell<Links>,
     /// A bit for each [`SlowPath`] that holds.
-    slow_paths: Cell<u8>,
+    slow_paths: Cell<u16>,
 }
 
 impl Thread {
@@ -183,7 +185,7 @@ impl Thread {
     }
 
     pub fn set_slow_path(&self, reason: SlowPath, holds: bool) {
-        self.slow_paths.update(|all| all & !(1 << reason as u8) | u8::from(holds) << reason as u8);
+        self.slow_paths.update(|all| all & !(1 << reason as u8) | u16::from(holds) << reason as u8);
         self.slot.declines.store(self.slow_paths.get() != 0, SeqCst);
     }
 

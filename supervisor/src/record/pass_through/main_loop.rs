@@ -48,14 +48,10 @@ impl<'a> PassThrough<'a> {
             _ => thread.slot.wait_began.load(Relaxed),
         };
         let calls_began = threads.iter().map(|it| (it.task(), began(it))).collect();
-        Self {
-            base,
-            undo,
-            cpu,
-            calls_began,
-            left_their_spaces: HashSet::new(),
-            shortcuts: Shortcuts::default(),
-        }
+        // Syscall User Dispatch looks at where a call comes from.
+        let dispatching = threads.iter().filter(|it| it.undo.user_dispatch().is_some());
+        let shortcuts = Shortcuts::except(dispatching.map(|it| it.space().id));
+        Self { base, undo, cpu, calls_began, left_their_spaces: HashSet::new(), shortcuts }
     }
 
     /// Runs until the last task has ended. `when_outlived` is as for the recorder.
@@ -96,7 +92,11 @@ impl<'a> PassThrough<'a> {
                         self.take(*task, Waited::Stopped(stopped, stop));
                     }
                 }
-                None if entry.signals().owed() != 0 => entry.interrupt(*task),
+                None if entry.signals().owed() != 0
+                    || entry.call_in_kernel().is_some_and(|it| it.is_emulated) =>
+                {
+                    entry.interrupt(*task)
+                }
                 None => {}
             }
         }

@@ -6,7 +6,7 @@
 //!
 //! Each task is *released* at its next stop: all that the undo log lists for it is put back. Its
 //! affinity and its code need no stop, and are put back at once. A thread is interrupted only if it is
-//! owed a signal. Any other stops by itself before it can notice a difference, at a syscall, at a trap,
+//! owed a signal, or sleeps in an emulated call. Any other stops by itself before it can notice a difference, at a syscall, at a trap,
 //! or at the end of the call that it is in. So the end of a trace cuts no call short.
 
 mod filters;

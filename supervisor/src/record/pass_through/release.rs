@@ -184,6 +184,14 @@ impl<'a> Release<'a> {
         let (position, mut may_go_on) = (self.entry.position().clone(), true);
         let (call, left) = match position {
             Position::At(registers) => return Ok((*registers, None)),
+            // The kernel takes over from the supervisor, unless that has decided the result.
+            Position::InCall(call) | Position::Returned(call, _) if call.is_emulated => {
+                let returned = |it| Registers { rax: it as u64, ..call.registers.normalized() };
+                return Ok((
+                    self.entry.promised().map_or(rewound(&call.registers), returned),
+                    None,
+                ));
+            }
             Position::Newborn(args) => {
                 let mut registers = *live;
                 registers.set_syscall_args(args);

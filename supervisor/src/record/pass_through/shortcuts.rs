@@ -28,12 +28,15 @@ const RESUME_OFFSET: u64 = 4;
 
 const _: () = assert!(ENTRY.0 & 0xffff == 0 && ALL.end().0 - ENTRY.0 <= 0xffff);
 
-#[derive(Default)]
 pub struct Shortcuts {
     done: HashSet<SpaceId>,
 }
 
 impl Shortcuts {
+    pub fn except(spaces: impl Iterator<Item = SpaceId>) -> Self {
+        Self { done: spaces.collect() }
+    }
+
     /// For a released thread that has stopped at a call.
     pub fn make(&mut self, thread: &Thread, threads: &Threads, undo: &UndoLog) {
         let space = thread.space();

@@ -4,16 +4,20 @@ use std::io;
 use std::rc::Rc;
 
 use linux_raw_sys::errno::ENOSYS;
-use linux_raw_sys::general::{__NR_clock_getres, __NR_clock_gettime, SYS_SECCOMP};
+use linux_raw_sys::general::{
+    __NR_clock_getres, __NR_clock_gettime, SYS_SECCOMP, SYS_USER_DISPATCH,
+};
+use linux_raw_sys::prctl::{SYSCALL_DISPATCH_FILTER_ALLOW, SYSCALL_DISPATCH_FILTER_BLOCK};
 use linux_raw_sys::ptrace::*;
 use rrpage::record::{SeccompData, kernel_advice};
-use trace_format::ThreadId;
 use trace_format::syscalls::{Args, Handler, MemoryCall, Param, SlowCall, Timeout};
+use trace_format::{Addr, ThreadId};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::bpf::{Program, WORDS};
 use super::policy::Policy;
 use crate::record::call::Call;
+use crate::record::failure::refusable;
 use crate::record::memory::AddressSpaces;
 use crate::record::model::{Owner, Thread, Threads, Turn};
 use crate::record::signals::Signals;
@@ -68,24 +72,37 @@ impl Filters {
                 Objection::Killed
             }
             _ => {
-                let [number, architecture, low, high, ..] = describe(call);
-                let fields = [
-                    Signal::SIGSYS.0.into(),
-                    data,
-                    SYS_SECCOMP,
-                    0,
-                    low,
-                    high,
-                    number,
-                    architecture,
-                ];
-                let mut info = SignalInfo([0; _]);
-                info.0[..size_of_val(&fields)].copy_from_slice(fields.as_bytes());
+                let info = sigsys(call, SYS_SECCOMP, data);
                 self.signals.force(turn, info, action != SECCOMP_RET_TRAP)?;
                 // The handler finds the registers as the call did.
-                Objection::Return(number.into())
+                Objection::Return(describe(call)[0].into())
             }
         }))
+    }
+
+    /// Plays the thread's Syscall User Dispatch, which comes before its filters. If that diverts the
+    /// call, the signal is on its way, and this gives what `rax` holds for the handler.
+    pub fn dispatch_to_user(&self, turn: &mut Turn, call: &Call) -> io::Result<Option<i64>> {
+        let (thread, ip) = (&turn.thread(), call.registers.ip());
+        let Some(setting) = thread.undo.user_dispatch().filter(|it| it.covers(ip)) else {
+            return Ok(None);
+        };
+        // Natively the vDSO makes no call.
+        if self.spaces.sites().is_in_vdso(&thread.space(), ip) {
+            return Ok(None);
+        }
+        let selector = match setting.selector {
+            Addr::NULL => Ok(SYSCALL_DISPATCH_FILTER_BLOCK),
+            address => refusable(turn.read_value::<u8>(address))?.map(u32::from),
+        };
+        let mut info = sigsys(call, SYS_USER_DISPATCH, 0);
+        match selector {
+            Ok(SYSCALL_DISPATCH_FILTER_ALLOW) => return Ok(None),
+            Ok(_) => {}
+            Err(_) => info.0[0] = Signal::SIGSEGV.0,
+        }
+        self.signals.force(turn, info, selector != Ok(SYSCALL_DISPATCH_FILTER_BLOCK))?;
+        Ok(Some(call.registers.rax as i64))
     }
 
     /// The verdict of its filters, unless they let the call through. The fast path then takes its like.
@@ -184,6 +201,14 @@ impl Owner for Filters {
     fn forget(&self, thread: &Thread) {
         self.policies.remove(thread.id);
     }
+}
+
+fn sigsys(call: &Call, code: u32, errno: u32) -> SignalInfo {
+    let [number, architecture, low, high, ..] = describe(call);
+    let fields = [Signal::SIGSYS.0.into(), errno, code, 0, low, high, number, architecture];
+    let mut info = SignalInfo([0; _]);
+    info.0[..size_of_val(&fields)].copy_from_slice(fields.as_bytes());
+    info
 }
 
 fn allows(verdict: u32) -> bool {

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use linux_raw_sys::general::SA_RESETHAND;
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use trace_format::{Addr, Bytes, Event, ProcessId, Registers, Span, ThreadId};
 
 use super::deferral::{Deferral, TIMERS};
@@ -189,6 +190,9 @@ impl Signals {
             turn.run().detach()?;
             return Ok(Next::Gone(thread.clone(), signal.0.into()));
         } else if fatal {
+            if !thread.undo.process().is_dumpable() {
+                forbid_core(thread.task());
+            }
             self.doomed.set(thread.id, ());
             turn.run().resume_with(signal)?;
         } else {
@@ -306,6 +310,13 @@ impl Owner for Signals {
         self.taken.remove(process.id);
         self.stopped_timers.remove(process.id);
     }
+}
+
+/// For a process that only believes that it is not dumpable. A limit of one byte also stops a core that
+/// would go to a pipe. If that is over the hard limit, no core is written to a file anyway.
+fn forbid_core(task: Task) {
+    let limit = Rlimit { current: Some(1), maximum: Some(1) };
+    let _ = prlimit(Pid::from_raw(task.0), Resource::Core, limit);
 }
 
 /// The extent of the signal frame at `rsp`: an `rt_sigframe`, and above it the saved FPU state.

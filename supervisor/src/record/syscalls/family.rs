@@ -2,6 +2,8 @@
 
 use std::rc::Rc;
 
+use trace_format::Addr;
+
 use crate::record::call::Call;
 use crate::record::failure::Result;
 use crate::record::model::{Group, Halted, Turn};
@@ -13,6 +15,11 @@ pub trait Family {
     /// a call that the fast path has begun, and is asked again after any wait.
     fn before(&mut self, _: &mut Turn, _: &mut Call) -> Result<Verdict> {
         Ok(Verdict::Run)
+    }
+
+    /// Gives the program another result in place of the kernel's.
+    fn amend(&mut self, _: &mut Turn, _: &Call, result: i64) -> Result<i64> {
+        Ok(result)
     }
 
     /// Logs the effects that the call's row does not describe. The call may have failed.
@@ -41,6 +48,16 @@ pub enum Verdict {
     Await(Pending),
     /// It would block with the baton held, so the thread is to make it again in a while.
     Later,
+    /// The supervisor plays the kernel's part, so the thread sleeps in the call's place. A signal or an
+    /// interrupt ends that with a code for a restart, and the deadline ends it with zero. The family then
+    /// amends that result, unless the undo log has one that was promised meanwhile.
+    Sleep(Option<Deadline>),
+}
+
+/// A clock, and the address of a time on it.
+pub struct Deadline {
+    pub clock: u32,
+    pub time: Addr,
 }
 
 impl Verdict {

@@ -32,25 +32,24 @@ fn i386_args(registers: &Registers) -> Args {
     [rbx, rcx, rdx, rsi, rdi, rbp].map(|argument| argument & 0xffff_ffff)
 }
 
-/// Logs an `int 0x80`, and gives its equivalent if it has one. `registers` have its number in `rax`.
-pub fn translate(journal: &Journal, turn: &Turn, registers: &Registers) -> Option<Call> {
+/// Logs an `int 0x80`, and gives its equivalent. `registers` have its number in `rax`.
+pub fn translate(journal: &Journal, turn: &Turn, registers: &Registers) -> Result<Call> {
     let (thread, number) = (&turn.thread(), registers.rax as u32);
+    let Some((_, equivalent)) = EQUIVALENTS.iter().find(|(known, _)| *known == number) else {
+        return Err(Failure::MustEnd(format!(
+            "it makes the 32-bit syscall {number}, which has no exact x86-64 equivalent"
+        )));
+    };
     journal.log(thread, &Event::Enter(trace_format::Call::new(number, 0, registers)));
     // Unlike `syscall`, it leaves `rcx` and `r11` alone.
     journal.log_registers(thread, registers);
-    let Some((_, equivalent)) = EQUIVALENTS.iter().find(|(known, _)| *known == number) else {
-        journal.warn(format!(
-            "refused the program's 32-bit syscall {number}: `int 0x80` is recorded only for \
-             calls that have an exact x86-64 equivalent"
-        ));
-        return None;
-    };
+
     let program = Registers { orig_rax: equivalent.id() as u64, ..*registers };
     let mut translated = program;
     translated.set_syscall_args(i386_args(registers));
     let mut call = Call::new(equivalent.id() as u32, &translated);
     (call.registers, call.i386_number) = (program, Some(number));
-    Some(call)
+    Ok(call)
 }
 
 /// Takes the thread to a stop from which the kernel makes x86-64 calls.

@@ -5,14 +5,16 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use linux_raw_sys::errno::{EFAULT, EINTR, ENOSYS};
-use linux_raw_sys::general::{__NR_exit, __NR_restart_syscall};
+use linux_raw_sys::errno::{EFAULT, EINTR};
+use linux_raw_sys::general::{
+    __NR_clock_nanosleep, __NR_exit, __NR_pause, __NR_restart_syscall, TIMER_ABSTIME,
+};
 use rrpage::layout::{IMAGE, RESERVED};
 use trace_format::syscalls::Wait;
 use trace_format::{Addr, Event, Registers, ThreadId};
 
 use super::families::Families;
-use super::family::{Ending, Verdict};
+use super::family::{Deadline, Ending, Verdict};
 use super::legacy;
 use super::routing::Routing;
 use super::stages::{Stage, Syscall};
@@ -24,7 +26,7 @@ use crate::record::call::{
 };
 use crate::record::failure::{Failure, Result};
 use crate::record::journal::Journal;
-use crate::record::model::{Continuation, Halted, Next, Thread, Turn};
+use crate::record::model::{Continuation, Halted, Next, SlowPath, Thread, Turn};
 use crate::record::outputs::Outputs;
 use crate::record::points::Points;
 use crate::record::schedule::Scheduler;
@@ -319,6 +321,8 @@ impl Syscalls {
     /// For a thread whose `exec` has succeeded.
     pub fn note_exec(&self, thread: &Thread) {
         self.stages.remove(thread.id);
+        self.families.note_exec(thread);
+        thread.set_slow_path(SlowPath::UserDispatch, false);
     }
 
     pub fn tick(&self, now: Instant) {
@@ -350,9 +354,7 @@ impl Syscalls {
             let call = legacy::leave_vsyscall_page(&mut turn, &made.registers)?;
             return self.judge(turn, call);
         }
-        let Some(call) = legacy::translate(&self.journal, &turn, &made.registers) else {
-            return self.skip(turn, &made.registers, -i64::from(ENOSYS));
-        };
+        let call = legacy::translate(&self.journal, &turn, &made.registers)?;
         if self.signals.go_before_call(&turn.thread()) {
             return self.rewind(turn, &made.registers);
         }
@@ -384,6 +386,9 @@ impl Syscalls {
         if matches!(call.wait, Wait::Always | Wait::UntilReadable) {
             // A signal must be able to end the wait.
             thread.undo.signals().restore_mask(&turn)?;
+        }
+        if let Some(result) = self.filters.dispatch_to_user(&mut turn, &call)? {
+            return self.skip(turn, &call.registers, result);
         }
         // The filters have allowed the call that this resumes.
         if call.number == __NR_restart_syscall {
@@ -423,6 +428,7 @@ impl Syscalls {
                 self.stages.set(thread.id, Stage::Entered(syscall));
                 return Ok(Next::After(pending, Continuation::Syscall(turn.release())));
             }
+            Verdict::Sleep(deadline) => return self.sleep(turn, syscall, deadline),
             Verdict::Later => {
                 self.scheduler.delay(thread, RETRY_DELAY);
                 return self.rewind(turn, &call.registers);
@@ -452,6 +458,24 @@ impl Syscalls {
         }
         let halted = self.scheduler.enter_call(turn, call.wait, self.outputs.is_writing(thread));
         self.enter_kernel(halted, syscall)
+    }
+
+    fn sleep(
+        &self,
+        turn: Turn,
+        mut syscall: Box<Syscall>,
+        deadline: Option<Deadline>,
+    ) -> Result<Next> {
+        let (thread, call) = (&turn.thread(), &mut syscall.call);
+        thread.undo.signals().restore_mask(&turn)?;
+        (call.is_emulated, call.wait) = (true, Wait::Always);
+        let mut registers = Registers { orig_rax: __NR_pause.into(), ..call.registers };
+        if let Some(Deadline { clock, time }) = deadline {
+            registers.orig_rax = __NR_clock_nanosleep.into();
+            registers.set_syscall_args([clock.into(), TIMER_ABSTIME.into(), time.0, 0, 0, 0]);
+        }
+        turn.set_registers(&vouch_for(&registers))?;
+        self.enter_kernel(turn.release(), syscall)
     }
 
     fn enter_kernel(&self, halted: Halted, syscall: Box<Syscall>) -> Result<Next> {
@@ -518,6 +542,10 @@ impl Syscalls {
             return Ok(Next::Proceed(turn.rest_with(left)?));
         }
         let result = self.collect_outputs(thread, &call, left.rax as i64)?;
+        let result = match thread.undo.promised() {
+            Some(promised) => promised,
+            None => family.amend(&mut turn, &call, result)?,
+        };
         family.after(&mut turn, &call, result)?;
         if !self.outputs.is_writing(thread) {
             self.journal.log_sent(thread, &call, result)?;

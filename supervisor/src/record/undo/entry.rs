@@ -16,6 +16,7 @@ use trace_format::{Addr, Registers};
 use super::process::ProcessSettings;
 use super::signals::HeldSignals;
 use super::traps::Traps;
+use super::user_dispatch::UserDispatch;
 use crate::record::call::{Call, CloneRequest, Remainder, UNMOVED, is_in_syscall, restart};
 use crate::record::failure::refusable;
 use crate::sys::cpu::ARCH_SET_CPUID;
@@ -57,6 +58,10 @@ pub struct Entry {
     interrupted_call: RefCell<Option<Call>>,
     /// The recorder has interrupted it, which may yet disturb a syscall.
     interrupt_sent: Cell<bool>,
+    /// The result of the emulated call that it sleeps in, once another thread has decided that.
+    promised: Cell<Option<i64>>,
+    /// The program's own setting, which the kernel is not given while the trace lasts.
+    user_dispatch: Cell<Option<UserDispatch>>,
     signals: HeldSignals,
     /// The affinity that the program sees, while the real one is a single core.
     affinity: Cell<Option<CpuSet>>,
@@ -103,6 +108,7 @@ impl Entry {
     pub fn note_exec(&self) {
         self.note(Position::Live);
         self.cpuid_faults.set(false);
+        self.user_dispatch.take();
         self.traps.take();
         self.process.clear_handlers();
         self.process.set_dumpable(true);
@@ -174,6 +180,7 @@ impl Entry {
     /// The registers with which a call ends. The call is kept if the kernel may yet restart it.
     pub fn end_call(&self, call: Call, left: &Registers, result: i64) -> Registers {
         let mut registers = call.returning(left, result);
+        self.promised.take();
         self.restarting.set(restart::is_due(&registers));
         if self.restarting.get() {
             registers.orig_rax = call.i386_number.map_or(registers.orig_rax, u64::from);
@@ -182,6 +189,22 @@ impl Entry {
             registers.orig_rax = UNMOVED;
         }
         registers
+    }
+
+    pub fn promise(&self, result: i64) {
+        self.promised.set(Some(result));
+    }
+
+    pub fn promised(&self) -> Option<i64> {
+        self.promised.get()
+    }
+
+    pub fn user_dispatch(&self) -> Option<UserDispatch> {
+        self.user_dispatch.get()
+    }
+
+    pub fn note_user_dispatch(&self, setting: Option<UserDispatch>) {
+        self.user_dispatch.set(setting);
     }
 
     pub fn expect_restart(&self) {
@@ -283,7 +306,14 @@ impl Entry {
         if !self.process.is_dumpable() {
             calls.push((Sysno::prctl, [PR_SET_DUMPABLE.into(), 0]));
         }
-        calls.iter().try_for_each(|(call, args)| refusable(stopped.inject(*call, args)).map(drop))
+        for (call, args) in calls {
+            refusable(stopped.inject(call, &args))?.ok();
+        }
+        // This comes last, and rings no doorbell, which it might divert.
+        if let Some(setting) = self.user_dispatch.take() {
+            stopped.run_instead(Sysno::prctl, setting.arguments())?;
+        }
+        Ok(())
     }
 
     /// Writes `code` over `original` until [`Self::remove_patch`].

@@ -7,6 +7,7 @@
 //! - where the thread really is, if its registers do not show that ([`Position`]);
 //! - its own signal mask, and the signals that were taken from it and are owed ([`HeldSignals`]);
 //! - its own affinity, whether its `cpuid` faults, and how its calls are trapped;
+//! - its own Syscall User Dispatch ([`UserDispatch`]), and any result that an emulated call is owed;
 //! - the bytes of its code under the recorder's traps ([`Traps`]);
 //! - what a trap would make the kernel forget about its process ([`ProcessSettings`]).
 //!
@@ -18,7 +19,9 @@ mod log;
 mod process;
 mod signals;
 mod traps;
+mod user_dispatch;
 
 pub use entry::{Entry, Position, TrapMethod};
 pub use log::UndoLog;
 pub use process::Action;
+pub use user_dispatch::UserDispatch;

@@ -24,7 +24,7 @@ pub const ROWS: &[Syscall] = &[
         SECCOMP_GET_NOTIF_SIZES => instant(seccomp, &[Command, Flags, out(6)]),
     })]),
     call(map_shadow_stack, &[Pointer, Size, Flags]).hidden(ENOSYS, SHADOW_STACK),
-    call(modify_ldt, &[Int, Pointer, Size]).refused(ENOSYS, "replay does not restore segment descriptors"),
+    call(modify_ldt, &[Int, Pointer, Size]).unrecordable("replay does not restore segment descriptors"),
     call(rseq, &[Pointer, Unsigned, Flags, Flags]).hidden(ENOSYS, "the kernel would write memory at every migration"),
     absent(set_thread_area),
     absent(get_thread_area),
@@ -45,12 +45,14 @@ const PRCTL: Choice = choice!(0 {
     PR_SET_TIMERSLACK | PR_GET_TIMERSLACK | PR_SET_TIMING | PR_GET_TIMING | PR_MCE_KILL | PR_MCE_KILL_GET | PR_FUTEX_HASH => OPTION,
     PR_SET_THP_DISABLE | PR_GET_THP_DISABLE | PR_SET_MEMORY_MERGE | PR_GET_MEMORY_MERGE | PR_SET_IO_FLUSHER | PR_GET_IO_FLUSHER => OPTION,
     PR_SET_SPECULATION_CTRL | PR_GET_SPECULATION_CTRL | PR_TASK_PERF_EVENTS_DISABLE | PR_TASK_PERF_EVENTS_ENABLE => OPTION,
-    PR_GET_MDWE | PR_TIMER_CREATE_RESTORE_IDS => OPTION,
+    PR_SET_MDWE | PR_GET_MDWE | PR_TIMER_CREATE_RESTORE_IDS => OPTION,
     PR_SCHED_CORE => instant(prctl, &[Command, Int, Int, Int, edit(8)]),
     PR_SET_TSC | PR_GET_TSC => OPTION.refused(EINVAL, "the recorder uses it to trap `rdtsc`"),
-    PR_SET_SYSCALL_USER_DISPATCH => OPTION.refused(EINVAL, "it would divert the recorder's own syscalls"),
-    PR_SET_MM => OPTION.refused(EPERM, "it would move the heap behind the recorder's back"),
-    PR_SET_MDWE => OPTION.refused(EINVAL, "the recorder has to add code to the process"),
+    PR_SET_SYSCALL_USER_DISPATCH => OPTION.slow(SlowCall::UserDispatch),
+    PR_SET_MM => OPTION.unrecordable("it moves the heap behind the recorder's back").except(&[choice!(1 {
+        PR_SET_MM_ARG_START | PR_SET_MM_ARG_END | PR_SET_MM_ENV_START | PR_SET_MM_ENV_END | PR_SET_MM_AUXV | PR_SET_MM_EXE_FILE => OPTION,
+        PR_SET_MM_MAP_SIZE => instant(prctl, &[Command, Int, INT]),
+    })]),
     PR_GET_SHADOW_STACK_STATUS | PR_SET_SHADOW_STACK_STATUS | PR_LOCK_SHADOW_STACK_STATUS => OPTION.hidden(EINVAL, SHADOW_STACK),
     PR_GET_UNALIGN | PR_SET_UNALIGN | PR_GET_FPEMU | PR_SET_FPEMU | PR_GET_FPEXC | PR_SET_FPEXC | PR_GET_ENDIAN | PR_SET_ENDIAN
         | PR_GET_FP_MODE | PR_SET_FP_MODE | PR_SVE_GET_VL | PR_SVE_SET_VL | PR_SME_GET_VL | PR_SME_SET_VL | PR_PAC_RESET_KEYS

@@ -25,7 +25,7 @@ pub const ROWS: &[Syscall] = &[
     call(creat, &[Text, Mode]).by(RESIZE),
     call(truncate, &[Text, Long]).by(RESIZE),
     call(name_to_handle_at, &[Fd, Text, FILE_HANDLE, edit(8), Flags]),
-    OPEN_BY_HANDLE.except(&[choice!(2 & O_TRUNC { O_TRUNC => OPEN_BY_HANDLE.privileged() })]),
+    OPEN_BY_HANDLE.except(&[choice!(2 & O_TRUNC { O_TRUNC => OPEN_BY_HANDLE.unrecordable("the file that it truncates may be mapped") })]),
 
     call(stat, &[Text, STAT]),
     call(lstat, &[Text, STAT]),

@@ -13,10 +13,16 @@ const BARE: Syscall = call(ioctl, &[Fd, Command]);
 pub const ROWS: &[Syscall] = &[request(Pointer).undescribed().except(&[KNOWN])];
 
 const SIOCGSTAMPNS: u32 = 0x8907;
+const SIOCETHTOOL: u32 = 0x8946;
 const SIOCOUTQNSD: u32 = 0x894b;
 const SIOCGSKNS: u32 = 0x894c;
 const SIOCGIWNAME: u32 = 0x8b01;
 const FS_IOC_GETFSUUID: u32 = 0x8011_1500;
+const PERF_EVENT_IOC_ENABLE: u32 = 0x2400;
+const PERF_EVENT_IOC_DISABLE: u32 = 0x2401;
+const PERF_EVENT_IOC_REFRESH: u32 = 0x2402;
+const PERF_EVENT_IOC_RESET: u32 = 0x2403;
+const PERF_EVENT_IOC_ID: u32 = 0x8008_2407;
 const USERFAULTFD_IOC_NEW: u32 = 0xaa00;
 const SECCOMP_IOCTL_NOTIF_RECV: u32 = 0xc050_2100;
 
@@ -65,6 +71,7 @@ const KNOWN: Choice = choice!(1 {
     SIOCSIFNAME | SIOCSIFFLAGS | SIOCSIFADDR | SIOCSIFDSTADDR | SIOCSIFBRDADDR | SIOCSIFNETMASK | SIOCDIFADDR => request(INTERFACE),
     SIOCSIFMETRIC | SIOCSIFMTU | SIOCSIFHWADDR | SIOCSIFTXQLEN | SIOCADDMULTI | SIOCDELMULTI | TUNSETIFF | TUNGETIFF => request(INTERFACE),
     SIOCSPGRP | SIOCADDRT | SIOCDELRT | SIOCSARP | SIOCDARP => request(Pointer),
+    SIOCETHTOOL => request(Pointer).waits(Wait::Never).slow(SlowCall::Ethtool),
     SIOCGARP => request(edit(68)),
     // Files.
     FICLONE => request(Fd).changes(0, FileChange::Whole),
@@ -85,6 +92,8 @@ const KNOWN: Choice = choice!(1 {
     BLKSECTGET | BLKROTATIONAL => request(edit(4)),
     BLKFLSBUF | BLKRRPART | NS_GET_USERNS | NS_GET_PARENT | NS_GET_NSTYPE | SIOCGSKNS => BARE,
     RNDGETENTCNT | NS_GET_OWNER_UID => request(INT),
+    PERF_EVENT_IOC_ENABLE | PERF_EVENT_IOC_DISABLE | PERF_EVENT_IOC_REFRESH | PERF_EVENT_IOC_RESET => request(Int),
+    PERF_EVENT_IOC_ID => request(LONG),
     USERFAULTFD_IOC_NEW => request(Flags).hidden(ENOTTY, "it would fill pages outside syscalls"),
     SECCOMP_IOCTL_NOTIF_RECV => request(edit_in(Room::Declared)).waits(Wait::UntilReadable),
 });

@@ -57,8 +57,10 @@ const FUTEX: Choice = choice!(1 & FUTEX_COMMAND {
     FUTEX_WAKE_BITSET | FUTEX_REQUEUE | FUTEX_CMP_REQUEUE => call(futex, &[Pointer, Command, Int, Int, Pointer, Flags]).by(Handler::Wake),
     // The second word is a futex too, known by its address, so it must stay in place.
     FUTEX_WAKE_OP => instant(futex, &[Pointer, Command, Int, Int, edit(4), Flags]).by(Handler::Wake),
-    FUTEX_LOCK_PI | FUTEX_LOCK_PI2 | FUTEX_TRYLOCK_PI | FUTEX_UNLOCK_PI | FUTEX_WAIT_REQUEUE_PI | FUTEX_CMP_REQUEUE_PI =>
-        call(futex, &[Pointer, Command]).hidden(ENOSYS, "the kernel would write the futex while other threads run"),
+    FUTEX_LOCK_PI | FUTEX_LOCK_PI2 => instant(futex, &[edit(4), Command, Int, Pointer]).slow(SlowCall::PiFutex),
+    FUTEX_TRYLOCK_PI => instant(futex, &[edit(4), Command]),
+    FUTEX_UNLOCK_PI => instant(futex, &[edit(4), Command]).slow(SlowCall::PiFutex),
+    FUTEX_WAIT_REQUEUE_PI | FUTEX_CMP_REQUEUE_PI => instant(futex, &[Pointer, Command, Int, Pointer, edit(4), Flags]).slow(SlowCall::PiFutex),
 });
 
 const IPC_RMID: u32 = 0;

@@ -59,7 +59,7 @@ const GET_OPTION: Choice = choice!(1 {
 });
 
 const SET: Syscall = call(setsockopt, &[Fd, Int, Int, Pointer, Int]);
-const RING: Syscall = SET.refused(ENOPROTOOPT, "a packet ring changes memory outside syscalls");
+const RING: Syscall = SET.unrecordable("a packet ring changes memory outside syscalls");
 
 const PACKET_RX_RING: u32 = 5;
 const PACKET_TX_RING: u32 = 13;
@@ -69,5 +69,5 @@ const IPT_SO_SET_REPLACE: u32 = 64;
 const SET_OPTION: Choice = choice!(1 {
     SOL_PACKET => SET.except(&[choice!(2 { PACKET_RX_RING | PACKET_TX_RING => RING })]),
     SOL_XDP => RING,
-    SOL_IP | SOL_IPV6 => SET.except(&[choice!(2 { IPT_SO_SET_REPLACE => SET.privileged() })]),
+    SOL_IP | SOL_IPV6 => SET.except(&[choice!(2 { IPT_SO_SET_REPLACE => SET.undescribed() })]),
 });

@@ -25,8 +25,9 @@ pub const ROWS: &[Syscall] = &[
     call(kexec_file_load, &[Fd, Fd, Size, Text, Flags]),
     call(iopl, &[Int]).refused(EPERM, "reads from I/O ports cannot be recorded"),
     call(ioperm, &[Size, Size, Int]).refused(EPERM, "reads from I/O ports cannot be recorded"),
-    call(bpf, &[Int, Pointer, Unsigned]).privileged(),
-    call(perf_event_open, &[Pointer, Int, Int, Fd, Flags]).refused(ENOSYS, "its ring and `rdpmc` change outside syscalls"),
+    call(bpf, &[Int, Pointer, Unsigned]).undescribed(),
+    // On `E2BIG` the kernel writes the size that it wants, which follows the type.
+    call(perf_event_open, &[edit(8), Int, Int, Fd, Flags]).slow(SlowCall::PerfEventOpen),
     call(uprobe, &[]).refused(ENXIO, PROBE),
     call(uretprobe, &[]).refused(ENOSYS, PROBE),
 

@@ -62,6 +62,10 @@ impl Family for Mmap {
                 "a mapped TCP socket would receive data unrecorded",
             ));
         }
+        if call.args[1] <= PAGE_SIZE && status.size() == 0 && is_perf_event(&link) {
+            // This page only lets `rdpmc` spare a `read`, to which programs fall back.
+            return Ok(Verdict::fail(ENODEV));
+        }
         if !status.is_file() || self.expected.is_some() {
             return Ok(Verdict::Run);
         }
@@ -165,4 +169,8 @@ fn is_tcp(link: &Path) -> bool {
     let mut name = [0; 32];
     rustix::fs::getxattr(link, "system.sockprotoname", &mut name[..]).is_ok()
         && name.starts_with(b"TCP")
+}
+
+fn is_perf_event(link: &Path) -> bool {
+    fs::read_link(link).is_ok_and(|name| name == Path::new("anon_inode:[perf_event]"))
 }

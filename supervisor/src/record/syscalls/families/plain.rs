@@ -2,9 +2,11 @@
 
 use std::rc::Rc;
 
+use trace_format::Addr;
+
 use crate::points::Baseline;
 use crate::record::call::Call;
-use crate::record::failure::Result;
+use crate::record::failure::{Failure, Result, refusable};
 use crate::record::journal::Journal;
 use crate::record::model::Turn;
 use crate::record::points::Points;
@@ -60,4 +62,27 @@ pub fn refuse(journal: &Journal, call: &Call, errno: u32, reason: &str) -> Verdi
     let (name, number) = (call.row.name(), call.number);
     journal.warn(format!("refused the program's {name} (syscall {number}): {reason}"));
     Verdict::fail(errno)
+}
+
+pub struct EndTrace(pub &'static str);
+
+impl Family for EndTrace {
+    fn before(&mut self, _: &mut Turn, call: &mut Call) -> Result<Verdict> {
+        Err(Failure::MustEnd(format!("its {} cannot be recorded: {}", call.row.name(), self.0)))
+    }
+}
+
+/// An event's counts come by `read`, which needs nothing more.
+pub struct PerfEventOpen;
+
+impl Family for PerfEventOpen {
+    fn before(&mut self, turn: &mut Turn, call: &mut Call) -> Result<Verdict> {
+        const FLAGS: u64 = 40;
+        const SIGTRAP: u64 = 1 << 37;
+        let flags = refusable(turn.read_value::<u64>(Addr(call.args[0]) + FLAGS))?;
+        if flags.is_ok_and(|flags| flags & SIGTRAP != 0) {
+            return EndTrace("replay cannot repeat a counter's SIGTRAP").before(turn, call);
+        }
+        Ok(Verdict::Run)
+    }
 }

@@ -9,6 +9,7 @@ use super::affinity::{GetAffinity, SetAffinity};
 use super::clone::Spawn;
 use super::credentials::SetCredentials;
 use super::descriptors::ChangeDescriptors;
+use super::ethtool::Ethtool;
 use super::exec::Exec;
 use super::exit::{Exit, SetTidAddress};
 use super::file_change::{ChangeFile, ResizeFile};
@@ -19,11 +20,12 @@ use super::mapped_file::MappedFile;
 use super::mapping::{ChangeMappings, Populate, ReadImpliesExec};
 use super::mmap::Mmap;
 use super::output_copy::OutputCopy;
-use super::plain::{Plain, Refuse, Undescribed};
+use super::pi_futex::{PiFutex, PiFutexes};
+use super::plain::{EndTrace, PerfEventOpen, Plain, Refuse, Undescribed};
 use super::ptrace::{Ptrace, Tracers, Wait4};
 use super::remote_write::RemoteWrite;
 use super::seccomp::Seccomp;
-use super::settings::{Dumpable, SetName, SetSegmentBase};
+use super::settings::{Dumpable, SetName, SetSegmentBase, SetUserDispatch};
 use super::shm::{Shmat, Shmdt};
 use super::signal::{SetTimer, Sigaction, Sigprocmask, Sigreturn};
 use crate::record::journal::Journal;
@@ -49,6 +51,7 @@ pub struct Families {
     births: Rc<Births>,
     exits: Rc<Exits>,
     tracers: Rc<Tracers>,
+    pi_futexes: Rc<PiFutexes>,
 }
 
 impl Families {
@@ -66,6 +69,7 @@ impl Families {
         exits: Rc<Exits>,
     ) -> Self {
         let tracers = Rc::new(Tracers::new(threads.clone(), journal.clone(), scheduler.clone()));
+        let pi_futexes = Rc::new(PiFutexes::new(threads.clone(), journal.clone(), spaces.clone()));
         Self {
             threads,
             journal,
@@ -78,6 +82,7 @@ impl Families {
             births,
             exits,
             tracers,
+            pi_futexes,
         }
     }
 
@@ -118,6 +123,13 @@ impl Families {
             Handler::Slow(SlowCall::Refuse { errno, reason, quiet }) => {
                 Box::new(Refuse { errno, reason, quiet, journal: journal() })
             }
+            Handler::Slow(SlowCall::EndTrace { reason }) => Box::new(EndTrace(reason)),
+            Handler::Slow(SlowCall::PiFutex) => Box::new(PiFutex(self.pi_futexes.clone())),
+            Handler::Slow(SlowCall::UserDispatch) => Box::new(SetUserDispatch),
+            Handler::Slow(SlowCall::PerfEventOpen) => Box::new(PerfEventOpen),
+            Handler::Slow(SlowCall::Ethtool) => {
+                Box::new(Ethtool::new(journal(), Undescribed::new(self.points.clone())))
+            }
             Handler::Slow(SlowCall::Shmat) => Box::new(Shmat(journal(), spaces())),
             Handler::Slow(SlowCall::Shmdt) => Box::new(Shmdt(spaces())),
             Handler::Slow(SlowCall::Clone) => Box::new(Spawn::new(self.births.clone())),
@@ -149,7 +161,12 @@ impl Families {
         }
     }
 
+    pub fn note_exec(&self, thread: &Thread) {
+        self.pi_futexes.forget(thread);
+    }
+
     pub fn forget(&self, thread: &Thread) {
+        self.pi_futexes.forget(thread);
         self.tracers.forget(thread);
     }
 }

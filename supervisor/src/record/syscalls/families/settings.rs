@@ -2,18 +2,21 @@
 
 use std::rc::Rc;
 
-use linux_raw_sys::errno::EINVAL;
+use linux_raw_sys::errno::{EFAULT, EINVAL};
 use linux_raw_sys::prctl::PR_GET_DUMPABLE;
+use rustix::io::Errno;
 use rustix::process::geteuid;
 use rustix::thread::{CapabilitySet, capabilities};
-use trace_format::{Bytes, Event};
+use syscalls::Sysno;
+use trace_format::{Addr, Bytes, Event, Span};
 
 use crate::procfs::ProcDir;
 use crate::record::call::Call;
-use crate::record::failure::Result;
+use crate::record::failure::{Result, refusable};
 use crate::record::journal::Journal;
-use crate::record::model::Turn;
+use crate::record::model::{SlowPath, Turn};
 use crate::record::syscalls::family::{Ending, Family, Verdict};
+use crate::record::undo::UserDispatch;
 
 pub struct SetSegmentBase;
 
@@ -32,6 +35,27 @@ impl Family for SetName {
             self.0.log(&turn.thread(), &Event::ThreadName(Bytes(&name)));
         }
         Ok(())
+    }
+}
+
+/// Keeps the setting in the undo log, and the thread's calls where the supervisor sees them.
+pub struct SetUserDispatch;
+
+impl Family for SetUserDispatch {
+    fn before(&mut self, turn: &mut Turn, call: &mut Call) -> Result<Verdict> {
+        let (thread, [_, mode, start, length, selector, _]) = (turn.thread(), call.args);
+        let range = Span { start: Addr(start), length };
+        let setting = UserDispatch { mode, range, selector: Addr(selector) };
+        // The kernel gets as far as a bad selector only if it accepts the rest, and then changes nothing.
+        let probe = UserDispatch { selector: Addr(u64::MAX), ..setting }.arguments();
+        match refusable(turn.inject(Sysno::prctl, &probe))? {
+            Err(Errno::FAULT) if selector >= 1 << 47 => return Ok(Verdict::fail(EFAULT)),
+            Err(Errno::FAULT) => thread.undo.note_user_dispatch(Some(setting)),
+            _ if mode | start | length | selector == 0 => thread.undo.note_user_dispatch(None),
+            _ => return Ok(Verdict::fail(EINVAL)),
+        }
+        thread.set_slow_path(SlowPath::UserDispatch, mode != 0);
+        Ok(Verdict::Return(0))
     }
 }
 
