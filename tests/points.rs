@@ -62,6 +62,43 @@ fn node() {
     interpret("node", "ticks.js");
 }
 
+/// Records and replays a case of `large_heap.c`, and returns how many twins that took.
+#[track_caller]
+fn twins_for(case: &str, options: &[&str]) -> u64 {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("large_heap", &[]);
+    let recorded =
+        sandbox.record(&[&["--stats"], options].concat(), &["./large_heap", case]).succeeds();
+    let replayed = sandbox.replay().succeeds();
+    assert_eq!(
+        (replayed.stdout.as_str(), replayed.stderr.as_str()),
+        (recorded.stdout.as_str(), "")
+    );
+    recorded.statistic("twins")
+}
+
+#[test]
+fn a_twin_goes_unnoticed() {
+    assert_eq!(twins_for("unnoticed", &[]), 1);
+}
+
+#[test]
+fn what_a_twin_does_not_freeze_is_hashed_in_the_program() {
+    assert_eq!(twins_for("shared", &["--dirty-pages=hash"]), 1);
+    assert_eq!(twins_for("wiped", &[]), 1);
+}
+
+#[test]
+fn there_is_no_twin_where_it_would_be_forbidden_or_seen() {
+    assert_eq!(twins_for("filtered", &[]), 0);
+    assert_eq!(twins_for("subreaper", &[]), 0);
+}
+
+#[test]
+fn other_threads_run_in_the_middle_of_a_long_string_instruction() {
+    twins_for("strings", &[]);
+}
+
 #[test]
 fn no_tick_outlives_its_timer() {
     Scenario::guest("last_tick").matches_native();

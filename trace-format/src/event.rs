@@ -184,6 +184,8 @@ pub enum Event<'a> {
     },
     /// What the recorder warned its user of. It belongs to no thread.
     Warning(&'a str),
+    /// The next `Point` lacks the hashes of some pages, so a moment that matches may not be the one meant.
+    HashesLost,
 }
 
 impl Event<'_> {

@@ -14,10 +14,21 @@ pub const KEY_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 pub fn page_hash(bytes: &[u8]) -> u64 {
     let (mut sum, mut keys) = (0u64, KEYS);
     for pair in bytes.as_chunks::<8>().0.as_chunks::<2>().0 {
-        let factor = |index: usize| u128::from(u64::from_le_bytes(pair[index]) ^ keys[index]);
-        let product = factor(0).wrapping_mul(factor(1));
-        sum = sum.wrapping_add(product as u64 ^ (product >> 64) as u64);
+        sum =
+            sum.wrapping_add(mix([u64::from_le_bytes(pair[0]), u64::from_le_bytes(pair[1])], keys));
         keys = [keys[0].wrapping_add(KEY_STEP), keys[1].wrapping_add(KEY_STEP)];
     }
     sum
+}
+
+/// What the pair of words at this position adds to the hash.
+pub fn pair_hash(index: usize, words: [u64; 2]) -> u64 {
+    let step = KEY_STEP.wrapping_mul(index as u64);
+    mix(words, [KEYS[0].wrapping_add(step), KEYS[1].wrapping_add(step)])
+}
+
+#[inline(always)]
+fn mix(words: [u64; 2], keys: [u64; 2]) -> u64 {
+    let product = u128::from(words[0] ^ keys[0]).wrapping_mul(u128::from(words[1] ^ keys[1]));
+    product as u64 ^ (product >> 64) as u64
 }

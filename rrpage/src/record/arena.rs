@@ -17,7 +17,7 @@ use trace_format::{Addr, Stream};
 use zerocopy::FromBytes;
 
 use super::{
-    Baton, Descriptors, Log, Notices, OutputLock, PatchedRanges, ThreadSlot, WatchedFiles,
+    Baton, Descriptors, Laps, Log, Notices, OutputLock, PatchedRanges, ThreadSlot, WatchedFiles,
 };
 use crate::layout::{COMMONS, SPACE_SLOT};
 
@@ -94,6 +94,7 @@ pub struct GroupSlot {
 pub struct SpaceSlot {
     /// The address of the [`ThreadSlot`] that runs the program's code, which is how `rrpage` knows it.
     running: AtomicU64,
+    pub laps: Laps,
     pub program_break: AtomicU64,
     /// No stack can grow below this, so only the supervisor unmaps what is above.
     pub stack_floor: AtomicU64,

@@ -121,8 +121,11 @@ global_asm!(
 
 extern "C" fn record(thread: &ThreadSlot) -> bool {
     // SAFETY: the supervisor maps the arena before it lets a process run.
-    let is_recorded = dispatch::record(unsafe { Arena::mapped() }, thread);
-    if !is_recorded {
+    let arena = unsafe { Arena::mapped() };
+    let is_recorded = dispatch::record(arena, thread);
+    if is_recorded {
+        arena.space().laps.begin_stretch();
+    } else {
         thread.has_declined.store(true, Relaxed);
     }
     is_recorded

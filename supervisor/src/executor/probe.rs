@@ -32,6 +32,10 @@ pub enum Place {
     Register(Gpr),
     /// The flags among [`Probe::FLAGS`].
     Flags,
+    /// Where `rdi` will be after a string instruction that stores this many bytes `rcx` times.
+    StringEnd {
+        size: u8,
+    },
     /// Eight readable bytes.
     Word(Addr),
     /// The `page_hash` of a readable page.
@@ -162,6 +166,12 @@ impl Place {
                 code.raw(&[0x81, 0xe1, 0x01, 0xd5, 0, 0]); // and ecx, 0xd501
             }
             Self::Page(address) => hash_page(code, address),
+            Self::StringEnd { size } => {
+                code.load(Rcx, layout::saved(Rcx));
+                let end =
+                    MemoryOperand::with_base_index_scale(Register::RDI, Register::RCX, size.into());
+                code.encode(Instruction::with2(Code::Lea_r64_m, Register::RCX, end));
+            }
             Self::Word(address) => {
                 code.set(Rcx, address.0);
                 code.load_through(Rcx, Rcx);

@@ -9,7 +9,7 @@ use linux_raw_sys::general::{
 };
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use syscalls::Sysno;
-use trace_format::Span;
+use trace_format::{PAGE_SIZE, Span};
 
 use super::resident;
 use crate::procfs::Pagemap;
@@ -32,6 +32,8 @@ pub struct WriteTracker {
     watch: WriteWatch,
     pagemap: Pagemap,
     since_point: Written,
+    /// Pages that were written no later than in the stretch with this number.
+    aside: Option<(u64, Vec<Span>)>,
     /// Asking the kernel clears its record, so each answer is added to all of these.
     readers: RefCell<Vec<Weak<RefCell<Vec<Span>>>>>,
 }
@@ -50,12 +52,34 @@ impl WriteTracker {
         stopped.inject(Sysno::close, &[number])?;
         let (watch, since_point) = (WriteWatch::new(copy?)?, Written::default());
         let readers = vec![Rc::downgrade(&since_point)].into();
-        Ok(Self { watch, pagemap: Pagemap::open(task)?, since_point, readers })
+        Ok(Self { watch, pagemap: Pagemap::open(task)?, since_point, aside: None, readers })
     }
 
-    /// The pages written since the last call, in order. All of a new mapping's pages count.
-    pub fn take_written(&self, task: Task) -> io::Result<Vec<Span>> {
+    /// The pages written since the last call, in order, less some that were written before this
+    /// `stretch` began. All of a new mapping's pages count.
+    pub fn take_written(&mut self, task: Task, stretch: u64) -> io::Result<Vec<Span>> {
+        self.recall_aside(stretch);
         self.take(task, &self.since_point)
+    }
+
+    /// Asks for the pages written so far, which no point needs once the present `stretch` is over. The
+    /// task may be running. Returns how many there were.
+    pub fn set_aside(&mut self, task: Task, stretch: impl Fn() -> u64) -> u64 {
+        let mappings = resident::writable_mappings(task).unwrap_or_default();
+        // This fails only once the address space is gone.
+        let _ = self.collect(&mappings);
+        let pages = self.since_point.borrow().iter().map(|span| span.length / PAGE_SIZE).sum();
+        // A stretch that began during the scan may have written some of them.
+        let stretch = stretch();
+        self.recall_aside(stretch);
+        self.aside = Some((stretch, self.since_point.take()));
+        pages
+    }
+
+    fn recall_aside(&mut self, stretch: u64) {
+        if let Some((_, spans)) = self.aside.take().filter(|(then, _)| *then == stretch) {
+            merge(&mut self.since_point.borrow_mut(), &spans);
+        }
     }
 
     /// Starts a further record, from now.

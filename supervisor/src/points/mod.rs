@@ -5,6 +5,7 @@
 
 mod by_count;
 mod dirty;
+mod draft;
 mod hashes;
 mod name;
 mod pages;
@@ -12,14 +13,17 @@ mod resident;
 mod sample;
 #[cfg(feature = "replay")]
 mod search;
+mod strings;
 #[cfg(test)]
 mod tests;
 mod witnesses;
 
 pub use by_count::{count_is_unique_at, name_by_count};
 pub use dirty::DirtyTracking;
+pub use draft::Draft;
 pub use name::{Baseline, Namer, checksum};
 pub use resident::writable_mappings;
 pub use sample::sample;
 #[cfg(feature = "replay")]
 pub use search::{PageHashes, Search, SearchError, search_for_present, verify_checksum};
+pub use strings::{LongString, repeated_at};

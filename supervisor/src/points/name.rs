@@ -1,28 +1,28 @@
 //! Recording: describing a stopped thread's state.
 
 use std::io;
+use std::sync::{Arc, Mutex};
 
 use trace_format::page_hash::page_hash;
-use trace_format::{Addr, Bytes, Event, MAX_PAYLOAD, Pairs, Point, Span};
+use trace_format::{Addr, Event, Span};
 
 use super::dirty::{DirtyTracking, WriteTracker, Written};
+use super::draft::{Draft, Legacy};
 use super::hashes::{self, Hashed};
-use super::witnesses::{History, Witnesses};
 use super::{pages, resident};
 use crate::tracee::{Memory, Stopped, Task, is_gone};
 
 /// Names the points of one address space. A `fork` or an `exec` needs a new one.
 pub struct Namer {
     method: Method,
-    history: History,
+    legacy: Arc<Mutex<Legacy>>,
 }
 
 enum Method {
     /// The first point tries the kernel's tracking. This holds what the user asked for.
     Unchosen(Option<DirtyTracking>),
     Tracked(WriteTracker),
-    /// This holds every page's hash at the last point, in order of address.
-    HashAll(Vec<Hashed>),
+    HashAll,
 }
 
 /// What an address space held at some moment.
@@ -35,26 +35,40 @@ impl Namer {
     /// With no method given, it uses the fastest that works.
     pub fn new(method: Option<DirtyTracking>) -> Self {
         let method = match method {
-            Some(DirtyTracking::Hash) => Method::HashAll(Vec::new()),
+            Some(DirtyTracking::Hash) => Method::HashAll,
             wanted => Method::Unchosen(wanted),
         };
-        Self { method, history: History::default() }
+        Self { method, legacy: Arc::default() }
     }
 
-    /// Emits `PageHashes` and a `Point` for a task that is stopped between two of the program's own
-    /// instructions. The first call may [inject](Stopped::inject) syscalls.
-    pub fn name(
+    /// Begins the point of a task that is stopped between two of the program's own instructions. The
+    /// task does not run. `stretch` is a number that changes at each stop in the address space.
+    pub fn draft(
         &mut self,
-        stopped: &mut Stopped,
+        stopped: &Stopped,
         memory: &Memory,
+        stretch: u64,
         cpu_nanoseconds: u64,
-        emit: &mut dyn FnMut(&Event),
-    ) -> io::Result<()> {
-        self.choose_method(stopped)?;
-        self.describe(stopped, memory, cpu_nanoseconds, emit)
+    ) -> io::Result<Draft> {
+        let listed = match &mut self.method {
+            Method::Tracked(tracker) => (tracker.take_written(stopped.task(), stretch)?, false),
+            Method::HashAll | Method::Unchosen(_) => (resident::all(stopped.task())?, true),
+        };
+        Draft::new(stopped, memory, cpu_nanoseconds, listed, self.legacy.clone())
     }
 
-    /// Notes the present state of memory, with no effect on points. It too may inject syscalls.
+    /// Whether points list only the pages that were written.
+    pub fn tracks_writes(&self) -> bool {
+        matches!(self.method, Method::Tracked(_))
+    }
+
+    /// See [`WriteTracker::set_aside`].
+    pub fn set_aside_written(&mut self, task: Task, stretch: impl Fn() -> u64) -> u64 {
+        let Method::Tracked(tracker) = &mut self.method else { return 0 };
+        tracker.set_aside(task, stretch)
+    }
+
+    /// Notes the present state of memory, with no effect on points. It may inject syscalls.
     pub fn baseline(&mut self, stopped: &mut Stopped, memory: &Memory) -> io::Result<Baseline> {
         self.choose_method(stopped)?;
         Ok(match &self.method {
@@ -81,68 +95,10 @@ impl Namer {
         }
     }
 
-    fn choose_method(&mut self, stopped: &mut Stopped) -> io::Result<()> {
+    /// The first call may [inject](Stopped::inject) syscalls. Until then, points list every page.
+    pub fn choose_method(&mut self, stopped: &mut Stopped) -> io::Result<()> {
         if let Method::Unchosen(wanted) = self.method {
             self.method = Method::choose(stopped, wanted)?;
-        }
-        Ok(())
-    }
-
-    /// Like [`Self::name`], for a task in its exit stop, which can run no injected call.
-    pub fn name_last(
-        mut self,
-        stopped: &Stopped,
-        memory: &Memory,
-        cpu_nanoseconds: u64,
-        emit: &mut dyn FnMut(&Event),
-    ) -> io::Result<()> {
-        if let Method::Unchosen(_) = self.method {
-            self.method = Method::HashAll(Vec::new());
-        }
-        self.describe(stopped, memory, cpu_nanoseconds, emit)
-    }
-
-    /// The part of [`Self::name`] that follows the choice of a method. The task does not run.
-    pub(super) fn describe(
-        &mut self,
-        stopped: &Stopped,
-        memory: &Memory,
-        cpu_nanoseconds: u64,
-        emit: &mut dyn FnMut(&Event),
-    ) -> io::Result<()> {
-        let (task, registers) = (stopped.task(), stopped.registers()?.normalized());
-        let (spans, previous) = match &self.method {
-            Method::Tracked(tracker) => (tracker.take_written(task)?, &[][..]),
-            Method::HashAll(previous) => (resident::all(task)?, &previous[..]),
-            Method::Unchosen(_) => unreachable!(),
-        };
-
-        let mut witnesses = Witnesses::new(memory, registers, &mut self.history);
-        let mut previous = previous.iter().peekable();
-        let (mut changed, mut unchanged) = (Vec::new(), Vec::new());
-        pages::read(task, memory, spans.into_iter().flat_map(pages::each_in), |page, bytes| {
-            let hashed = [page.0, page_hash(bytes)];
-            while previous.next_if(|old| old[0] < page.0).is_some() {}
-            let is_changed = previous.peek() != Some(&&hashed);
-            witnesses.look_at(page, bytes, is_changed);
-            if is_changed { &mut changed } else { &mut unchanged }.push(hashed);
-        });
-        // This also finds out whether the task lived until all its pages were read.
-        let extended = stopped.extended_state()?;
-
-        // A page that looks the same as last time may have been different in between.
-        emit_hashes(&changed, emit);
-        emit_hashes(&hashes::as_runs(&unchanged), emit);
-        emit(&Event::Point(Point {
-            registers,
-            extended: Bytes(extended.trimmed()),
-            witnesses: Pairs::new(&witnesses.finish()),
-            cpu_nanoseconds,
-        }));
-        if let Method::HashAll(all) = &mut self.method {
-            unchanged.append(&mut changed);
-            unchanged.sort();
-            *all = unchanged;
         }
         Ok(())
     }
@@ -153,7 +109,7 @@ impl Method {
         match crate::faults::as_one(|| WriteTracker::new(stopped)) {
             Ok(tracker) => Ok(Self::Tracked(tracker)),
             Err(error) if is_gone(&error) => Err(error),
-            Err(_) if wanted.is_none() => Ok(Self::HashAll(Vec::new())),
+            Err(_) if wanted.is_none() => Ok(Self::HashAll),
             Err(error) => Err(io::Error::other(format!(
                 "cannot track dirty pages with userfaultfd: {error}; it needs Linux 6.7, and a \
                  container may refuse it, so let Backspin choose the method"
@@ -164,7 +120,7 @@ impl Method {
 
 /// Emits `PageHashes` and a `Checksum` for all that the program has written. The task does not run.
 pub fn checksum(task: Task, memory: &Memory, emit: &mut dyn FnMut(&Event)) -> io::Result<()> {
-    emit_hashes(&hash_all(task, memory)?, emit);
+    hashes::emit(&hash_all(task, memory)?, emit);
     emit(&Event::Checksum);
     Ok(())
 }
@@ -172,12 +128,6 @@ pub fn checksum(task: Task, memory: &Memory, emit: &mut dyn FnMut(&Event)) -> io
 fn hash_all(task: Task, memory: &Memory) -> io::Result<Vec<Hashed>> {
     let mut hashes = Vec::new();
     let all = resident::all(task)?.into_iter().flat_map(pages::each_in);
-    pages::read(task, memory, all, |page, bytes| hashes.push([page.0, page_hash(bytes)]));
+    pages::read(Some(task), memory, all, |page, bytes| hashes.push([page.0, page_hash(bytes)]));
     Ok(hashes)
-}
-
-fn emit_hashes(hashes: &[Hashed], emit: &mut dyn FnMut(&Event)) {
-    for some in hashes.chunks(MAX_PAYLOAD / size_of::<Hashed>()) {
-        emit(&Event::PageHashes(Pairs::new(some)));
-    }
 }

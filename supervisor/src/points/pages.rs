@@ -2,6 +2,7 @@
 
 use std::cell::LazyCell;
 
+use rrpage::layout::IMAGE;
 use trace_format::{Addr, PAGE_SIZE, Span};
 
 use crate::procfs::Pagemap;
@@ -17,14 +18,15 @@ pub fn each_in(span: Span) -> impl Iterator<Item = Addr> {
     (span.start.0..span.end().0).step_by(PAGE).map(Addr)
 }
 
-/// Shows `visit` each of the pages that can be read, in the order given.
+/// Shows `visit` each of the pages that can be read, in the order given. With a `task`, that is
+/// quicker, unless the pages are shared with another process.
 pub fn read(
-    task: Task,
+    task: Option<Task>,
     memory: &Memory,
     pages: impl IntoIterator<Item = Addr>,
     mut visit: impl FnMut(Addr, &[u8]),
 ) {
-    let pagemap = LazyCell::new(|| Pagemap::open(task));
+    let pagemap = LazyCell::new(|| Pagemap::open(task?).ok());
     let mut pages = pages.into_iter();
     let (mut batch, mut buffer) = (Vec::new(), Vec::new());
     loop {
@@ -37,14 +39,18 @@ pub fn read(
         // The fast way pins pages, and for that the kernel copies any that a `fork` left shared:
         // reading a whole heap would undo what makes checkpoints cheap.
         let would_copy = batch.len() == PAGES_AT_ONCE
-            && pagemap.as_ref().is_ok_and(|pagemap| pagemap.is_shared_by_fork(first));
+            && pagemap.as_ref().is_some_and(|pagemap| pagemap.is_shared_by_fork(first));
         let mut length = 0;
-        if !would_copy {
+        if let Some(task) = task.filter(|_| !would_copy) {
             length = scatter::read(task.0, &pieces, &mut buffer).unwrap_or(0);
         }
         // The slow way also reads memory that is mapped for writing only.
         if length == 0 {
             length = peek(memory, &pieces, &mut buffer);
+        }
+        // A process that has died has no page left to try.
+        if length == 0 && memory.peek(IMAGE.start, &mut [0]) == 0 {
+            return;
         }
         let count = length / PAGE;
         for (page, bytes) in batch[..count].iter().zip(buffer.chunks(PAGE)) {

@@ -24,7 +24,10 @@ fn name(guest: &mut Guest, namer: &mut Namer) -> Search {
         Event::Point(point) => search = Some(Search::new(point, hashes.clone())),
         other => panic!("{other:?}"),
     };
-    namer.name(&mut guest.task, &guest.memory, nanoseconds, &mut receive).unwrap();
+    namer.choose_method(&mut guest.task).unwrap();
+    let mut draft = namer.draft(&guest.task, &guest.memory, 0, nanoseconds).unwrap();
+    draft.hash(guest.task.task(), &guest.memory);
+    draft.emit(&mut receive);
     search.unwrap()
 }
 
@@ -268,12 +271,12 @@ fn the_kernel_reports_just_the_written_pages() {
     let folder = guest.task.proc_path("fd");
     let descriptors = || std::fs::read_dir(&folder).unwrap().count();
     let before = descriptors();
-    let Ok(tracker) = dirty::WriteTracker::new(&mut guest.task) else {
+    let Ok(mut tracker) = dirty::WriteTracker::new(&mut guest.task) else {
         skip!("userfaultfd cannot track writes here");
     };
     assert_eq!(descriptors(), before);
     let task = guest.task.task();
-    let written = || tracker.take_written(task).unwrap();
+    let mut written = || tracker.take_written(task, 0).unwrap();
     assert!(!written().is_empty());
     for sharing in [MAP_PRIVATE, MAP_SHARED] {
         let touched = map_sparsely(&mut guest, sharing);
@@ -282,6 +285,25 @@ fn the_kernel_reports_just_the_written_pages() {
         guest.task.write(touched[1].start, &[1]).unwrap();
         assert_eq!(written(), [touched[1]]);
     }
+}
+
+#[test]
+fn pages_that_were_set_aside_count_until_their_stretch_ends() {
+    let mut guest = Guest::assemble("syscall");
+    let Ok(mut tracker) = dirty::WriteTracker::new(&mut guest.task) else {
+        skip!("userfaultfd cannot track writes here");
+    };
+    let task = guest.task.task();
+    let touched = map_sparsely(&mut guest, linux_raw_sys::general::MAP_PRIVATE);
+    tracker.set_aside(task, || 1);
+    for (stretch, page) in [(2, touched[0]), (2, touched[1])] {
+        task.write(page.start, &[1]).unwrap();
+        assert_eq!(tracker.set_aside(task, || stretch), 1);
+    }
+    assert_eq!(tracker.take_written(task, 2).unwrap(), touched[..2]);
+    task.write(touched[0].start, &[2]).unwrap();
+    tracker.set_aside(task, || 3);
+    assert_eq!(tracker.take_written(task, 4).unwrap(), []);
 }
 
 #[test]

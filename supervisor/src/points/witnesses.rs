@@ -25,16 +25,16 @@ pub struct History {
 }
 
 /// The witnesses of one point, picked from its pages as they are read.
-pub struct Witnesses<'a> {
-    history: &'a mut History,
+pub struct Witnesses {
+    history: History,
     wanted: BTreeSet<Addr>,
     chosen: Vec<[u64; 2]>,
     /// For each page, how many of its words changed, and some of them.
     changes: Vec<(usize, Vec<[u64; 2]>)>,
 }
 
-impl<'a> Witnesses<'a> {
-    pub fn new(memory: &Memory, registers: Registers, history: &'a mut History) -> Self {
+impl Witnesses {
+    pub fn new(memory: &Memory, registers: Registers, mut history: History) -> Self {
         history.make_room();
         let stack = (0..STACK_WORDS).map(|word| registers.rsp.wrapping_add(8 * word));
         let pointed_at = Gpr::ALL.map(|register| register.get(registers));
@@ -49,7 +49,7 @@ impl<'a> Witnesses<'a> {
         let wanted = self.wanted.range(page..page + PAGE_SIZE);
         self.chosen.extend(wanted.map(|address| witness((*address - page) as usize / 8)));
 
-        let History { copies, points } = self.history;
+        let History { copies, points } = &mut self.history;
         if !changed || copies.len() >= 2 * COPIES && !copies.contains_key(&page) {
             return;
         }
@@ -62,13 +62,13 @@ impl<'a> Witnesses<'a> {
         *taken = *points;
     }
 
-    pub fn finish(mut self) -> Vec<[u64; 2]> {
+    pub fn finish(mut self) -> (Vec<[u64; 2]>, History) {
         // A word that changed alone is more likely a counter than one among many.
         self.changes.sort_by_key(|(count, _)| *count);
         let changed = self.changes.into_iter().flat_map(|(_, sample)| sample);
         let others = changed.filter(|[address, _]| !self.wanted.contains(&Addr(*address)));
         self.chosen.extend(others.take(CHANGED_WORDS));
-        self.chosen
+        (self.chosen, self.history)
     }
 }
 

@@ -18,6 +18,11 @@ pub fn machine_memory() -> io::Result<MachineMemory> {
     Ok(MachineMemory { total: info.bytes("MemTotal")?, available: info.bytes("MemAvailable")? })
 }
 
+/// Whether every private writable page counts against a limit, even while it is shared.
+pub fn has_strict_overcommit() -> bool {
+    read_text("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode.trim() == "2")
+}
+
 /// Every process that this one can see.
 pub fn processes() -> impl Iterator<Item = ProcDir> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();

@@ -4,8 +4,8 @@
 //!
 //! 1. [`call`], [`undo`] and [`arena`] know single tasks, and nothing of the trace.
 //! 2. [`model`] has the threads, and the types that say what state a stopped one is in.
-//! 3. The owners: [`journal`], [`samples`], [`points`], [`schedule`], [`instructions`], [`signals`],
-//!    [`outputs`], [`memory`], [`seccomp`], [`lifecycle`] and [`syscalls`].
+//! 3. The owners: [`journal`], [`samples`], [`twins`], [`points`], [`schedule`], [`instructions`],
+//!    [`signals`], [`outputs`], [`memory`], [`seccomp`], [`lifecycle`] and [`syscalls`].
 //! 4. [`recorder`] waits and dispatches. If it fails, [`pass_through`] takes over.
 
 mod arena;
@@ -39,6 +39,7 @@ mod stops;
 mod syscalls;
 mod table;
 mod trapping;
+mod twins;
 mod undo;
 
 pub use launch::{CannotStart, OWN_FAILURE};

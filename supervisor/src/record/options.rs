@@ -50,6 +50,9 @@ pub struct Options {
     wait: bool,
     #[arg(skip)]
     is_attempt: bool,
+    /// The program inherits this through `exec`.
+    #[arg(skip = rustix::process::child_subreaper().is_ok_and(|it| it.is_some()))]
+    pub(super) starts_as_subreaper: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]

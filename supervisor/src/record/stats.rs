@@ -22,6 +22,7 @@ pub struct Stats {
     longest_pause: Pause,
     points_by_state: u64,
     points_by_count: u64,
+    twins: u64,
     trace_bytes: u64,
     fallible_operations: u64,
 }
@@ -48,6 +49,10 @@ impl Counters {
 
     pub fn count_point_by_count(&self) {
         self.0.borrow_mut().points_by_count += 1;
+    }
+
+    pub fn count_twin(&self) {
+        self.0.borrow_mut().twins += 1;
     }
 
     pub fn finish(
@@ -79,6 +84,7 @@ impl fmt::Display for Stats {
         }
         writeln!(f, "points named by state: {}", self.points_by_state)?;
         writeln!(f, "points named by count: {}", self.points_by_count)?;
+        writeln!(f, "twins: {}", self.twins)?;
         writeln!(f, "longest pause: {}", self.longest_pause)?;
         if cfg!(debug_assertions) {
             writeln!(f, "fallible operations: {}", self.fallible_operations)?;

@@ -9,7 +9,9 @@
 //! of the way natively. A `Checksum` uses up the collected hashes as a point does.
 
 use std::cell::LazyCell;
+use std::io::{self, Write};
 use std::rc::Rc;
+use std::sync::Once;
 
 use anyhow::{Result, ensure};
 use trace_format::{Bytes, Pairs, Point};
@@ -55,6 +57,18 @@ impl PointFinder {
         Ok(())
     }
 
+    /// Says so once, whether or not the program's output is shown.
+    pub fn warn_of_lost_hashes(&self, event: u64) {
+        static WARNED: Once = Once::new();
+        WARNED.call_once(|| {
+            let _ = writeln!(
+                io::stderr(),
+                "backspin: warning: event {event} may be replayed at too early a moment: the \
+                 recorder's copy of the memory was killed, as happens when memory runs short"
+            );
+        });
+    }
+
     pub fn set_branches(&mut self, count: u64) {
         self.branches = Some(count);
     }
@@ -91,6 +105,8 @@ impl PointFinder {
         if let Some(branches) = self.branches.take() {
             space.parts()?.1.count_branches_from(passed);
             search = search.by_count(branches);
+        } else {
+            search = search.also_inside_strings(space.host_to_read().memory());
         }
         self.search = Some(search);
         Ok(())

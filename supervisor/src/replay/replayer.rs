@@ -249,6 +249,7 @@ impl Replayer {
                 let cpu = || self.trace.header().cpu;
                 checks::check_sample(processes.current()?.1, (address, length, digest), cpu)?
             }
+            Event::HashesLost => points.warn_of_lost_hashes(self.position.event_number() + 1),
             Event::Checksum => points.verify_checksum(processes.current()?.1)?,
 
             Event::Output { stream, address, length, digest } => {

@@ -23,6 +23,7 @@ pub enum Command {
     Listen = request::PTRACE_LISTEN,
     Detach = request::PTRACE_DETACH,
     Interrupt = request::PTRACE_INTERRUPT,
+    SetOptions = request::PTRACE_SETOPTIONS,
     PokeUser = request::PTRACE_POKEUSR,
 }
 

@@ -26,6 +26,14 @@ use crate::sys::ptrace::{self, Command, Item};
 /// `offsetof(struct user, u_debugreg)`.
 const DEBUG_REGISTERS: usize = 848;
 
+const OPTIONS: u32 = kernel::PTRACE_O_TRACESYSGOOD
+    | kernel::PTRACE_O_TRACEFORK
+    | kernel::PTRACE_O_TRACEVFORK
+    | kernel::PTRACE_O_TRACECLONE
+    | kernel::PTRACE_O_TRACEEXEC
+    | kernel::PTRACE_O_TRACESECCOMP
+    | kernel::PTRACE_O_EXITKILL;
+
 static EXITS_STOP: AtomicBool = AtomicBool::new(false);
 static STOPS_SEEN: AtomicU64 = AtomicU64::new(0);
 
@@ -126,14 +134,7 @@ impl Task {
     /// Traces a process and all that it spawns; they die with this one. `more_options` are
     /// `PTRACE_O_*` flags.
     pub fn seize(pid: i32, more_options: u32) -> io::Result<Self> {
-        let options = kernel::PTRACE_O_TRACESYSGOOD
-            | kernel::PTRACE_O_TRACEFORK
-            | kernel::PTRACE_O_TRACEVFORK
-            | kernel::PTRACE_O_TRACECLONE
-            | kernel::PTRACE_O_TRACEEXEC
-            | kernel::PTRACE_O_TRACESECCOMP
-            | kernel::PTRACE_O_EXITKILL
-            | more_options;
+        let options = OPTIONS | more_options;
         ptrace::command(Command::Seize, pid, 0, options as usize)?;
         EXITS_STOP.fetch_or(options & kernel::PTRACE_O_TRACEEXIT != 0, Relaxed);
         Ok(Self(pid))
@@ -193,6 +194,11 @@ impl Stopped {
     /// Lets it run on untraced. Nothing more is heard of it.
     pub fn detach(self) -> io::Result<()> {
         ptrace::command(Command::Detach, self.tid(), 0, 0)
+    }
+
+    /// Lets it, and the tasks that it makes, die without a [`Stop::Exiting`].
+    pub fn skip_exit_stop(&self) -> io::Result<()> {
+        ptrace::command(Command::SetOptions, self.tid(), 0, OPTIONS as usize)
     }
 
     /// Resumes from a [`Stop::Exiting`].

@@ -104,6 +104,8 @@ pub enum SlowCall {
     SetCredentials,
     /// `PR_SET_DUMPABLE` and `PR_GET_DUMPABLE`: a process that is not dumpable cannot be read.
     Dumpable,
+    /// `PR_SET_CHILD_SUBREAPER`: the process would inherit the recorder's own orphans too.
+    SetSubreaper,
     /// `setrlimit`, and `prlimit64` with a new limit.
     SetLimit,
     /// Any call that gets or sets `RLIMIT_AS`.

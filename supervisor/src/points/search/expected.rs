@@ -12,6 +12,10 @@ use crate::points::hashes::run_hash;
 use crate::points::pages::{self, PAGES_AT_ONCE};
 use crate::tracee::{Memory, Task};
 
+/// A comparison ends once this many pages have differed, or this many chunks after the first.
+const ENOUGH_PAGES: usize = 9;
+const FURTHER_CHUNKS: usize = 16;
+
 /// What the `PageHashes` events ahead of a `Point` or `Checksum` say. It is cheap to clone.
 #[derive(Clone, Default)]
 pub struct PageHashes(Arc<Vec<Expected>>);
@@ -43,27 +47,52 @@ impl PageHashes {
         });
     }
 
-    /// The hashes that memory does not match. It gives up soon after finding `enough`.
-    pub(super) fn differing(&self, task: Task, memory: &Memory, enough: usize) -> Vec<Expected> {
-        let mut differing = Vec::new();
-        let mut found = HashMap::new();
-        for some in self.0.chunks(PAGES_AT_ONCE) {
-            found.clear();
-            let all = some.iter().flat_map(|expected| pages::each_in(expected.pages));
-            pages::read(task, memory, all, |page, bytes| {
-                found.insert(page, page_hash(bytes));
-            });
-            differing.extend(some.iter().filter(|expected| {
-                let hashed = |page: Addr| Some([page.0, *found.get(&page)?]);
-                let run: Option<Vec<_>> = pages::each_in(expected.pages).map(hashed).collect();
-                run.is_none_or(|run| run_hash(&run) != expected.hash)
-            }));
-            if differing.len() >= enough {
+    /// Some hashes that memory does not match, if there are any. The cost of finding the first is
+    /// shared between the calls of one search, so that a large heap is read through about once.
+    pub(super) fn some_differing(
+        &self,
+        task: Task,
+        memory: &Memory,
+        sweep: &mut Sweep,
+    ) -> Vec<Expected> {
+        sweep.suspects = differing(task, memory, &sweep.suspects);
+        if !sweep.suspects.is_empty() {
+            return sweep.suspects.clone();
+        }
+        let (chunks, mut further) = (self.0.len().div_ceil(PAGES_AT_ONCE), 0);
+        for _ in 0..chunks {
+            let some = self.0.chunks(PAGES_AT_ONCE).nth(sweep.next % chunks).unwrap_or_default();
+            sweep.suspects.extend(differing(task, memory, some));
+            sweep.next += 1;
+            further += usize::from(!sweep.suspects.is_empty());
+            if sweep.suspects.len() >= ENOUGH_PAGES || further > FURTHER_CHUNKS {
                 break;
             }
         }
-        differing
+        sweep.suspects.truncate(ENOUGH_PAGES);
+        sweep.suspects.clone()
     }
+}
+
+/// How far one search has got through the hashes, and those that differed at its last look.
+#[derive(Clone, Default)]
+pub struct Sweep {
+    next: usize,
+    suspects: Vec<Expected>,
+}
+
+fn differing(task: Task, memory: &Memory, some: &[Expected]) -> Vec<Expected> {
+    let mut found = HashMap::new();
+    let all = some.iter().flat_map(|expected| pages::each_in(expected.pages));
+    pages::read(Some(task), memory, all, |page, bytes| {
+        found.insert(page, page_hash(bytes));
+    });
+    let differs = |expected: &Expected| {
+        let hashed = |page: Addr| Some([page.0, *found.get(&page)?]);
+        let run: Option<Vec<_>> = pages::each_in(expected.pages).map(hashed).collect();
+        run.is_none_or(|run| run_hash(&run) != expected.hash)
+    };
+    some.iter().copied().filter(differs).collect()
 }
 
 /// Memory that is not as it was in the recording.
@@ -102,7 +131,8 @@ pub fn verify_checksum(
     memory: &Memory,
     hashes: &PageHashes,
 ) -> Result<(), DifferingPages> {
-    match &hashes.differing(task, memory, usize::MAX)[..] {
+    let chunks = hashes.0.chunks(PAGES_AT_ONCE);
+    match &chunks.flat_map(|some| differing(task, memory, some)).collect::<Vec<_>>()[..] {
         [] => Ok(()),
         differing => Err(DifferingPages::new(differing)),
     }

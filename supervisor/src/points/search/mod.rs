@@ -1,6 +1,7 @@
 //! Finding a point again. Only replay needs this half of `points`.
 
 mod expected;
+mod extrapolate;
 mod present;
 mod run;
 mod target;

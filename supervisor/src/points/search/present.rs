@@ -22,6 +22,8 @@ pub fn search_for_present(stopped: &Stopped, memory: &Memory) -> io::Result<Sear
         _ => {}
     };
     let mut namer = Namer::new(Some(DirtyTracking::Hash));
-    namer.describe(stopped, memory, UNBOUNDED_NANOSECONDS, &mut keep)?;
+    let mut draft = namer.draft(stopped, memory, 0, UNBOUNDED_NANOSECONDS)?;
+    draft.hash(stopped.task(), memory);
+    draft.emit(&mut keep);
     Ok(search.expect("naming ends with a point"))
 }

@@ -8,14 +8,17 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use rustix::time::{ClockId, clock_gettime};
-use trace_format::{Addr, Point};
+use trace_format::{Addr, Point, Registers};
 
-use super::expected::PageHashes;
+use super::expected::{PageHashes, Sweep};
+use super::extrapolate;
 use super::target::{Mismatch, Target};
 use crate::executor::{
     BRANCHES, Breakpoints, Executor, Outcome, Place, Probe, Reason, Request, Test,
 };
-use crate::tracee::{Memory, Stopped, Task};
+use crate::points::pages::PAGE;
+use crate::points::strings::LongString;
+use crate::tracee::{Gpr, Memory, Stopped, Task};
 
 /// No CPU completes this many instructions in a nanosecond, so the point is not beyond them.
 const INSTRUCTIONS_PER_NANOSECOND: u64 = 64;
@@ -31,6 +34,9 @@ const FIRST_PATIENCE: u64 = 256;
 const TESTS_LEARNED_AT_ONCE: usize = 4;
 const WORD_TESTS: usize = 64;
 const PAGE_TESTS: usize = 4;
+/// How often a search tries to [`extrapolate`], and over how many laps at most.
+const EXTRAPOLATIONS: u8 = 4;
+const MOST_LAPS_EXTRAPOLATED: u64 = 1 << 28;
 
 /// The search for one point. It may take several runs, and can be cloned between them.
 #[derive(Clone)]
@@ -39,6 +45,14 @@ pub struct Search {
     probe: Probe,
     /// The executor's count of branches at the point, if that names it.
     branches: Option<u64>,
+    /// Whether the point is part of the way through a string instruction.
+    is_in_string: bool,
+    sweep: Sweep,
+    /// A page that differed one lap ago, with what it held then.
+    last_lap: Option<(Test, Vec<u8>)>,
+    extrapolations_left: u8,
+    /// No lap takes less than a nanosecond.
+    most_laps: u64,
     /// For each test that has failed at a stop, how often.
     failures: Vec<(Test, u32)>,
     executed: u64,
@@ -78,6 +92,11 @@ impl Search {
             target: Arc::new(target),
             probe: Probe { address, tests, patience: FIRST_PATIENCE, skip_start: false },
             branches: None,
+            is_in_string: false,
+            sweep: Sweep::default(),
+            last_lap: None,
+            extrapolations_left: EXTRAPOLATIONS,
+            most_laps: point.cpu_nanoseconds.min(MOST_LAPS_EXTRAPOLATED),
             failures: Vec::new(),
             executed: 0,
             max_executed: instructions.saturating_add(SPARE_INSTRUCTIONS),
@@ -91,6 +110,25 @@ impl Search {
     pub fn by_count(mut self, branches: u64) -> Self {
         self.probe.tests = vec![Test { place: Place::Word(BRANCHES), value: branches }];
         Self { branches: Some(branches), ..self }
+    }
+
+    /// Lets it find a point that is part of the way through a string instruction. The repetitions up
+    /// to each moment that might be the point count as one instruction.
+    pub fn also_inside_strings(mut self, memory: &Memory) -> Self {
+        let registers = self.target.registers;
+        if let Some(string) = LongString::at(memory, &registers) {
+            self.is_in_string = true;
+            let moves =
+                |gpr| matches!(gpr, Gpr::Rcx | Gpr::Rdi) || gpr == Gpr::Rsi && string.copies;
+            self.probe
+                .tests
+                .retain(|test| !matches!(test.place, Place::Register(gpr) if moves(gpr)));
+            let place = Place::StringEnd { size: string.size as u8 };
+            let value = string.advance(registers, registers.rcx).rdi;
+            self.probe.tests.insert(0, Test { place, value });
+            self.probe.patience = u64::MAX;
+        }
+        self
     }
 
     /// Like [`Executor::run`], where [`Reason::Probe`] means that the thread is at the point. After
@@ -133,7 +171,16 @@ impl Search {
                 interrupt: Some(&interrupt),
                 ..request
             };
-            let Outcome { executed, reason, latest_hit } = executor.run(stopped, memory, next)?;
+            let Outcome { mut executed, mut reason, mut latest_hit } =
+                executor.run(stopped, memory, next)?;
+            if self.is_in_string && reason == Reason::Probe {
+                let skip_start = skip_start && executed == 0;
+                let breakpoints = Breakpoints { skip_start, ..request.breakpoints };
+                let request = Request { budget: Some(1), breakpoints, interrupt: None, ..request };
+                let part = self.run_part(executor, stopped, memory, request)?;
+                latest_hit = part.latest_hit.map(|_| executed).or(latest_hit);
+                (executed, reason) = (executed + part.executed, part.reason);
+            }
             total = Outcome {
                 executed: total.executed + executed,
                 reason,
@@ -141,10 +188,10 @@ impl Search {
             };
             self.executed += executed;
             if reason == Reason::Probe {
-                let Some(mismatch) = self.target.compare(stopped, memory)? else {
+                let Some(mismatch) = self.target.compare(stopped, memory, &mut self.sweep)? else {
                     return Ok(total);
                 };
-                self.learn(mismatch);
+                self.learn(mismatch, memory);
                 if self.branches.is_none() {
                     if !interrupt() {
                         continue;
@@ -171,8 +218,63 @@ impl Search {
         }
     }
 
+    /// Takes a thread that is about to run the point's string instruction as far through it as the point is, if it is not past that.
+    fn run_part(
+        &self,
+        executor: &mut Executor,
+        stopped: &mut Stopped,
+        memory: &Memory,
+        request: Request,
+    ) -> io::Result<Outcome> {
+        let (start, left) = (stopped.registers()?, self.target.registers.rcx);
+        if start.rcx <= left {
+            return Ok(Outcome { executed: 0, reason: Reason::Probe, latest_hit: None });
+        }
+        stopped.set_registers(&Registers { rcx: start.rcx - left, ..start })?;
+        let outcome = executor.run(stopped, memory, request)?;
+        let end = stopped.registers()?;
+        stopped.set_registers(&Registers { rcx: end.rcx + left, rip: start.rip, ..end })?;
+        let reason = if outcome.reason == Reason::Budget { Reason::Probe } else { outcome.reason };
+        Ok(Outcome { reason, ..outcome })
+    }
+
+    fn learn(&mut self, mut mismatch: Mismatch, memory: &Memory) {
+        self.probe.skip_start = true;
+        if !self.is_in_string {
+            let counters = self.extrapolate(&mismatch, memory);
+            mismatch.tests.splice(..0, counters);
+            self.reorder_tests(&mismatch);
+            self.probe.patience = if self.last_lap.is_some() { 1 } else { PATIENCE };
+        }
+        if self.nearest.as_ref().is_none_or(|(_, best)| mismatch.distance() < best.distance()) {
+            self.nearest = Some((self.executed, mismatch));
+        }
+    }
+
+    /// Where only pages differ, looks at one of them in two laps, and gives tests for its counters.
+    fn extrapolate(&mut self, mismatch: &Mismatch, memory: &Memory) -> Vec<Test> {
+        let read = |test: &Test| {
+            let (Place::Page(page), mut bytes) = (test.place, vec![0; PAGE]) else { return None };
+            (memory.peek(page, &mut bytes) == PAGE).then_some((page, bytes))
+        };
+        if let Some((test, before)) = self.last_lap.take() {
+            let counters = read(&test).and_then(|(page, now)| {
+                extrapolate::counters(page, [&before, &now], test.value, self.most_laps)
+            });
+            return counters.unwrap_or_default();
+        }
+        let pages = mismatch.tests.iter().filter(|test| is_page(test));
+        if self.extrapolations_left > 0
+            && let Some(test) = pages.cycle().nth(self.extrapolations_left.into())
+        {
+            self.extrapolations_left -= 1;
+            self.last_lap = read(test).map(|(_, bytes)| (*test, bytes));
+        }
+        Vec::new()
+    }
+
     /// Moves tests that would have rejected this moment to the front, most reliable first.
-    fn learn(&mut self, mismatch: Mismatch) {
+    fn reorder_tests(&mut self, mismatch: &Mismatch) {
         let mut failed: Vec<(u32, Test)> = Vec::new();
         for test in &mismatch.tests {
             // Any page will do: each is wrong until the program has written to it for the last time.
@@ -187,12 +289,6 @@ impl Search {
         let words = tests.iter().filter(|test| !is_page(test)).take(WORD_TESTS);
         let pages = tests.iter().filter(|test| is_page(test)).take(PAGE_TESTS);
         self.probe.tests = words.chain(pages).copied().collect();
-        self.probe.patience = PATIENCE;
-        self.probe.skip_start = true;
-
-        if self.nearest.as_ref().is_none_or(|(_, best)| mismatch.distance() < best.distance()) {
-            self.nearest = Some((self.executed, mismatch));
-        }
     }
 
     fn count_failure(&mut self, test: Test) -> u32 {

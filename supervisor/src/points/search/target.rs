@@ -5,15 +5,13 @@ use std::{fmt, io};
 use trace_format::{Addr, PAGE_SIZE, Point, Registers};
 use zerocopy::IntoBytes;
 
-use super::expected::{DifferingPages, PageHashes};
+use super::expected::{DifferingPages, PageHashes, Sweep};
 use super::vectors;
 use crate::executor::{Place, Probe, Test};
 use crate::sys::scatter;
 use crate::tracee::{Gpr, Memory, Stopped, Task};
 
 const DIRECTION_FLAG: u64 = 1 << 10;
-/// A comparison ends soon after this many pages have differed.
-const ENOUGH_PAGES: usize = 9;
 
 pub struct Target {
     pub registers: Registers,
@@ -45,7 +43,12 @@ impl Target {
         register_values(self.registers).collect()
     }
 
-    pub fn compare(&self, stopped: &Stopped, memory: &Memory) -> io::Result<Option<Mismatch>> {
+    pub fn compare(
+        &self,
+        stopped: &Stopped,
+        memory: &Memory,
+        sweep: &mut Sweep,
+    ) -> io::Result<Option<Mismatch>> {
         let (task, expected, found) = (stopped.task(), self.registers, stopped.registers()?);
         let both = register_values(expected).zip(register_values(found));
         let mut tests: Vec<Test> = both.filter(|(a, b)| a != b).map(|(test, _)| test).collect();
@@ -67,7 +70,7 @@ impl Target {
 
         let mut pages = None;
         if registers.is_empty() && witnesses.is_empty() && !vectors {
-            let differing = self.hashes.differing(task, memory, ENOUGH_PAGES);
+            let differing = self.hashes.some_differing(task, memory, sweep);
             if differing.is_empty() {
                 return Ok(None);
             }

@@ -71,17 +71,33 @@ impl Journal {
         self.drain(&group);
         self.switch_to(thread.id);
         if event.is_stop() || matches!(event, Event::Return(_) | Event::Exit { .. }) {
-            let now = Instant::now();
-            group.note_progress(now);
-            let time = self.elapsed(now).as_nanos() as u64;
-            if time.saturating_sub(thread.slot.logged_time.load(Relaxed))
-                >= CLOCK_RESOLUTION_NANOSECONDS
-            {
-                thread.slot.logged_time.store(time, Relaxed);
-                self.append(&Event::Clock(time));
-            }
+            self.note_progress(thread);
         }
         self.append(event);
+    }
+
+    /// Logs a stop whose events `produce` makes later, on the writer's thread. `thread` runs on meanwhile.
+    pub fn log_stop_later(
+        &self,
+        thread: &Thread,
+        produce: impl FnOnce(Emit) -> io::Result<()> + Send + 'static,
+    ) {
+        self.drain(&thread.group());
+        self.switch_to(thread.id);
+        self.note_progress(thread);
+        self.writer.borrow_mut().append_later(produce);
+    }
+
+    fn note_progress(&self, thread: &Thread) {
+        let now = Instant::now();
+        thread.group().note_progress(now);
+        let time = self.elapsed(now).as_nanos() as u64;
+        if time.saturating_sub(thread.slot.logged_time.load(Relaxed))
+            >= CLOCK_RESOLUTION_NANOSECONDS
+        {
+            thread.slot.logged_time.store(time, Relaxed);
+            self.append(&Event::Clock(time));
+        }
     }
 
     /// Logs an event that belongs to no thread in particular.

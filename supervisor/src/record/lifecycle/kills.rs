@@ -12,6 +12,7 @@ use iced_x86::{Decoder, DecoderOptions, Mnemonic};
 use rrpage::layout::IMAGE;
 use trace_format::ProcessId;
 
+use crate::points::repeated_at;
 use crate::record::memory::AddressSpaces;
 use crate::record::model::{Halted, Owner, Process, State, Thread, Threads};
 use crate::record::pending::Pending;
@@ -49,12 +50,11 @@ impl Kills {
         let (ip, mut code) = (registers.ip(), [0; 16]);
         let length = space.memory.peek(ip, &mut code);
         let instruction = Decoder::new(64, &code[..length], DecoderOptions::NONE).decode();
-        let repeats = instruction.has_rep_prefix() || instruction.has_repne_prefix();
         // A living thread would run on from these places to one that replay can find.
         let is_unnameable = IMAGE.contains(ip)
             || self.spaces.sites().is_stub(&space, ip)
             || matches!(instruction.mnemonic(), Mnemonic::Syscall | Mnemonic::Hlt)
-            || repeats && instruction.is_string_instruction();
+            || repeated_at(&space.memory, ip).is_some();
         if is_unnameable || thread.undo.has_not_run(&registers) {
             return Ok(());
         }

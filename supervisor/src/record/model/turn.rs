@@ -75,6 +75,7 @@ impl Turn<AtRest> {
     pub fn run(self) -> Halted {
         let thread = self.thread();
         thread.space().slot.set_running(thread.slot.address());
+        thread.space().slot.laps.begin_stretch();
         self.0.into_halted()
     }
 }

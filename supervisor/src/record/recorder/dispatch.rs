@@ -52,6 +52,7 @@ impl<'a> Dispatch<'a> {
             return Ok(Next::Resumed);
         }
         let string_end = thread.undo.remove_patch(&thread.space().memory)?;
+        self.owners.points.note_trap_removed(thread, string_end);
         if stop == Stop::Seccomp
             && thread.undo.trap_method() != TrapMethod::Filter
             && Trapped::of(&halted)?.is_refused()
@@ -106,7 +107,7 @@ impl<'a> Dispatch<'a> {
         if !thread.undo.has_not_run(&registers) && forced::is_pending(&halted, Signal::FAULTS)? {
             return Next::resume(halted);
         }
-        thread.undo.remove_patch(&thread.space().memory)?;
+        points.note_trap_removed(thread, thread.undo.remove_patch(&thread.space().memory)?);
         if IMAGE.contains(registers.ip()) {
             // It may hold the baton or an output lock, which other processes need.
             return if must_rest {
@@ -135,7 +136,10 @@ impl<'a> Dispatch<'a> {
             points.await_64_bit_code(thread)?;
             return Next::resume(turn.keep());
         }
-        if is_urgent || (is_due && (job_stopped || !points.postpones(thread, registers.ip()))) {
+        if is_urgent
+            || points.is_free(thread)
+            || (is_due && (job_stopped || !points.postpones(thread, registers.ip())))
+        {
             return self.name_point(turn, registers.ip());
         }
         Ok(scheduler.carry_on(turn.keep())?)
@@ -144,13 +148,13 @@ impl<'a> Dispatch<'a> {
     /// Brings a thread to rest between syscalls, here or very soon after.
     fn name_point(&self, turn: Turn, ip: Addr) -> Result<Next> {
         let (Owners { points, spaces, signals, .. }, thread) = (self.owners, &turn.thread());
-        if spaces.sites().is_stub(&thread.space(), ip) || points.must_run_on(&turn, ip)? {
+        if spaces.sites().is_stub(&thread.space(), ip) {
             // Even under job control: these few instructions are the way to a place to stop.
             return Next::resume(turn.keep());
         }
         signals.note_progress(thread);
         self.base.pauses.blame("naming a point");
-        Ok(Next::Proceed(points.name(turn, ip)?))
+        points.name(turn, ip)
     }
 
     /// `string_end` is where the thread had a trap after a string instruction.

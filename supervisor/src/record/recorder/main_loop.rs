@@ -265,7 +265,7 @@ impl<'a> Recorder<'a> {
     fn proceed(&self, turn: Turn<AtRest>) -> Result<Next> {
         let Owners { points, spaces, signals, scheduler, instructions, exits, .. } = &self.owners;
         let thread = &turn.thread();
-        points.note_rest(&turn);
+        points.note_rest(&turn)?;
         thread.slot.mark_done();
         if let Some(reading) = self.base.journal.take_pending(thread) {
             return Ok(Next::After(reading, Continuation::AtRest(turn.keep())));
@@ -283,6 +283,7 @@ impl<'a> Recorder<'a> {
         };
         self.base.trapping.prepare_to_run(&mut turn)?;
         instructions.prepare_to_run(&mut turn)?;
+        points.prepare_to_run(&mut turn)?;
         signals.prepare_to_run(&turn)?;
         exits.prepare_to_run(&turn)?;
         Next::resume(turn.run())
@@ -337,6 +338,7 @@ impl<'a> Recorder<'a> {
             let groups = threads.groups_to_watch(now);
             journal.drain_early(&groups);
             self.owners.syscalls.tick(now);
+            self.owners.points.tick(now);
             for (thread, deadline) in signals.deadlines() {
                 is_urgent = true;
                 if now >= deadline && !scheduler.is_job_stopped(&thread) {

@@ -25,6 +25,7 @@ use crate::record::stats::Counters;
 use crate::record::stops::Stops;
 use crate::record::syscalls::{Families, Routing, SocketTimeouts, Syscalls};
 use crate::record::trapping::Trapping;
+use crate::record::twins::Twins;
 
 /// What outlasts the recorder, should that fail.
 pub struct Foundation {
@@ -66,7 +67,8 @@ impl Owners {
             Rc::new(RefCell::new(Chaos::new(seed)))
         });
 
-        let points = Rc::new(Points::new(options, journal(), counters()));
+        let twins = Rc::new(Twins::new(threads(), counters(), options.starts_as_subreaper));
+        let points = Rc::new(Points::new(options, journal(), twins.clone(), counters()));
         let groups = Rc::new(Groups::new(threads(), journal()));
         let chaos_traps = Rc::new(ChaosTraps::new(chaos.clone()));
         let scheduler =
@@ -90,12 +92,14 @@ impl Owners {
             objects,
         );
         let spaces = Rc::new(spaces);
-        let filters = Rc::new(Filters::new(threads(), signals.clone(), spaces.clone()));
+        let filters =
+            Rc::new(Filters::new(threads(), twins.clone(), signals.clone(), spaces.clone()));
 
         let kills = Rc::new(Kills::new(threads(), points.clone(), spaces.clone()));
 
         let all: Vec<Rc<dyn Owner>> = vec![
             kills.clone(),
+            twins.clone(),
             points.clone(),
             groups.clone(),
             scheduler.clone(),
@@ -128,6 +132,7 @@ impl Owners {
         let families = Families::new(
             threads(),
             journal(),
+            twins,
             points.clone(),
             scheduler.clone(),
             signals.clone(),

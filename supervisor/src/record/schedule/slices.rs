@@ -72,7 +72,8 @@ impl Slices {
                     group.wake(baton.release(slot));
                     return true;
                 };
-                let may_spin = age >= contest.next_look.max(self.points.cost(&holder));
+                let may_spin =
+                    age >= contest.next_look.max(self.points.patience_with_spin(&holder));
                 if holder.state() == State::Running && (may_spin || self.is_over(&holder, scale)) {
                     self.contests.set(group.index(), Contest { next_look: 2 * age, ..contest });
                     holder.interrupt();

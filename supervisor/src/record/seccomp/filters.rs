@@ -23,6 +23,7 @@ use crate::record::model::{Owner, Thread, Threads, Turn};
 use crate::record::signals::Signals;
 use crate::record::table::Table;
 use crate::record::trapping::{has_inherited_filter, trap_ahead_of_filters};
+use crate::record::twins::Twins;
 use crate::tracee::{Signal, SignalInfo};
 
 const MAX_ERRNO: u32 = 4095;
@@ -32,6 +33,7 @@ const ARGUMENTS: usize = 4;
 
 pub struct Filters {
     threads: Rc<Threads>,
+    twins: Rc<Twins>,
     signals: Rc<Signals>,
     spaces: Rc<AddressSpaces>,
     policies: Table<ThreadId, Policy>,
@@ -50,8 +52,13 @@ pub enum Objection {
 }
 
 impl Filters {
-    pub fn new(threads: Rc<Threads>, signals: Rc<Signals>, spaces: Rc<AddressSpaces>) -> Self {
-        Self { threads, signals, spaces, policies: Table::default() }
+    pub fn new(
+        threads: Rc<Threads>,
+        twins: Rc<Twins>,
+        signals: Rc<Signals>,
+        spaces: Rc<AddressSpaces>,
+    ) -> Self {
+        Self { threads, twins, signals, spaces, policies: Table::default() }
     }
 
     pub fn judge(&self, turn: &mut Turn, call: &Call) -> io::Result<Option<Objection>> {
@@ -169,6 +176,7 @@ impl Filters {
     /// For a thread that the kernel has just given strict mode's filter.
     pub fn note_strict(&self, thread: &Thread) {
         let mut policy = self.policies.row(thread.id);
+        self.twins.note_own_filter(thread);
         policy.strict = true;
         policy.publish(&thread.slot.allowed);
         trap_ahead_of_filters(thread);
@@ -177,6 +185,7 @@ impl Filters {
     /// For a filter that the kernel has just added with these flags.
     pub fn note_filter(&self, thread: &Thread, program: Program, flags: u32) {
         let mut policy = self.policies.row(thread.id).clone();
+        self.twins.note_own_filter(thread);
         policy.filters.push(Rc::new(program));
         policy.has_listener |= flags & SECCOMP_FILTER_FLAG_NEW_LISTENER != 0;
         let to_all = flags & SECCOMP_FILTER_FLAG_TSYNC != 0;

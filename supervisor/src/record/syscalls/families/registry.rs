@@ -25,7 +25,7 @@ use super::plain::{EndTrace, PerfEventOpen, Plain, Refuse, Undescribed};
 use super::ptrace::{Ptrace, Tracers, Wait4};
 use super::remote_write::RemoteWrite;
 use super::seccomp::Seccomp;
-use super::settings::{Dumpable, SetName, SetSegmentBase, SetUserDispatch};
+use super::settings::{Dumpable, SetName, SetSegmentBase, SetSubreaper, SetUserDispatch};
 use super::shm::{Shmat, Shmdt};
 use super::signal::{SetTimer, Sigaction, Sigprocmask, Sigreturn};
 use crate::record::journal::Journal;
@@ -38,10 +38,12 @@ use crate::record::schedule::Scheduler;
 use crate::record::seccomp::Filters;
 use crate::record::signals::Signals;
 use crate::record::syscalls::family::Family;
+use crate::record::twins::Twins;
 
 pub struct Families {
     threads: Rc<Threads>,
     journal: Rc<Journal>,
+    twins: Rc<Twins>,
     points: Rc<Points>,
     scheduler: Rc<Scheduler>,
     signals: Rc<Signals>,
@@ -59,6 +61,7 @@ impl Families {
     pub fn new(
         threads: Rc<Threads>,
         journal: Rc<Journal>,
+        twins: Rc<Twins>,
         points: Rc<Points>,
         scheduler: Rc<Scheduler>,
         signals: Rc<Signals>,
@@ -73,6 +76,7 @@ impl Families {
         Self {
             threads,
             journal,
+            twins,
             points,
             scheduler,
             signals,
@@ -140,6 +144,7 @@ impl Families {
             Handler::Slow(SlowCall::SetSegmentBase) => Box::new(SetSegmentBase),
             Handler::Slow(SlowCall::SetName) => Box::new(SetName(journal())),
             Handler::Slow(SlowCall::SetCredentials) => Box::new(SetCredentials(journal())),
+            Handler::Slow(SlowCall::SetSubreaper) => Box::new(SetSubreaper(self.twins.clone())),
             Handler::Slow(SlowCall::Dumpable) => Box::new(Dumpable),
             Handler::Slow(SlowCall::SetLimit) => Box::new(SetLimit(spaces())),
             Handler::Slow(SlowCall::AddressSpaceLimit) => {

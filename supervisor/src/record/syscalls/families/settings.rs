@@ -16,6 +16,7 @@ use crate::record::failure::{Result, refusable};
 use crate::record::journal::Journal;
 use crate::record::model::{SlowPath, Turn};
 use crate::record::syscalls::family::{Ending, Family, Verdict};
+use crate::record::twins::Twins;
 use crate::record::undo::UserDispatch;
 
 pub struct SetSegmentBase;
@@ -56,6 +57,17 @@ impl Family for SetUserDispatch {
         }
         thread.set_slow_path(SlowPath::UserDispatch, mode != 0);
         Ok(Verdict::Return(0))
+    }
+}
+
+pub struct SetSubreaper(pub Rc<Twins>);
+
+impl Family for SetSubreaper {
+    fn before(&mut self, _: &mut Turn, call: &mut Call) -> Result<Verdict> {
+        if call.args[1] != 0 {
+            self.0.note_subreaper();
+        }
+        Ok(Verdict::Run)
     }
 }
 

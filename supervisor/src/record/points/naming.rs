@@ -1,0 +1,349 @@
+//! Chooses how to name each point, and how long to put it off.
+
+use std::io;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use trace_format::{Addr, Event, HLT, ThreadId};
+
+use super::hashing::Hashing;
+use super::tracking::Tracking;
+use crate::counter::{Counter, Stretch};
+use crate::faults;
+use crate::points::{
+    Baseline, Draft, LongString, checksum, count_is_unique_at, name_by_count, repeated_at,
+};
+use crate::record::failure::{Failure, Result, refusable};
+use crate::record::journal::Journal;
+use crate::record::model::{
+    AtRest, Continuation, Halted, Next, Owner, Space, SpaceId, Thread, Turn,
+};
+use crate::record::options::Options;
+use crate::record::samples::Samples;
+use crate::record::stats::Counters;
+use crate::record::table::Table;
+use crate::record::twins::Twins;
+use crate::rewrite::SYSCALL;
+use crate::tracee::is_gone;
+
+const WAIT_PER_COST: u32 = 9;
+/// The longest allowance for a point that may make the next ones free.
+const HOPEFUL_WAIT: Duration = Duration::from_millis(15);
+/// What it takes to read and hash a page of another process, on a fast machine.
+const LEAST_NANOSECONDS_PER_PAGE: u64 = 500;
+/// How many ticks of the clock a point waits for a place where a count can name it.
+const MOST_POSTPONEMENTS: u8 = 8;
+
+pub struct Points {
+    journal: Rc<Journal>,
+    counters: Rc<Counters>,
+    counter: Option<Rc<dyn Counter>>,
+    logs_checksums: bool,
+    samples: Samples,
+    tracking: Tracking,
+    hashing: Hashing,
+    costs: Table<SpaceId, Cost>,
+    /// The threads whose last stop was a point inside the string instruction at this address, and
+    /// that have not left it.
+    strings: Table<ThreadId, Addr>,
+    /// For each thread whose branches are counted, with how often its point has been put off.
+    stretches: Table<ThreadId, (Stretch, u8)>,
+    tries_in_32_bit_code: Table<ThreadId, u8>,
+}
+
+/// What the last point that needed hashes cost.
+#[derive(Clone, Copy)]
+struct Cost {
+    began: Instant,
+    pause: Duration,
+    /// It has made the points that follow in the same place free.
+    has_paid: bool,
+}
+
+impl Points {
+    pub fn new(
+        options: &Options,
+        journal: Rc<Journal>,
+        twins: Rc<Twins>,
+        counters: Rc<Counters>,
+    ) -> Self {
+        let (costs, strings, stretches) = Default::default();
+        Self {
+            hashing: Hashing::new(journal.clone(), twins),
+            samples: Samples::new(journal.clone()),
+            journal,
+            counters,
+            counter: options.counter.clone(),
+            logs_checksums: options.checksum,
+            tracking: Tracking::new(options.dirty_pages),
+            costs,
+            strings,
+            stretches,
+            tries_in_32_bit_code: Table::default(),
+        }
+    }
+
+    pub fn samples(&self) -> &Samples {
+        &self.samples
+    }
+
+    /// How long a thread that seems to spin may go on before it is worth a point.
+    pub fn patience_with_spin(&self, thread: &Thread) -> Duration {
+        self.costs.get(thread.space().id).map_or(Duration::ZERO, |cost| cost.allowance(1))
+    }
+
+    /// How long to wait for a syscall before naming a point.
+    pub fn patience(&self, thread: &Thread, least: Duration) -> Duration {
+        let space = thread.space();
+        least
+            + match self.costs.get(space.id) {
+                // Twins must not come faster than they can be hashed.
+                Some(cost) if !cost.has_paid && self.hashing.is_busy_with(&space) => {
+                    cost.allowance(WAIT_PER_COST).max(cost.began.elapsed())
+                }
+                Some(cost) => cost.allowance(WAIT_PER_COST),
+                None if self.stretches.get(thread.id).is_some() => Duration::ZERO,
+                // The first point hashes all memory.
+                None => {
+                    let pages = faults::uncounted(|| thread.task().private_resident_pages());
+                    let cost =
+                        Duration::from_nanos(pages.unwrap_or(0) * LEAST_NANOSECONDS_PER_PAGE);
+                    HOPEFUL_WAIT.min(WAIT_PER_COST * cost)
+                }
+            }
+    }
+
+    /// For each stop, with the trap after a string instruction that the thread had until then.
+    pub fn note_trap_removed(&self, thread: &Thread, trap: Option<Addr>) {
+        if trap.is_none() {
+            self.strings.remove(thread.id);
+        }
+    }
+
+    /// Whether its point needs no hashes, since it has stayed in one instruction from its last stop on.
+    pub fn is_free(&self, thread: &Thread) -> bool {
+        self.strings.get(thread.id).is_some()
+    }
+
+    /// Whether to let it run on, and interrupt it again, rather than hash its memory here.
+    pub fn postpones(&self, thread: &Thread, ip: Addr) -> bool {
+        let Some(mut counted) = self.stretches.get(thread.id) else { return false };
+        let postpones =
+            counted.1 < MOST_POSTPONEMENTS && !count_is_unique_at(&thread.space().memory, ip);
+        counted.1 += u8::from(postpones);
+        postpones
+    }
+
+    /// For a thread that is due to rest, but is in 32-bit code, in which replay can find no point.
+    pub fn await_64_bit_code(&self, thread: &Thread) -> Result<()> {
+        let mut tries = self.tries_in_32_bit_code.row(thread.id);
+        *tries = tries.wrapping_add(1);
+        if *tries != 0 {
+            return Ok(());
+        }
+        let why = "a thread had to be interrupted in 32-bit code";
+        self.journal.log(thread, &Event::Unrecorded(why));
+        Err(Failure::must_end(why))
+    }
+
+    /// Names the moment at which a thread has stopped at `ip`, or else lets it run on to a place that
+    /// can be named.
+    pub fn name(&self, mut turn: Turn, ip: Addr) -> Result<Next> {
+        let (thread, began) = (&turn.thread(), Instant::now());
+        let (space, quiet) = (thread.space(), thread.group().quiet_for().as_nanos() as u64);
+        let is_free = self.strings.remove(thread.id).is_some();
+        // `rrpage` may have just declined this call, leaving registers that replay never has.
+        if refusable(turn.read_value(ip))? == Ok(SYSCALL) {
+            return Next::resume(turn.keep());
+        }
+        let is_in_string = repeated_at(&space.memory, ip).is_some();
+        if is_in_string && !self.settle_string(&turn)? {
+            trap_after_string(thread, ip)?;
+            if is_free {
+                self.strings.set(thread.id, ip);
+            }
+            return Next::resume(turn.keep());
+        }
+
+        let mut pending = None;
+        if let Some(branches) = self.branches_to(&turn, ip) {
+            name_by_count(&turn, branches, quiet, &mut |event| self.journal.log(thread, event))?;
+            self.counters.count_point_by_count();
+            self.costs.set(space.id, Cost { began, pause: began.elapsed(), has_paid: false });
+        } else if is_free {
+            let draft = Draft::without_pages(&turn, &space.memory, quiet)?;
+            draft.emit(&mut |event| self.journal.log(thread, event));
+            self.counters.count_point_by_state();
+        } else {
+            let draft = self.tracking.with_namer(&space, |namer| {
+                namer.choose_method(&mut turn)?;
+                namer.draft(&turn, &space.memory, space.slot.laps.stretch(), quiet)
+            })?;
+            self.tracking.note_asked(thread);
+            pending = self.hashing.begin(&mut turn, draft)?;
+            self.counters.count_point_by_state();
+            self.costs
+                .set(space.id, Cost { began, pause: began.elapsed(), has_paid: is_in_string });
+        }
+        if is_in_string {
+            self.strings.set(thread.id, ip);
+        }
+        let registers = turn.registers()?.normalized();
+        let turn = turn.rest_with(&registers)?;
+        Ok(match pending {
+            Some(pending) => Next::After(pending, Continuation::AtRest(turn.keep())),
+            None => Next::Proceed(turn),
+        })
+    }
+
+    /// Whether a point can be named inside the string instruction that the thread is in.
+    fn settle_string(&self, turn: &Turn) -> io::Result<bool> {
+        let registers = turn.registers()?;
+        match LongString::at(&turn.thread().space().memory, &registers) {
+            Some(string) if self.counter.is_none() => string.settle(turn, registers),
+            _ => Ok(false),
+        }
+    }
+
+    /// Comes first for a thread at rest, whose point may have yet to be logged.
+    pub fn note_rest(&self, at_rest: &AtRest) -> io::Result<()> {
+        let thread = &at_rest.thread();
+        if let Some(time) = self.hashing.finish(thread)?
+            && let Some(mut cost) = self.costs.get(thread.space().id)
+        {
+            cost.pause += time;
+        }
+        self.tries_in_32_bit_code.remove(thread.id);
+        self.count_branches_afresh(at_rest);
+        Ok(())
+    }
+
+    pub fn prepare_to_run(&self, at_rest: &mut AtRest) -> io::Result<()> {
+        let thread = &at_rest.thread();
+        self.tracking.prepare_to_run(at_rest)?;
+        if let Some(ip) = self.strings.remove(thread.id)
+            && at_rest.registers()?.ip() == ip
+            && trap_after_string(thread, ip)?
+        {
+            self.strings.set(thread.id, ip);
+        }
+        Ok(())
+    }
+
+    pub fn tick(&self, now: Instant) {
+        self.tracking.tick(now);
+    }
+
+    /// For a call that may write anywhere.
+    pub fn baseline(&self, turn: &mut Turn) -> io::Result<Baseline> {
+        let space = turn.thread().space();
+        self.tracking.with_namer(&space, |namer| namer.baseline(turn, &space.memory))
+    }
+
+    pub fn log_changes_since(&self, baseline: &Baseline, thread: &Thread) -> io::Result<()> {
+        let (space, task) = (thread.space(), thread.task());
+        let changed = self
+            .tracking
+            .with_namer(&space, |it| it.changed_since(baseline, task, &space.memory))?;
+        changed.into_iter().try_for_each(|span| self.journal.log_memory(thread, span))
+    }
+
+    /// Tracking marks a mapping, and the kernel then no longer merges it with new neighbours.
+    pub fn may_have_split_mappings(&self, space: &Space) -> bool {
+        self.tracking.has_tracked(space)
+    }
+
+    /// Names the moment at which a thread was killed, from its exit stop, where it can run no injected call.
+    pub fn name_last(&self, halted: &Halted) -> io::Result<()> {
+        let thread = &halted.thread();
+        let (space, quiet) = (thread.space(), thread.group().quiet_for().as_nanos() as u64);
+        let stretch = space.slot.laps.stretch();
+        let mut draft = self
+            .tracking
+            .with_namer(&space, |it| it.draft(halted, &space.memory, stretch, quiet))?;
+        draft.hash(halted.task(), &space.memory);
+        draft.emit(&mut |event| self.journal.log(thread, event));
+        self.counters.count_point_by_state();
+        Ok(())
+    }
+
+    /// Under `--checksum`, logs hashes of all that the program has written.
+    pub fn log_checksum(&self, thread: &Thread) -> io::Result<()> {
+        if !self.logs_checksums {
+            return Ok(());
+        }
+        checksum(thread.task(), &thread.space().memory, &mut |event| {
+            self.journal.log(thread, event)
+        })
+    }
+
+    fn count_branches_afresh(&self, at_rest: &AtRest) {
+        let Some(counter) = &self.counter else { return };
+        let id = at_rest.thread().id;
+        let old = self.stretches.remove(id).map(|(stretch, _)| stretch);
+        let stretch = old.map_or_else(|| Stretch::new(counter.clone(), at_rest), Ok);
+        let begun = stretch.and_then(|mut stretch| stretch.begin(at_rest).map(|()| stretch));
+        if let Some(stretch) = self.unless_counter_failed(begun) {
+            self.stretches.set(id, (stretch, 0));
+        }
+    }
+
+    /// The count that names the moment of a thread that is stopped at `ip`, if one does.
+    fn branches_to(&self, halted: &Halted, ip: Addr) -> Option<u64> {
+        let thread = halted.thread();
+        let counted = self.stretches.get(thread.id)?.0.branches(halted);
+        self.unless_counter_failed(counted)
+            .filter(|_| count_is_unique_at(&thread.space().memory, ip))
+    }
+
+    fn unless_counter_failed<T>(&self, result: io::Result<T>) -> Option<T> {
+        if let Err(error) = &result
+            && !is_gone(error)
+        {
+            self.journal.warn(format!(
+                "a thread's branch counter failed: {error}. Its points are named by state instead"
+            ));
+        }
+        result.ok()
+    }
+}
+
+impl Cost {
+    /// `times` as long as the point took, unless the next may be worth more.
+    fn allowance(self, times: u32) -> Duration {
+        (times * self.pause).min(if self.has_paid { HOPEFUL_WAIT } else { Duration::MAX })
+    }
+}
+
+/// Makes the thread trap at the end of the string instruction at `ip`, and says whether it could.
+fn trap_after_string(thread: &Thread, ip: Addr) -> io::Result<bool> {
+    let (memory, mut original) = (&thread.space().memory, [0]);
+    let Some(next) = repeated_at(memory, ip).map(|it| ip + it.len() as u64) else {
+        return Ok(false);
+    };
+    // Shared code that is not writable takes no trap, and then the next interrupt has to do.
+    Ok(memory.peek(next, &mut original) == 1
+        && refusable(thread.undo.patch(memory, next, &original, &[HLT]))?.is_ok())
+}
+
+impl Owner for Points {
+    fn inherit(&self, parent: &Thread, child: &Thread) -> io::Result<()> {
+        self.tracking.inherit(parent, child);
+        Ok(())
+    }
+
+    fn forget(&self, thread: &Thread) {
+        self.tracking.forget(thread);
+        self.hashing.forget(thread);
+        self.strings.remove(thread.id);
+        self.stretches.remove(thread.id);
+        self.tries_in_32_bit_code.remove(thread.id);
+    }
+
+    fn forget_space(&self, space: &Space) {
+        self.tracking.forget_space(space);
+        self.hashing.forget_space(space);
+        self.costs.remove(space.id);
+        self.samples.forget(space);
+    }
+}
