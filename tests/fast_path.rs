@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::harness::{Finished, Run, Sandbox};
+use crate::harness::{Finished, Run, Sandbox, Scenario};
 
 const FEW_STOPS: u64 = 2000;
 
@@ -48,6 +48,32 @@ fn static_programs_are_fast_too() {
 #[test]
 fn reading_the_time_is_fast() {
     assert_fast(&Sandbox::new(), &["perl", "-e", "$sum += time for 1..10000; print $sum"], 10_000);
+}
+
+#[test]
+fn reading_the_time_stamp_counter_is_fast() {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("time_stamps", &["-static"]);
+    let recorded = sandbox.record(&["--stats"], &["./time_stamps", "2000"]).succeeds();
+    assert!(recorded.statistic("ptrace stops") < 500, "{recorded}");
+    assert_eq!(sandbox.replay().succeeds().stdout, recorded.stdout);
+}
+
+#[test]
+fn a_loop_around_rdtsc_gives_way_to_threads_and_signals() {
+    Scenario::guest("time_stamps").argument("50").argument("contended").replays();
+}
+
+/// How many ticks come depends on the machine's load, and each takes a few stops.
+#[test]
+fn late_ticks_leave_the_fast_path_open() {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("handlers", &["-fexceptions"]);
+    for case in ["one_late_tick", "every_tick_late"] {
+        let recorded = sandbox.record(&["--stats"], &["./handlers", case]).succeeds();
+        assert!(recorded.statistic("fast syscalls") > 150_000, "{recorded}");
+        assert_eq!(sandbox.replay().succeeds().stdout, recorded.stdout);
+    }
 }
 
 #[test]

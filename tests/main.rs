@@ -11,6 +11,7 @@ mod arenas;
 mod bad_traces;
 mod checks;
 mod command_line;
+mod cores;
 mod counter;
 mod crowds;
 mod debug_info;

@@ -103,6 +103,33 @@ static void timer_faster_than_its_handler(void) {
     SAY("finished");
 }
 
+static void dawdle_once(int signal, siginfo_t *info, void *context) {
+    if (seen++ == 0) usleep(3000);
+}
+
+/* Ticks wait for the program to get on, while it makes calls that must not show that. */
+static void calls_under_late_ticks(int microseconds) {
+    int ends[2];
+    sigset_t mask;
+    handle(SIGALRM, dawdle_once, SA_RESTART);
+    CHECK(pipe(ends) == 0);
+    tick_every(ITIMER_REAL, microseconds);
+    for (long lap = 0, word; lap < 100000 || seen < 3; lap++) {
+        CHECK(write(ends[1], &lap, 8) == 8 && read(ends[0], &word, 8) == 8 && word == lap);
+        if (lap % 5000 == 0)
+            CHECK(sigprocmask(SIG_BLOCK, NULL, &mask) == 0 && !sigismember(&mask, SIGALRM));
+    }
+    /* A tick ends a wait on the fast path, too. */
+    handle(SIGALRM, dawdle_once, 0);
+    for (int lap = 0; lap < 10; lap++) FAILS_WITH(EINTR, read(ends[0], &mask, 1));
+    tick_every(ITIMER_REAL, 0);
+    SAY("finished");
+}
+
+static void one_late_tick(void) { calls_under_late_ticks(1000); }
+
+static void every_tick_late(void) { calls_under_late_ticks(20); }
+
 /* The recorder's interrupts keep coming just as the thread meets one of the recorder's traps. */
 static void traps_under_a_timer(void) {
     static char buffer[1 << 18];
@@ -288,6 +315,8 @@ int main(int count, char **arguments) {
     CASE(queue_into_a_loop);
     CASE(timers);
     CASE(timer_faster_than_its_handler);
+    CASE(one_late_tick);
+    CASE(every_tick_late);
     CASE(traps_under_a_timer);
     CASE(waits_under_a_timer);
     CASE(timer_stopped_by_another_thread);

@@ -5,15 +5,16 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::fence;
 
 use linux_raw_sys::general::{
-    AT_FDCWD, MADV_DONTFORK, MADV_DONTNEED, MADV_FREE, MAP_FIXED, MAP_GROWSDOWN, MREMAP_FIXED,
-    PROT_EXEC, PROT_GROWSDOWN, SIGALRM, SIGPROF, SIGSEGV, SIGSYS, SIGVTALRM,
+    __NR_open, __NR_openat, AT_FDCWD, MADV_DONTFORK, MADV_DONTNEED, MADV_FREE, MAP_FIXED,
+    MAP_GROWSDOWN, MREMAP_FIXED, PROT_EXEC, PROT_GROWSDOWN, SIGALRM, SIGPROF, SIGSEGV, SIGSYS,
+    SIGVTALRM,
 };
 use trace_format::syscalls::{
     Args, DescriptorCall, FileCall, FileChange, Handler, MemoryCall, SignalCall,
 };
 use trace_format::{Addr, Span, Stream};
 
-use super::entry::kernel;
+use super::entry::{ProgramMemory, kernel};
 use super::memory_change::{kernel_advice, maps_private_zeros};
 use super::{Arena, Class, ThreadSlot, VIEW_STARTS};
 use crate::layout::RESERVED;
@@ -22,6 +23,33 @@ use crate::layout::RESERVED;
 pub const TRAP_SIGNALS: [u32; 2] = [SIGSEGV, SIGSYS];
 /// The signals of the interval timers. The supervisor must see one arrive before its handler goes.
 pub const TICK_SIGNALS: [u32; 3] = [SIGALRM, SIGVTALRM, SIGPROF];
+
+/// Where the kernel lists the CPUs that are online.
+pub const ONLINE_CPUS: &[u8; 31] = b"/sys/devices/system/cpu/online\0";
+
+/// The position of the path among the arguments, if the call opens one.
+#[inline(always)]
+#[allow(non_upper_case_globals, reason = "they are the kernel's names")]
+pub fn opened_path(number: u32) -> Option<usize> {
+    match number {
+        __NR_open => Some(0),
+        __NR_openat => Some(1),
+        _ => None,
+    }
+}
+
+/// Whether a call opens the list of CPUs, and the supervisor is to answer for that.
+#[inline(always)]
+pub(super) fn opens_shown_cores(arena: &Arena, number: u32, args: &Args) -> bool {
+    opened_path(number).filter(|_| arena.shows_cores.load(Relaxed)).is_some_and(|position| {
+        // A byte at a time, since a shorter path may end at the edge of its mapping.
+        let byte_at =
+            |offset| Span { start: Addr(args[position % args.len()]) + offset, length: 1 };
+        (0..)
+            .zip(ONLINE_CPUS)
+            .all(|(at, byte)| ProgramMemory::bytes(byte_at(at)).first() == Some(byte))
+    })
+}
 
 /// Whether the fast path takes such a call, given ordinary descriptors.
 #[inline(always)]

@@ -42,6 +42,8 @@ pub struct Commons {
     output: [OutputLock; 2],
     /// Whether stdout and stderr are one file, in which the order of all writes shows.
     pub streams_are_one: AtomicBool,
+    /// Whether the supervisor answers for the list of CPUs that are online.
+    pub shows_cores: AtomicBool,
     /// Nanoseconds since the recording began, as of the supervisor's last tick.
     pub clock: AtomicU64,
     pub watched: WatchedFiles,

@@ -3,7 +3,9 @@
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use linux_raw_sys::errno::{EFAULT, EINTR, ENOMEM};
-use linux_raw_sys::general::{POLLIN, POLLOUT, SIG_BLOCK, SIG_SETMASK, SIG_UNBLOCK};
+use linux_raw_sys::general::{
+    __NR_rt_sigpending, POLLIN, POLLOUT, SIG_BLOCK, SIG_SETMASK, SIG_UNBLOCK,
+};
 use trace_format::syscalls::{
     self, Args, DescriptorCall, Handler, Memory, MemoryCall, SignalCall, Syscall, Wait,
 };
@@ -11,7 +13,7 @@ use trace_format::{
     Addr, Call, Event, MAX_PAYLOAD, Span, Stream, digest_bytes, digest_wide, digest_words,
 };
 
-use super::admit::{Admitted, admit};
+use super::admit::{Admitted, admit, opens_shown_cores};
 use super::entry::{ProgramMemory, kernel};
 use super::log::Draft;
 use super::{Arena, Baton, GroupSlot, Log, Phase, ThreadSlot, kernel_advice, memory_change};
@@ -33,6 +35,11 @@ pub(super) fn record_call(arena: &Arena, thread: &ThreadSlot, number: u32) -> bo
     };
     let allowed = &thread.allowed;
     if allowed.needs_verdict(number) && !allowed.is_cached(number, data()) {
+        return false;
+    }
+    if thread.holds_tick.load(Relaxed) && may_meet_mask(number, row, &args)
+        || opens_shown_cores(arena, number, &args)
+    {
         return false;
     }
     let output = match admit(arena, thread, row.handler(), &args) {
@@ -68,6 +75,27 @@ fn push_input(draft: &mut Draft, span: Span) {
         draft.push_input(address, bytes.len() as u32, digest_wide(bytes));
         address = address + bytes.len() as u64;
     }
+}
+
+/// Whether a call shows or changes the signal mask, or is a wait that a signal should end at once.
+#[inline(always)]
+fn may_meet_mask(number: u32, row: &Syscall, args: &Args) -> bool {
+    matches!(row.handler(), Handler::Signal(_))
+        || number == __NR_rt_sigpending
+        || row.wait(args) == Wait::Always
+}
+
+/// Starts with the time, if that has moved on.
+#[inline(always)]
+pub(super) fn begin_draft<'log>(arena: &Arena, thread: &ThreadSlot, log: &'log Log) -> Draft<'log> {
+    let notify = move || arena.notices.post(thread.index());
+    let mut draft = log.draft(thread.id(), &arena.group_of(thread).segment, notify);
+    let now = arena.clock.load(Relaxed);
+    if now > thread.logged_time.load(Relaxed) {
+        thread.logged_time.store(now, Relaxed);
+        draft.push(&Event::Clock(now));
+    }
+    draft
 }
 
 struct FastCall<'a> {
@@ -107,7 +135,7 @@ impl FastCall<'_> {
         }
 
         let log = &self.arena.space().log;
-        let mut draft = self.draft(log);
+        let mut draft = begin_draft(self.arena, thread, log);
         draft.push_enter(call);
         let mut input = |span| push_input(&mut draft, span);
         syscalls::inputs(self.row, &self.args, &mut ProgramMemory, &mut input).ok()?;
@@ -193,7 +221,7 @@ impl FastCall<'_> {
             return None;
         }
         let (thread, log) = (self.thread, &self.arena.space().log);
-        let mut draft = self.draft(log);
+        let mut draft = begin_draft(self.arena, thread, log);
         let mut written = |span: Span| {
             let mut address = span.start;
             for bytes in ProgramMemory::bytes(span).chunks(MAX_PAYLOAD) {
@@ -240,20 +268,6 @@ impl FastCall<'_> {
         thread.commit(log, draft.head()?, Phase::Done);
         thread.fast_calls.store(thread.fast_calls.load(Relaxed).wrapping_add(1), Relaxed);
         Some(())
-    }
-
-    /// Starts with the time, if that has moved on.
-    #[inline(always)]
-    fn draft<'log>(&self, log: &'log Log) -> Draft<'log> {
-        let (arena, thread) = (self.arena, self.thread);
-        let notify = move || arena.notices.post(thread.index());
-        let mut draft = log.draft(thread.id(), &self.group().segment, notify);
-        let now = arena.clock.load(Relaxed);
-        if now > self.thread.logged_time.load(Relaxed) {
-            self.thread.logged_time.store(now, Relaxed);
-            draft.push(&Event::Clock(now));
-        }
-        draft
     }
 
     #[inline(always)]

@@ -22,11 +22,14 @@ mod notices;
 mod output;
 mod patched;
 mod thread;
+mod time_stamp;
 
 /// The baton's test puts a model checker's in their place.
 use core::sync::atomic as atomics;
 
-pub use admit::{TICK_SIGNALS, TRAP_SIGNALS, has_fast_path, reaches_reserved};
+pub use admit::{
+    ONLINE_CPUS, TICK_SIGNALS, TRAP_SIGNALS, has_fast_path, opened_path, reaches_reserved,
+};
 pub use allowed::{AllowedCalls, SeccompData};
 use arena::Arena;
 pub use arena::{Commons, GroupSlot, Part, Sleeper, SpaceSlot};
@@ -39,3 +42,4 @@ pub use notices::Notices;
 pub use output::OutputLock;
 pub use patched::PatchedRanges;
 pub use thread::{Phase, ThreadSlot};
+pub use time_stamp::TIME_STAMP_READ;

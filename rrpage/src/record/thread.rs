@@ -57,6 +57,10 @@ pub struct ThreadSlot {
     pub awaits_baton: AtomicBool,
     /// Every call is to take the slow path.
     pub declines: AtomicBool,
+    /// A timer's tick waits for it with that signal blocked, which its fast calls must not show.
+    pub holds_tick: AtomicBool,
+    /// It is in `rrpage` for an `rdtsc`, and not for a syscall.
+    pub reads_time_stamp: AtomicBool,
     /// The fast path has declined or abandoned a call, which is about to trap.
     pub has_declined: AtomicBool,
     /// The supervisor is to finish its call, at the doorbell. Either side may ask for that.

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
@@ -31,7 +31,10 @@ pub struct Mapping {
 /// The task's mappings, in order of address.
 pub fn read(task: impl Into<ProcDir>) -> io::Result<Vec<Mapping>> {
     faults::check()?;
-    Ok(fs::read(task.into().path("maps"))?.split(|byte| *byte == b'\n').filter_map(parse).collect())
+    // Each read makes the kernel find its place again, so they should be few.
+    let mut text = Vec::with_capacity(16 << 10);
+    fs::File::open(task.into().path("maps"))?.take(u64::MAX).read_to_end(&mut text)?;
+    Ok(text.split(|byte| *byte == b'\n').filter_map(parse).collect())
 }
 
 /// The first `count` of them, at a cost that does not depend on how many follow.

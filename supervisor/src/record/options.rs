@@ -29,6 +29,9 @@ pub struct Options {
     /// Show the program only this level's features, so that any CPU with them can replay it
     #[arg(long, value_name = "LEVEL", value_parser = Level::parser())]
     cpu: Option<Level>,
+    /// Show the program N CPUs, however many it really runs on
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub(super) num_cores: Option<u16>,
     /// Stop recording, and let the program run on, before the trace exceeds SIZE (such as 500M)
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     max_size: Option<u64>,

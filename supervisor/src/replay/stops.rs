@@ -92,7 +92,7 @@ pub fn complete(
                 && (kind == Instruction::Other || Instruction::decode(&code) == Some(kind))
             {
                 [registers.rax, registers.rbx, registers.rcx, registers.rdx] = values;
-                registers.rip += kind.length();
+                registers.rip = at_origin(registers).rip + kind.length();
                 return Ok(());
             }
         }

@@ -12,6 +12,7 @@ mod site;
 mod stub;
 #[cfg(test)]
 mod tests;
+mod time_stamp;
 mod vdso;
 
 pub use accesses::shared_accesses;
@@ -22,6 +23,7 @@ pub use inputs::input_at;
 pub use inputs::{count_prefixes, untrapped};
 pub use site::{Reroute, reroute_syscall};
 pub use stub::{MAX_STUB, SYSCALL, entries};
+pub use time_stamp::reroute_time_stamp;
 use trace_format::Addr;
 pub use vdso::vdso;
 

@@ -20,9 +20,9 @@ use super::stub::{Assembler, INT3, JUMP_LENGTH, MAX_STUB, SYSCALL};
 const MAX_MOVED: u64 = 64;
 
 /// Where decoding starts: early enough to have settled where a short branch could come from.
-const LOOKBACK: u64 = SHORT_REACH + MAX_MOVED;
+pub(super) const LOOKBACK: u64 = SHORT_REACH + MAX_MOVED;
 
-/// The fields of [`trace_format::Detour`].
+/// The fields of [`trace_format::Detour`], and what the recorder needs besides.
 #[derive(Debug)]
 pub struct Reroute {
     pub address: Addr,
@@ -30,6 +30,20 @@ pub struct Reroute {
     pub jump: Vec<u8>,
     pub code: Vec<u8>,
     pub origins: Vec<[u64; 2]>,
+    /// The instruction that this is for.
+    pub site: Addr,
+    /// The end of all that the stub stands in for.
+    pub end: Addr,
+    /// What the recording has in place of `code`, if that differs.
+    pub recording: Option<RecordingStub>,
+}
+
+#[derive(Debug)]
+pub struct RecordingStub {
+    pub code: Vec<u8>,
+    pub origins: Vec<[u64; 2]>,
+    /// The part from which every way leads to [`Reroute::end`].
+    pub tail: Span,
 }
 
 impl Reroute {
@@ -39,15 +53,11 @@ impl Reroute {
 
     /// All that the stub stands in for, with the `syscall`.
     pub fn moved(&self) -> Span {
-        Span::between(self.address, self.site() + SYSCALL.len() as u64)
+        Span::between(self.address, self.end)
     }
 
     pub fn stub(&self) -> Addr {
         Addr(self.origins[0][0])
-    }
-
-    pub fn site(&self) -> Addr {
-        Addr(self.origins[self.origins.len() - 1][1])
     }
 
     /// The instructions that can no longer be jumped to.
@@ -82,7 +92,8 @@ pub fn reroute_syscall(
     let (before_join, after_join) = path.split_at(path.partition_point(|i| Addr(i.ip()) < join));
 
     let entries = LazyCell::new(|| {
-        let mut entries = possible_entries(window, &proven, first, site, whole)?;
+        (!has_table_jump(window)).then_some(())?;
+        let mut entries = possible_entries(&proven, first, site, whole)?;
         entries.extend(busy);
         Some(entries)
     });
@@ -98,7 +109,7 @@ pub fn reroute_syscall(
 }
 
 /// The last of the `proven` instructions, as far back as a stub could repeat them.
-fn straight_path(proven: &[Instruction], site: Addr) -> &[Instruction] {
+pub(super) fn straight_path(proven: &[Instruction], site: Addr) -> &[Instruction] {
     let fits = |instruction: &&Instruction| {
         site.0 - instruction.ip() <= MAX_MOVED && is_movable(instruction)
     };
@@ -109,7 +120,7 @@ fn straight_path(proven: &[Instruction], site: Addr) -> &[Instruction] {
     path.get(usize::from(follows_trap)..).unwrap_or_default()
 }
 
-fn is_movable(instruction: &Instruction) -> bool {
+pub(super) fn is_movable(instruction: &Instruction) -> bool {
     use Mnemonic::*;
     match instruction.mnemonic() {
         // Padding and `endbr64` mark places where code is entered, perhaps through a pointer.
@@ -122,24 +133,20 @@ fn is_movable(instruction: &Instruction) -> bool {
 }
 
 /// The last address from `first` to `site` to which nearby code branches, or else `first`.
-fn last_join(window: Code, proven: &[Instruction], first: Addr, site: Addr) -> Addr {
+pub(super) fn last_join(window: Code, proven: &[Instruction], first: Addr, site: Addr) -> Addr {
     let following = Reader::new(window.around(site, 0, SHORT_REACH)).sweep(site);
     let decoded = proven.iter().copied().chain(following).map(|i| Addr(i.near_branch_target()));
     let targets = decoded.chain(long_targets(window, first..=site));
     targets.filter(|&target| target <= site).fold(first, Addr::max)
 }
 
-/// Every address from `first` to `site` to which anything might branch, if that can be known.
-fn possible_entries(
-    window: Code,
+/// Every address from `first` to `site` to which anything but a table might branch.
+pub(super) fn possible_entries(
     proven: &[Instruction],
     first: Addr,
     site: Addr,
     whole: impl FnOnce() -> Option<(Addr, Vec<u8>)>,
 ) -> Option<Vec<Addr>> {
-    if has_table_jump(window) {
-        return None;
-    }
     let (start, bytes) = whole()?;
     let whole = Code { start, bytes: &bytes };
     let mut entries = long_targets(whole, first..=site);
@@ -152,11 +159,11 @@ fn possible_entries(
 }
 
 /// Branches stay in place, so that the scan for a later site still sees them.
-fn is_replaceable(instruction: &Instruction) -> bool {
+pub(super) fn is_replaceable(instruction: &Instruction) -> bool {
     instruction.flow_control() == FlowControl::Next
 }
 
-fn long_instruction(path: &[Instruction]) -> Option<Range<Addr>> {
+pub(super) fn long_instruction(path: &[Instruction]) -> Option<Range<Addr>> {
     let long = path.iter().rfind(|i| i.len() >= JUMP_LENGTH && is_replaceable(i))?;
     Some(Addr(long.ip())..Addr(long.next_ip()))
 }
@@ -187,11 +194,26 @@ fn assemble(
     origins.push([code.here().0, site.0]);
     code.enter_rrpage(site + SYSCALL.len() as u64)?;
 
+    detour(window, replaced, site, site + SYSCALL.len() as u64, code, origins)
+}
+
+/// Replaces some code with a jump to `code`, which stands in for all from there to `end`.
+pub(super) fn detour(
+    window: Code,
+    replaced: Range<Addr>,
+    site: Addr,
+    end: Addr,
+    code: Assembler,
+    origins: Vec<[u64; 2]>,
+) -> Option<Reroute> {
     let original = window.between(replaced.start, replaced.end).bytes.to_vec();
     let mut jump = Assembler::new(replaced.start);
-    jump.jump(stub)?;
+    jump.jump(Addr(origins.first()?[0]))?;
     jump.bytes.resize(original.len(), INT3);
     (code.bytes.len() as u64 <= MAX_STUB).then_some(Reroute {
+        site,
+        end,
+        recording: None,
         address: replaced.start,
         original,
         jump: jump.bytes,

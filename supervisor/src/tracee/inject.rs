@@ -8,30 +8,49 @@ use linux_raw_sys::errno::ESRCH;
 use linux_raw_sys::general::__NR_restart_syscall;
 use syscalls::Sysno;
 use trace_format::{Addr, Registers};
+use zerocopy::IntoBytes;
 
 use super::image;
+use super::memory::Memory;
 use super::signal::Signal;
 use super::stopped::{Resume, Stop, Stopped, Waited};
 use super::task::Task;
 use crate::faults;
 use crate::sys::process;
 
+/// A call's number, and then its arguments.
+type Encoded = [u64; 7];
+
 impl Stopped {
     /// Runs a syscall in the task, whose registers, memory and signal mask end up as they were.
     /// Whatever stop it was in, it is in a [`Stop::Seccomp`] afterwards: when resumed, it runs the
     /// syscall that `orig_rax` names, if any.
     pub fn inject(&mut self, call: Sysno, args: &[u64]) -> io::Result<u64> {
-        let mut all_args = [0; 6];
-        all_args[..args.len()].copy_from_slice(args);
         let result = self.run_to_doorbell(|registers| {
-            registers.rip = image::INJECT.0;
-            registers.rax = call.id() as u64;
-            registers.set_syscall_args(all_args);
+            let [number, args @ ..] = encode(call, args);
+            (registers.rip, registers.rax) = (image::INJECT.0, number);
+            registers.set_syscall_args(args);
         })?;
-        match result as i64 {
-            errno @ -4095..0 => Err(io::Error::from_raw_os_error(-errno as i32)),
-            _ => Ok(result),
-        }
+        outcome(result)
+    }
+
+    /// Like [`Self::inject`] for each of `calls`, up to the first that fails, and with one stop for all.
+    /// The list is put at `room`, where the task cannot change it.
+    pub fn inject_all(
+        &mut self,
+        memory: &Memory,
+        room: Addr,
+        calls: &[(Sysno, &[u64])],
+    ) -> io::Result<()> {
+        let calls: Vec<_> = calls.iter().map(|(call, args)| encode(*call, args)).collect();
+        memory.poke(room, calls.as_bytes())?;
+        let prepare = |registers: &mut Registers| {
+            (registers.rip, registers.r12, registers.r13) =
+                (image::INJECT_ALL.0, room.0, calls.len() as u64);
+            registers.rax = Registers::NO_SYSCALL;
+        };
+        let ended = faults::as_one(|| self.run_and_restore(image::DOORBELL_RUNG, &calls, prepare))?;
+        outcome(ended.rdi).map(drop)
     }
 
     /// Runs the task from the registers that `prepare` sets until it rings the doorbell, and
@@ -52,7 +71,7 @@ impl Stopped {
         end: Addr,
         prepare: impl FnOnce(&mut Registers),
     ) -> io::Result<Registers> {
-        faults::as_one(|| self.run_and_restore(end, prepare))
+        faults::as_one(|| self.run_and_restore(end, &[], prepare))
     }
 
     /// For a task in a [`Stop::Seccomp`], which needs no `rrpage` for this: runs a call in place of
@@ -75,9 +94,11 @@ impl Stopped {
         self.set_user_word(offset_of!(Registers, orig_rax), Registers::NO_SYSCALL)
     }
 
+    /// The task may make the call that `prepare` sets up, and those that are `listed`.
     fn run_and_restore(
         &mut self,
         end: Addr,
+        listed: &[Encoded],
         prepare: impl FnOnce(&mut Registers),
     ) -> io::Result<Registers> {
         let saved = self.registers()?;
@@ -97,8 +118,11 @@ impl Stopped {
                         break Ok(made);
                     }
                     // The program may have changed the code, to get a call past its filters.
-                    let is_asked_for = made.orig_rax == registers.rax
-                        && made.syscall_args() == registers.syscall_args();
+                    let is_made = |number, args: &[u64]| {
+                        made.orig_rax == number && made.syscall_args() == args
+                    };
+                    let is_asked_for = is_made(registers.rax, &registers.syscall_args())
+                        || listed.iter().any(|[number, args @ ..]| is_made(*number, args));
                     if !is_asked_for && made.orig_rax != u64::from(__NR_restart_syscall) {
                         self.skip_syscall()?;
                     }
@@ -124,6 +148,19 @@ impl Stopped {
             self.interrupt()?;
         }
         result
+    }
+}
+
+fn encode(call: Sysno, args: &[u64]) -> Encoded {
+    let mut encoded = [call.id() as u64, 0, 0, 0, 0, 0, 0];
+    encoded[1..][..args.len()].copy_from_slice(args);
+    encoded
+}
+
+fn outcome(result: u64) -> io::Result<u64> {
+    match result as i64 {
+        errno @ -4095..0 => Err(io::Error::from_raw_os_error(-errno as i32)),
+        _ => Ok(result),
     }
 }
 

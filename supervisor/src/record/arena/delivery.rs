@@ -5,8 +5,8 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use linux_raw_sys::general::{
-    MADV_DONTDUMP, MADV_DONTFORK, MAP_ANONYMOUS, MAP_FIXED_NOREPLACE, MAP_PRIVATE, MAP_SHARED,
-    O_CLOEXEC, O_NOCTTY, O_NONBLOCK, O_RDWR, PROT_READ, PROT_WRITE,
+    MADV_DOFORK, MADV_DONTDUMP, MADV_DONTFORK, MAP_ANONYMOUS, MAP_FIXED_NOREPLACE, MAP_PRIVATE,
+    MAP_SHARED, O_CLOEXEC, O_NOCTTY, O_NONBLOCK, O_RDWR, PROT_READ, PROT_WRITE,
 };
 use linux_raw_sys::net::{AF_UNIX, SOCK_STREAM};
 use rrpage::layout::PRIVATE;
@@ -29,8 +29,8 @@ use crate::record::failure::refusable;
 use crate::record::files;
 use crate::tracee::{Memory, Stopped};
 
-/// Where the tracee is shown the file's path. It cannot write there itself.
-const PATH: Addr = PRIVATE.start.offset(8);
+/// Where the tracee is shown the file's path, and its calls. It cannot write there itself.
+const ROOM: Addr = PRIVATE.start.offset(64);
 
 pub struct Piece<'a> {
     pub file: BorrowedFd<'a>,
@@ -61,23 +61,25 @@ impl Piece<'_> {
         let (Span { start: Addr(start), length }, protection) =
             (self.range, PROT_READ | PROT_WRITE);
         let flags = MAP_SHARED | MAP_FIXED_NOREPLACE;
-        let mapped =
-            stopped.inject(Sysno::mmap, &[start, length, protection.into(), flags.into(), fd]);
-        stopped.inject(Sysno::close, &[fd])?;
-        mapped?;
-        if !self.is_inherited {
-            stopped.inject(Sysno::madvise, &[start, length, MADV_DONTFORK.into()])?;
-        }
-        stopped.inject(Sysno::madvise, &[start, length, MADV_DONTDUMP.into()]).map(drop)
+        let advice = |advice: u32| [start, length, advice.into()];
+        let calls: [(Sysno, &[u64]); _] = [
+            (Sysno::mmap, &[start, length, protection.into(), flags.into(), fd]),
+            (Sysno::madvise, &advice(if self.is_inherited { MADV_DOFORK } else { MADV_DONTFORK })),
+            (Sysno::madvise, &advice(MADV_DONTDUMP)),
+            (Sysno::close, &[fd]),
+        ];
+        stopped
+            .inject_all(memory, ROOM, &calls)
+            .or_else(|error| stopped.inject(Sysno::close, &[fd]).and(Err(error)))
     }
 
     fn open_by_path(&self, stopped: &mut Stopped, memory: &Memory) -> io::Result<Option<u64>> {
         memory.poke(
-            PATH,
+            ROOM,
             ProcDir::own().path(format_args!("fd/{}\0", self.file.as_raw_fd())).as_bytes(),
         )?;
         let flags = O_RDWR | O_CLOEXEC | O_NOCTTY | O_NONBLOCK;
-        let Ok(fd) = refusable(stopped.inject(Sysno::open, &[PATH.0, flags.into()]))? else {
+        let Ok(fd) = refusable(stopped.inject(Sysno::open, &[ROOM.0, flags.into()]))? else {
             return Ok(None);
         };
         // In another pid namespace, that path may name someone else's file.

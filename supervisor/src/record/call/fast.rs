@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use rrpage::layout::ARENA;
+use rrpage::layout::{ARENA, IMAGE};
 use rrpage::record::{Log, Phase, ThreadSlot, has_fast_path};
 use trace_format::{Addr, Registers};
 
@@ -26,6 +26,9 @@ pub enum Abandoned {
 /// must not be resumed there.
 pub fn abandon(slot: &ThreadSlot, log: &Log, live: &Registers) -> Abandoned {
     let ip = live.ip();
+    if let Some(registers) = before_time_stamp(slot, live) {
+        return Abandoned::Done(registers);
+    }
     // On the way in, the slot does not have the program's registers yet.
     let is_entering =
         ip == image::ENTRY || (image::RECORD_BYPASS..image::RECORD_SAVED).contains(&ip);
@@ -62,6 +65,23 @@ pub fn abandon(slot: &ThreadSlot, log: &Log, live: &Registers) -> Abandoned {
         }
         Phase::Done => Abandoned::Done(Registers { rax, ..registers }),
     }
+}
+
+/// If a thread is in `rrpage` for an `rdtsc`, the registers with which it would run its stub's copy of
+/// that instruction instead. Its trap may be off, so only a thread that is no longer recorded may.
+pub fn before_time_stamp(slot: &ThreadSlot, live: &Registers) -> Option<Registers> {
+    let ip = live.ip();
+    if (image::TSC_BYPASS..image::TSC_SAVED).contains(&ip) {
+        let rsp = if ARENA.contains(Addr(live.rsp)) { slot.saved.get().rsp } else { live.rsp };
+        return Some(Registers { rip: live.rdx, rsp, ..*live }.normalized());
+    }
+    let is_inside = (image::TSC_SAVED..image::TSC_END).contains(&ip)
+        || IMAGE.contains(ip) && slot.reads_time_stamp.load(Relaxed);
+    is_inside.then(|| {
+        let (Registers { cs, ss, ds, es, fs, gs, fs_base, gs_base, .. }, saved) =
+            (*live, slot.saved.get());
+        Registers { rip: saved.rdx, cs, ss, ds, es, fs, gs, fs_base, gs_base, ..saved }.normalized()
+    })
 }
 
 /// The call with which a thread last entered `rrpage`.

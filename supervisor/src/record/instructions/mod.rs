@@ -5,6 +5,8 @@
 //! space that may hold other code, the CPU is asked to trap every `cpuid`. That slows down context
 //! switches, so other spaces go without. Where the CPU cannot, such a `cpuid` answers for the core
 //! that it runs on. The space then stays on one core, and the trace says which.
+//!
+//! An `rdtsc` that keeps trapping is rerouted through `rrpage`, as a syscall is.
 
 mod emulate;
 mod trapped;

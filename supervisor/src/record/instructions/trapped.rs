@@ -75,7 +75,28 @@ impl Instructions {
         self.journal.log(&thread, &Event::Instruction { kind, address: registers.ip(), values });
         [registers.rax, registers.rbx, registers.rcx, registers.rdx] = values;
         registers.rip += kind.length();
-        turn.rest_with(&registers.normalized())
+        // A jump may yet cover this place, which is given up as soon as the thread runs on.
+        turn.rest_after_call(&Registers { orig_rax: UNMOVED, ..registers.normalized() })
+    }
+
+    /// Runs a stub's copy of the `rdtsc` at `site`, which `rrpage` has declined. The thread is to run on.
+    pub fn run_in_stub(
+        &self,
+        turn: &mut Turn,
+        kind: Instruction,
+        site: Addr,
+        mut registers: Registers,
+    ) -> io::Result<()> {
+        self.counters.count_stop("rdtsc");
+        let thread = turn.thread();
+        forced::undo(turn, &thread, Signal::SIGSEGV)?;
+        let _pinned = (kind != Instruction::Rdtsc).then(|| move_to_core_of(&thread));
+        let values = emulate(self.cpu, kind, [0, registers.rbx, registers.rcx, 0]);
+        self.journal.recycle(turn);
+        self.journal.log(&thread, &Event::Instruction { kind, address: site, values });
+        [registers.rax, registers.rbx, registers.rcx, registers.rdx] = values;
+        registers.rip += kind.length();
+        thread.undo.move_to(turn, &registers.normalized())
     }
 
     /// Takes a thread past a `SIGSEGV` that is the recorder's doing, and that replay meets too.

@@ -1,4 +1,4 @@
-//! Reroutes syscall sites through `rrpage`, and keeps the stubs that this takes.
+//! Reroutes the sites of syscalls and of `rdtsc` through `rrpage`, and keeps the stubs that this takes.
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,8 +17,9 @@ use crate::procfs::maps;
 use crate::record::chaos::ChaosTraps;
 use crate::record::failure::refusable;
 use crate::record::journal::Journal;
-use crate::record::model::{Space, SpaceId, Thread, Turn};
+use crate::record::model::{Space, SpaceId, State, Thread, Threads, Turn};
 use crate::record::table::Table;
+use crate::record::undo::Position;
 use crate::rewrite::{self, Code, MAX_STUB, Reroute};
 
 const STUB_AREA: u64 = 64 << 10;
@@ -28,7 +29,15 @@ const WINDOW: u64 = 1024;
 /// Code below this is taken to have been linked for its address.
 const FIXED_ADDRESSES: Addr = Addr(1 << 32);
 
+/// The loader's own `rdtsc` sites each run only once or twice.
+const TRAPS_BEFORE_REROUTING: u32 = 8;
+
+/// Makes a plan from a window of code, a site, a stub's address, all of the code, and the busy places.
+type Planner =
+    fn(Code, Addr, Addr, &dyn Fn() -> Option<(Addr, Vec<u8>)>, &[Addr]) -> Option<Reroute>;
+
 pub struct Sites {
+    threads: Rc<Threads>,
     journal: Rc<Journal>,
     views: Rc<Views>,
     chaos_traps: Rc<ChaosTraps>,
@@ -39,6 +48,8 @@ pub struct Sites {
 struct Patches {
     /// The sites that have been looked at, whatever came of it.
     tried: BTreeSet<Addr>,
+    /// How often each `rdtsc` has trapped.
+    traps: BTreeMap<Addr, u32>,
     /// Each stub area, and where its free part starts.
     areas: Vec<(Span, Addr)>,
     origins: BTreeMap<Addr, Addr>,
@@ -60,8 +71,13 @@ impl Patches {
 }
 
 impl Sites {
-    pub(super) fn new(journal: Rc<Journal>, views: Rc<Views>, chaos_traps: Rc<ChaosTraps>) -> Self {
-        Self { journal, views, chaos_traps, spaces: Table::default() }
+    pub(super) fn new(
+        threads: Rc<Threads>,
+        journal: Rc<Journal>,
+        views: Rc<Views>,
+        chaos_traps: Rc<ChaosTraps>,
+    ) -> Self {
+        Self { threads, journal, views, chaos_traps, spaces: Table::default() }
     }
 
     pub fn is_stub(&self, space: &Space, address: Addr) -> bool {
@@ -86,18 +102,65 @@ impl Sites {
 
     /// Returns whether it has just now patched the `syscall` at `site`, where the thread has trapped.
     pub fn reroute(&self, turn: &mut Turn, site: Addr) -> io::Result<bool> {
+        let planner: Planner = |window, site, stub, whole, busy| {
+            rewrite::reroute_syscall(window, site, stub, whole, busy)
+        };
+        Ok(self.patch(turn, site, planner)?.is_some())
+    }
+
+    /// For an `rdtsc` at which the thread has trapped. If that is now patched, returns where in the
+    /// stub the thread is to run it.
+    pub fn reroute_time_stamp(&self, turn: &mut Turn, site: Addr) -> io::Result<Option<Addr>> {
+        let thread = turn.thread();
+        let traps = {
+            let mut sites = self.spaces.row(thread.space().id);
+            let traps = sites.traps.entry(site).or_default();
+            *traps = traps.wrapping_add(1);
+            *traps
+        };
+        // Where a thread is held after an earlier trap, no resting place has been noted.
+        let may_be_near = |other: &Rc<Thread>| match &*other.undo.position() {
+            Position::At(registers) => registers.rip.abs_diff(site.0) < MAX_STUB,
+            Position::Live => matches!(other.state(), State::Halted | State::JobStopped),
+            _ => false,
+        };
+        if traps % TRAPS_BEFORE_REROUTING != 0
+            || self.spaces.row(thread.space().id).tried.contains(&site)
+            || self.threads.sharers(&thread).iter().any(may_be_near)
+        {
+            return Ok(None);
+        }
+        let planner: Planner = |window, site, stub, whole, busy| {
+            rewrite::reroute_time_stamp(window, site, stub, whole, busy)
+        };
+        Ok(self.patch(turn, site, planner)?.and_then(|it| Some(it.recording.as_ref()?.tail.start)))
+    }
+
+    /// Where a thread leaves the stub of an `rdtsc`, if `address` is at or past that instruction in one.
+    pub fn end_of_time_stamp(&self, space: &Space, address: Addr) -> Option<Addr> {
+        let sites = self.spaces.row(space.id);
+        let has_it = |it: &&Rc<Reroute>| it.recording.iter().any(|it| it.tail.contains(address));
+        sites.detours.values().find(has_it).map(|detour| detour.end)
+    }
+
+    fn patch(
+        &self,
+        turn: &mut Turn,
+        site: Addr,
+        planner: Planner,
+    ) -> io::Result<Option<Rc<Reroute>>> {
         let (thread, space) = (&turn.thread(), turn.thread().space());
         let sites = &mut *self.spaces.row(space.id);
         if !sites.tried.insert(site) {
-            return Ok(false);
+            return Ok(None);
         }
         let Some(view) = self.views.at(&space, site).filter(|it| it.is_code) else {
-            return Ok(false);
+            return Ok(None);
         };
         let code = view.range;
         let near = Span::between(code.start.max(site - WINDOW), code.end().min(site + WINDOW));
         self.chaos_traps.remove(thread, near)?;
-        let Some(area) = self.stub_area_near(turn, sites, site)? else { return Ok(false) };
+        let Some(area) = self.stub_area_near(turn, sites, site)? else { return Ok(None) };
         let stub = sites.areas[area].1;
 
         let read = |range: Span| {
@@ -117,10 +180,8 @@ impl Sites {
                 || data.iter().any(|it| memmem::find(it, &address.0.to_le_bytes()).is_some())
         };
         let plan = loop {
-            let Some(plan) =
-                rewrite::reroute_syscall(window, site, stub, || Some(read(code)), &busy)
-            else {
-                return Ok(false);
+            let Some(plan) = planner(window, site, stub, &|| Some(read(code)), &busy) else {
+                return Ok(None);
             };
             let entry = plan.covered().find(may_be_entered);
             match entry {
@@ -129,12 +190,14 @@ impl Sites {
             }
         };
 
-        space.memory.poke(stub, &plan.code)?;
+        let (stub_code, origins) = plan
+            .recording
+            .as_ref()
+            .map_or((&plan.code, &plan.origins), |it| (&it.code, &it.origins));
+        space.memory.poke(stub, stub_code)?;
         space.memory.poke(plan.address, &plan.jump)?;
-        sites.areas[area].1 = stub + plan.code.len().next_multiple_of(16) as u64;
-        sites
-            .origins
-            .extend(plan.origins.iter().map(|[stub, origin]| (Addr(*stub), Addr(*origin))));
+        sites.areas[area].1 = stub + stub_code.len().next_multiple_of(16) as u64;
+        sites.origins.extend(origins.iter().map(|[stub, origin]| (Addr(*stub), Addr(*origin))));
         let detour = Detour {
             address: plan.address,
             original: Bytes(&plan.original),
@@ -144,10 +207,11 @@ impl Sites {
             origins: Pairs::new(&plan.origins),
         };
         self.journal.log(thread, &Event::Detour(detour));
-        sites.detours.insert(plan.address, plan.into());
+        let plan = Rc::new(plan);
+        sites.detours.insert(plan.address, plan.clone());
         sites.patched.insert(code.start, code);
         sites.publish(&space);
-        Ok(true)
+        Ok(Some(plan))
     }
 
     /// Where the file of some code may keep pointers into it. Those to code that has been relocated
@@ -188,7 +252,7 @@ impl Sites {
             if holds(&space, address, &detour.jump) {
                 self.journal.poke(thread, address, &detour.original)?;
             }
-            sites.tried.remove(&detour.site());
+            sites.tried.remove(&detour.site);
         }
         for area in areas {
             turn.inject(Sysno::munmap, &[area.start.0, area.length])?;
@@ -229,6 +293,7 @@ impl Sites {
     pub(super) fn forget(&self, space: &Space, range: Span) {
         let (mut sites, gone) = (self.spaces.row(space.id), range.start..range.end());
         sites.tried.extract_if(gone.clone(), |_| true).for_each(drop);
+        sites.traps.extract_if(gone.clone(), |_, _| true).for_each(drop);
         sites.detours.extract_if(gone.clone(), |_, _| true).for_each(drop);
         if sites.patched.extract_if(gone, |_, view| view.end() <= range.end()).count() != 0 {
             sites.publish(space);

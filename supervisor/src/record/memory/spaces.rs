@@ -66,7 +66,8 @@ impl AddressSpaces {
         objects: Objects,
     ) -> Self {
         let views = Rc::new(Views::new(objects.slots(), threads.clone(), journal.clone()));
-        let sites = Sites::new(journal.clone(), views.clone(), chaos_traps.clone());
+        let sites =
+            Sites::new(threads.clone(), journal.clone(), views.clone(), chaos_traps.clone());
         let outsiders = Outsiders::new(threads, journal.clone(), views.clone());
         let (stacks, newly_mapped) = (Stacks::new(journal.clone()), Table::default());
         Self {

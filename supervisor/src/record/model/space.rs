@@ -78,7 +78,7 @@ impl Space {
         self.stub_areas.borrow().clone()
     }
 
-    pub(super) fn note_resting_place(&self, address: Addr) {
+    pub fn note_resting_place(&self, address: Addr) {
         self.resting_places.borrow_mut().insert(address);
     }
 

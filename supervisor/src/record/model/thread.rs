@@ -159,9 +159,15 @@ impl Thread {
         slot.id.store(self.id.0, Relaxed);
         slot.own_index.store(slot.index, Relaxed);
         slot.logged_time.store(0, Relaxed);
-        [&slot.needs_help, &slot.is_recalled, &slot.awaits_baton]
-            .iter()
-            .for_each(|it| it.store(false, Relaxed));
+        [
+            &slot.needs_help,
+            &slot.is_recalled,
+            &slot.awaits_baton,
+            &slot.holds_tick,
+            &slot.reads_time_stamp,
+        ]
+        .iter()
+        .for_each(|it| it.store(false, Relaxed));
         self.group().sleeper(slot.index).waits_stopped.store(false, Relaxed);
     }
 

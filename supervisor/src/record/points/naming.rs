@@ -196,6 +196,15 @@ impl Points {
         })
     }
 
+    /// Makes a thread stop at the instruction that it is about to come to.
+    pub fn trap_at(&self, turn: &Turn, address: Addr) -> io::Result<()> {
+        set_trap(&turn.thread(), address).map(drop)
+    }
+
+    pub fn counts_branches(&self) -> bool {
+        self.counter.is_some()
+    }
+
     /// Whether a point can be named inside the string instruction that the thread is in.
     fn settle_string(&self, turn: &Turn) -> io::Result<bool> {
         let registers = turn.registers()?;
@@ -317,10 +326,14 @@ impl Cost {
 
 /// Makes the thread trap at the end of the string instruction at `ip`, and says whether it could.
 fn trap_after_string(thread: &Thread, ip: Addr) -> io::Result<bool> {
+    match repeated_at(&thread.space().memory, ip) {
+        Some(instruction) => set_trap(thread, ip + instruction.len() as u64),
+        None => Ok(false),
+    }
+}
+
+fn set_trap(thread: &Thread, next: Addr) -> io::Result<bool> {
     let (memory, mut original) = (&thread.space().memory, [0]);
-    let Some(next) = repeated_at(memory, ip).map(|it| ip + it.len() as u64) else {
-        return Ok(false);
-    };
     // Shared code that is not writable takes no trap, and then the next interrupt has to do.
     Ok(memory.peek(next, &mut original) == 1
         && refusable(thread.undo.patch(memory, next, &original, &[HLT]))?.is_ok())

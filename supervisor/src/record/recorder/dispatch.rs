@@ -4,13 +4,13 @@ use std::time::Instant;
 
 use linux_raw_sys::general::{SI_KERNEL, TRAP_TRACE};
 use rrpage::layout::IMAGE;
-use trace_format::{Addr, Event, Registers};
+use trace_format::{Addr, Event, Instruction, Registers};
 
 use super::owners::{Foundation, Owners};
-use crate::record::call::is_in_syscall;
+use crate::record::call::{before_time_stamp, is_in_syscall};
 use crate::record::failure::{Failure, Result};
 use crate::record::instructions::instruction_at;
-use crate::record::model::{Continuation, Halted, Next, State, Turn};
+use crate::record::model::{Continuation, Halted, Next, State, Thread, Turn};
 use crate::record::seccomp::Trapped;
 use crate::record::signals::Disposition;
 use crate::record::trapping::{backend_of, forced};
@@ -108,9 +108,13 @@ impl<'a> Dispatch<'a> {
             return Next::resume(halted);
         }
         points.note_trap_removed(thread, thread.undo.remove_patch(&thread.space().memory)?);
-        if IMAGE.contains(registers.ip()) {
+        if is_in_fast_call(thread, &registers) {
+            let is_tick_due = signals.is_tick_due(thread);
+            if is_tick_due {
+                signals.note_progress(thread);
+            }
             // It may hold the baton or an output lock, which other processes need.
-            return if must_rest {
+            return if must_rest || is_tick_due {
                 syscalls.take_over(halted, &registers)
             } else {
                 syscalls.resume_undisturbed(halted, stop, registers)
@@ -136,6 +140,15 @@ impl<'a> Dispatch<'a> {
             points.await_64_bit_code(thread)?;
             return Next::resume(turn.keep());
         }
+        let in_stub = before_time_stamp(&thread.slot, &registers).unwrap_or(registers).ip();
+        if (is_urgent || is_due)
+            && let Some(end) =
+                self.owners.spaces.sites().end_of_time_stamp(&thread.space(), in_stub)
+        {
+            // A loop around an `rdtsc` would hardly ever be found outside its stub.
+            points.trap_at(&turn, end)?;
+            return Next::resume(turn.keep());
+        }
         if is_urgent
             || points.is_free(thread)
             || (is_due && (job_stopped || !points.postpones(thread, registers.ip())))
@@ -148,7 +161,7 @@ impl<'a> Dispatch<'a> {
     /// Brings a thread to rest between syscalls, here or very soon after.
     fn name_point(&self, turn: Turn, ip: Addr) -> Result<Next> {
         let (Owners { points, spaces, signals, .. }, thread) = (self.owners, &turn.thread());
-        if spaces.sites().is_stub(&thread.space(), ip) {
+        if IMAGE.contains(ip) || spaces.sites().is_stub(&thread.space(), ip) {
             // Even under job control: these few instructions are the way to a place to stop.
             return Next::resume(turn.keep());
         }
@@ -157,7 +170,7 @@ impl<'a> Dispatch<'a> {
         points.name(turn, ip)
     }
 
-    /// `string_end` is where the thread had a trap after a string instruction.
+    /// `string_end` is where the thread had a trap after a string instruction or an `rdtsc`.
     fn on_signal(
         &self,
         mut halted: Halted,
@@ -213,7 +226,7 @@ impl<'a> Dispatch<'a> {
                 halted.resume_with(info.signal())?;
                 Ok(Next::Resumed)
             }
-            Disposition::Handle | Disposition::Kill if IMAGE.contains(registers.ip()) => {
+            Disposition::Handle | Disposition::Kill if is_in_fast_call(thread, &registers) => {
                 signals.keep_for_rest(thread, info);
                 syscalls.take_over(halted, &registers)
             }
@@ -296,14 +309,32 @@ impl<'a> Dispatch<'a> {
     fn on_instruction(
         &self,
         halted: Halted,
-        kind: trace_format::Instruction,
+        kind: Instruction,
         registers: Registers,
     ) -> Result<Next> {
-        self.owners.signals.note_progress(&halted.thread());
-        Ok(Next::Proceed(self.owners.instructions.run(
-            Turn::of_running(halted)?,
-            kind,
-            registers,
-        )?))
+        let (Owners { instructions, points, signals, spaces, .. }, thread) =
+            (self.owners, &halted.thread());
+        signals.note_progress(thread);
+        let mut turn = Turn::of_running(halted)?;
+        if let Instruction::Rdtsc | Instruction::Rdtscp = kind {
+            if let Some(site) = spaces.sites().origin(&thread.space(), registers.ip()) {
+                instructions.run_in_stub(&mut turn, kind, site, registers)?;
+                return Next::resume(turn.keep());
+            }
+            forced::undo(&mut turn, thread, Signal::SIGSEGV)?;
+            if thread.may_use_fast_path()
+                && !points.counts_branches()
+                && let Some(copy) = spaces.sites().reroute_time_stamp(&mut turn, registers.ip())?
+            {
+                self.base.counters.count_stop("new rdtsc site");
+                thread.undo.move_to(&turn, &Registers { rip: copy.0, ..registers.normalized() })?;
+                return Next::resume(turn.keep());
+            }
+        }
+        Ok(Next::Proceed(instructions.run(turn, kind, registers)?))
     }
+}
+
+fn is_in_fast_call(thread: &Thread, registers: &Registers) -> bool {
+    IMAGE.contains(registers.ip()) && before_time_stamp(&thread.slot, registers).is_none()
 }

@@ -23,7 +23,7 @@ use crate::record::seccomp::Filters;
 use crate::record::signals::Signals;
 use crate::record::stats::Counters;
 use crate::record::stops::Stops;
-use crate::record::syscalls::{Families, Routing, SocketTimeouts, Syscalls};
+use crate::record::syscalls::{Families, Routing, ShownCores, SocketTimeouts, Syscalls};
 use crate::record::trapping::Trapping;
 use crate::record::twins::Twins;
 
@@ -129,6 +129,12 @@ impl Owners {
             exits.clone(),
         );
 
+        let cores = options.num_cores.and_then(|count| {
+            let warn = |error: &_| {
+                journal().warn(format!("cannot show the program {count} CPUs: {error}"))
+            };
+            ShownCores::new(count.into()).inspect_err(warn).ok()
+        });
         let families = Families::new(
             threads(),
             journal(),
@@ -141,6 +147,7 @@ impl Owners {
             filters.clone(),
             births.clone(),
             exits.clone(),
+            cores,
         );
         let syscalls = Syscalls::new(
             families,

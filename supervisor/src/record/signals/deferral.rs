@@ -17,8 +17,11 @@ pub const TIMERS: u64 = {
 pub struct Deferral {
     /// When a point is named for the deferred signals, if there are any.
     deadline: Option<Instant>,
-    /// They are ticks that wait for the deadline and for progress, even if the thread is at rest.
+    /// They are ticks that wait for progress, even if the thread is at rest.
     awaits_progress: bool,
+    /// Those ticks wait for the deadline too. Only every other late tick does: the wait makes the next
+    /// one late as well, so a thread that always waited would never catch up with its timer.
+    is_patient: bool,
     /// The last thing that the thread did was to return from a handler.
     left_handler: bool,
     /// It has stopped a timer, whose last tick may still be pending in the kernel.
@@ -48,8 +51,14 @@ impl Deferral {
     /// Whether a thread at rest is to get them now.
     pub fn is_due(&self) -> bool {
         self.deadline.is_some_and(|deadline| {
-            !self.awaits_progress || (!self.left_handler && deadline <= Instant::now())
+            !self.awaits_progress
+                || (!self.left_handler && (!self.is_patient || deadline <= Instant::now()))
         })
+    }
+
+    /// Whether they are ticks that let the thread run on for a while.
+    pub fn lets_thread_run(&self) -> bool {
+        self.awaits_progress && self.is_patient
     }
 
     /// Whether only their deadline keeps them waiting.
@@ -84,7 +93,12 @@ impl Deferral {
 
     /// Whether this is a tick that would keep the program from getting any further.
     pub fn would_starve(&mut self, info: &SignalInfo) -> bool {
-        is_tick(info) && !std::mem::take(&mut self.timer_stopped) && self.left_handler
+        let starves =
+            is_tick(info) && !std::mem::take(&mut self.timer_stopped) && self.left_handler;
+        if starves && self.deadline.is_none() {
+            self.is_patient = !self.is_patient;
+        }
+        starves
     }
 
     /// While a tick waits for its thread's turn, another thread may stop the timer and remove the

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use linux_raw_sys::general::SA_RESETHAND;
@@ -109,6 +110,12 @@ impl Signals {
             .filter(|_| !thread.undo.signals().is_carrier_sent())
     }
 
+    /// Whether a tick has waited long enough for a thread that makes fast calls.
+    pub fn is_tick_due(&self, thread: &Thread) -> bool {
+        thread.slot.holds_tick.load(SeqCst)
+            && self.deadline(thread).is_some_and(|due| due <= Instant::now())
+    }
+
     /// The threads whose deferred signals have a deadline.
     pub fn deadlines(&self) -> Vec<(Rc<Thread>, Instant)> {
         let waiting = self.owed.select(|_, thread| Some(thread.clone()));
@@ -134,14 +141,13 @@ impl Signals {
         };
         let (held, deadline) =
             (thread.undo.signals(), Instant::now() + self.points.patience(thread, LEAST_WAIT));
-        held.block_all(&halted)?;
-        thread.set_slow_path(SlowPath::HoldsSignals, true);
+        self.deferrals.row(thread.id).wait_until(deadline, awaits_progress);
+        self.block_others(&halted, held.owed() | info.signal().bit())?;
         halted.resume()?;
         if !(awaits_progress && held.owed() & info.signal().bit() != 0) {
             held.owe(info);
         }
         self.owed.set(thread.id, thread.clone());
-        self.deferrals.row(thread.id).wait_until(deadline, awaits_progress);
         Ok(Next::Resumed)
     }
 
@@ -178,9 +184,11 @@ impl Signals {
         }
 
         let fatal = disposition == Disposition::Kill;
-        self.journal.log_registers(thread, &turn.registers()?);
+        let registers = turn.registers()?;
+        thread.space().note_resting_place(registers.ip());
+        self.journal.log_registers(thread, &registers);
         if fatal {
-            self.points.samples().at_fatal_signal(thread, Addr(turn.registers()?.rsp));
+            self.points.samples().at_fatal_signal(thread, Addr(registers.rsp));
         }
         self.points.log_checksum(thread)?;
         self.journal.log(thread, &Event::Signal { signal: signal.0, fatal, info: Bytes(&info.0) });
@@ -291,10 +299,21 @@ impl Signals {
     }
 
     fn block_others_if_deferring(&self, halted: &Halted) -> io::Result<()> {
+        self.block_others(halted, halted.thread().undo.signals().owed())
+    }
+
+    /// Gives the thread the mask and the path that suit the signals that it is `owed`.
+    fn block_others(&self, halted: &Halted, owed: u64) -> io::Result<()> {
         let thread = halted.thread();
         let held = thread.undo.signals();
-        thread.set_slow_path(SlowPath::HoldsSignals, held.owed() != 0);
-        if held.owed() != 0 { held.block_all(halted) } else { held.restore_mask(halted).map(drop) }
+        let only_ticks = owed != 0 && self.deferrals.row(thread.id).lets_thread_run();
+        thread.slot.holds_tick.store(only_ticks, SeqCst);
+        thread.set_slow_path(SlowPath::HoldsSignals, owed != 0 && !only_ticks);
+        match owed {
+            0 => held.restore_mask(halted).map(drop),
+            _ if only_ticks => held.block(halted, owed & !Signal::FAULTS),
+            _ => held.block_all(halted),
+        }
     }
 }
 

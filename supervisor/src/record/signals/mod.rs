@@ -12,6 +12,8 @@
 //! Recording a signal takes longer than a fast timer's period. If each tick were delivered as the last
 //! one's handler returns, the program would never get any further. Such a tick waits until the thread
 //! has made progress, and later ticks merge with it, as they do while they are pending in the kernel.
+//! Every other such tick also waits for its deadline. Only its own signal is blocked meanwhile, so the
+//! fast path stays open to the calls that cannot tell.
 //!
 //! The fast path changes actions and masks unseen, so the kernel is asked what a signal would do.
 

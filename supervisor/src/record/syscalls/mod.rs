@@ -23,7 +23,7 @@ mod slow_path;
 mod stages;
 mod timeouts;
 
-pub use families::Families;
+pub use families::{Families, ShownCores};
 pub use routing::Routing;
 pub use slow_path::Syscalls;
 pub use timeouts::SocketTimeouts;

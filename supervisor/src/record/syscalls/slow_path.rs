@@ -21,8 +21,8 @@ use super::stages::{Stage, Syscall};
 use super::timeouts::SocketTimeouts;
 use crate::procfs::ProcDir;
 use crate::record::call::{
-    Abandoned, Call, Remainder, TaskMemory, VSYSCALL_PAGE, abandon, is_in_syscall, last_fast_call,
-    restart, rewound, sockets, writable_start,
+    Abandoned, Call, Remainder, TaskMemory, VSYSCALL_PAGE, abandon, before_time_stamp,
+    is_in_syscall, last_fast_call, restart, rewound, sockets, writable_start,
 };
 use crate::record::failure::{Failure, Result};
 use crate::record::journal::Journal;
@@ -188,6 +188,9 @@ impl Syscalls {
     /// before or after its call. It stays in the stop that it is in.
     pub fn take_over(&self, halted: Halted, live: &Registers) -> Result<Next> {
         let (thread, group) = (&halted.thread(), halted.thread().group());
+        if before_time_stamp(&thread.slot, live).is_some() {
+            return Err(Failure::must_end("it has faulted as it read the time stamp counter"));
+        }
         thread.slot.needs_help.store(false, SeqCst);
         group.wake_holder();
         self.timeouts.take_over(thread);
@@ -577,7 +580,7 @@ impl Syscalls {
 
     fn syscall(&self, thread: &Thread, call: Call) -> Box<Syscall> {
         let (family, signals_before) =
-            (self.families.of(call.row.handler()), self.signals.taken_by_process(thread));
+            (self.families.of(&call), self.signals.taken_by_process(thread));
         Box::new(Syscall { call, family, signals_before })
     }
 }

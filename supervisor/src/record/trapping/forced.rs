@@ -27,8 +27,7 @@ pub fn is_blocked(thread: &Thread, signal: Signal) -> bool {
 pub fn undo(stopped: &mut Stopped, thread: &Thread, signal: Signal) -> io::Result<()> {
     let (signals, action) = (thread.undo.signals(), thread.undo.process().trap_action(signal));
     signals.note_trap();
-    let held_back = signals.program_mask().is_some() && signal.bit() & Signal::FAULTS == 0;
-    let blocked = is_blocked(thread, signal) || held_back;
+    let blocked = is_blocked(thread, signal) || signals.also_blocks(signal);
     if blocked {
         stopped.set_signal_mask(stopped.signal_mask()? | signal.bit())?;
     }

@@ -1,6 +1,6 @@
 //! Signals that were taken from a thread, and how they get back to it.
 //!
-//! While any is owed, all other signals are blocked, which keeps their order. To give one back, the
+//! While any is owed, other signals are blocked, which keeps their order. To give one back, the
 //! thread is sent a *carrier*, in whose delivery stop the real signal is put in its place.
 
 use std::cell::{Cell, RefCell};
@@ -19,6 +19,8 @@ pub struct HeldSignals {
     owed: RefCell<VecDeque<SignalInfo>>,
     /// The thread's own signal mask, while it has another.
     program_mask: Cell<Option<u64>>,
+    /// What that other mask adds.
+    also_blocked: Cell<u64>,
     carrier_sent: Cell<bool>,
     /// The signal that it is stopped for is one of the recorder's traps.
     is_at_trap: Cell<bool>,
@@ -27,7 +29,11 @@ pub struct HeldSignals {
 impl HeldSignals {
     /// A child inherits its parent's mask, and none of its signals.
     pub(super) fn for_child(&self) -> Self {
-        Self { program_mask: self.program_mask.clone(), ..Self::default() }
+        Self {
+            program_mask: self.program_mask.clone(),
+            also_blocked: self.also_blocked.clone(),
+            ..Self::default()
+        }
     }
 
     pub(super) fn note_resumed(&self) {
@@ -60,17 +66,29 @@ impl HeldSignals {
     }
 
     pub fn block_all(&self, stopped: &Stopped) -> io::Result<()> {
-        if self.program_mask.get().is_none() {
-            let mask = stopped.signal_mask()?;
-            stopped.set_signal_mask(mask | !Signal::FAULTS)?;
+        self.block(stopped, !Signal::FAULTS)
+    }
+
+    /// Blocks these signals too, until [`Self::restore_mask`].
+    pub fn block(&self, stopped: &Stopped, signals: u64) -> io::Result<()> {
+        let blocked = self.also_blocked.get() | signals;
+        if blocked != self.also_blocked.get() {
+            let mask = self.program_mask.get().map_or_else(|| stopped.signal_mask(), Ok)?;
+            stopped.set_signal_mask(mask | blocked)?;
             self.program_mask.set(Some(mask));
+            self.also_blocked.set(blocked);
         }
         Ok(())
+    }
+
+    pub fn also_blocks(&self, signal: Signal) -> bool {
+        self.also_blocked.get() & signal.bit() != 0
     }
 
     /// Returns the thread's own mask, if it had another.
     pub fn restore_mask(&self, stopped: &Stopped) -> io::Result<Option<u64>> {
         self.program_mask.get().map(|mask| stopped.set_signal_mask(mask)).transpose()?;
+        self.also_blocked.take();
         Ok(self.program_mask.take())
     }
 

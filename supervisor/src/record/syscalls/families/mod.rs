@@ -8,6 +8,7 @@
 
 mod affinity;
 mod clone;
+mod cores;
 mod credentials;
 mod descriptors;
 mod ethtool;
@@ -32,4 +33,5 @@ mod settings;
 mod shm;
 mod signal;
 
+pub use cores::ShownCores;
 pub use registry::Families;

@@ -2,11 +2,14 @@
 #![deny(clippy::wildcard_enum_match_arm)]
 
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 
+use rrpage::record::opened_path;
 use trace_format::syscalls::{FileCall, Handler, MemoryCall, SignalCall, SlowCall};
 
 use super::affinity::{GetAffinity, SetAffinity};
 use super::clone::Spawn;
+use super::cores::{Open, ShownCores};
 use super::credentials::SetCredentials;
 use super::descriptors::ChangeDescriptors;
 use super::ethtool::Ethtool;
@@ -28,6 +31,7 @@ use super::seccomp::Seccomp;
 use super::settings::{Dumpable, SetName, SetSegmentBase, SetSubreaper, SetUserDispatch};
 use super::shm::{Shmat, Shmdt};
 use super::signal::{SetTimer, Sigaction, Sigprocmask, Sigreturn};
+use crate::record::call::Call;
 use crate::record::journal::Journal;
 use crate::record::lifecycle::{Births, Exits, LastCall};
 use crate::record::memory::AddressSpaces;
@@ -54,6 +58,7 @@ pub struct Families {
     exits: Rc<Exits>,
     tracers: Rc<Tracers>,
     pi_futexes: Rc<PiFutexes>,
+    cores: Option<Rc<ShownCores>>,
 }
 
 impl Families {
@@ -70,7 +75,9 @@ impl Families {
         filters: Rc<Filters>,
         births: Rc<Births>,
         exits: Rc<Exits>,
+        cores: Option<ShownCores>,
     ) -> Self {
+        threads.slots().commons().shows_cores.store(cores.is_some(), Relaxed);
         let tracers = Rc::new(Tracers::new(threads.clone(), journal.clone(), scheduler.clone()));
         let pi_futexes = Rc::new(PiFutexes::new(threads.clone(), journal.clone(), spaces.clone()));
         Self {
@@ -87,10 +94,17 @@ impl Families {
             exits,
             tracers,
             pi_futexes,
+            cores: cores.map(Rc::new),
         }
     }
 
-    pub fn of(&self, handler: Handler) -> Box<dyn Family> {
+    pub fn of(&self, call: &Call) -> Box<dyn Family> {
+        let (handler, cores) = (call.row.handler(), || self.cores.clone());
+        if let (Handler::Plain, Some(cores), Some(path)) =
+            (handler, cores(), opened_path(call.number))
+        {
+            return Box::new(Open(cores, path));
+        }
         let (threads, journal) = (|| self.threads.clone(), || self.journal.clone());
         let (spaces, signals, exits) =
             (|| self.spaces.clone(), || self.signals.clone(), || self.exits.clone());
@@ -151,9 +165,11 @@ impl Families {
                 Box::new(AddressSpaceLimit::new(threads(), journal()))
             }
             Handler::Slow(SlowCall::LockAll) => Box::new(LockAll(spaces())),
-            Handler::Slow(SlowCall::GetAffinity) => Box::new(GetAffinity(threads(), journal())),
+            Handler::Slow(SlowCall::GetAffinity) => {
+                Box::new(GetAffinity(threads(), journal(), cores()))
+            }
             Handler::Slow(SlowCall::SetAffinity) => {
-                Box::new(SetAffinity(threads(), self.scheduler.clone()))
+                Box::new(SetAffinity(threads(), self.scheduler.clone(), cores()))
             }
             Handler::Slow(SlowCall::Seccomp) => Box::new(Seccomp(self.filters.clone())),
             Handler::Slow(SlowCall::Ptrace) => Box::new(Ptrace(self.tracers.clone())),
