@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use trace_format::framing::{ChunkFrame, MAX_CHUNK, Preamble, VERSION};
 use twox_hash::XxHash3_64;
 use zerocopy::{FromZeros, IntoBytes};
+use zstd::zstd_safe::CParameter;
 
 use super::Damaged;
 use super::files::read_up_to;
@@ -24,7 +25,12 @@ pub struct ChunkWriter {
 impl ChunkWriter {
     /// The first chunk will start at `offset`.
     pub fn new(file: File, offset: u64, compression_level: i32) -> io::Result<Self> {
-        let compressor = zstd::bulk::Compressor::new(compression_level)?;
+        let mut compressor = zstd::bulk::Compressor::new(compression_level)?;
+        if compression_level == 1 {
+            // Fewer matches, from a table that fits the first cache, save up to a third of the time.
+            compressor.set_parameter(CParameter::MinMatch(7))?;
+            compressor.set_parameter(CParameter::HashLog(12))?;
+        }
         Ok(Self { file, length: offset, compressor, compressed: Vec::new() })
     }
 

@@ -198,7 +198,8 @@ fn code_at(thread: &Thread, ip: Addr) -> [u8; 15] {
 fn move_to_core_of(thread: &Thread) -> Option<Pinned> {
     let real = || sched_getaffinity(Pid::from_raw(thread.task().0)).ok();
     let allowed = thread.undo.own_affinity().or_else(real)?;
-    if sched_getaffinity(None).ok()? == allowed {
+    static OWN: LazyLock<Option<CpuSet>> = LazyLock::new(|| sched_getaffinity(None).ok());
+    if (*OWN)? == allowed {
         return None;
     }
     let mut cores = [sched_getcpu()].into_iter().chain(0..CpuSet::MAX_CPU);

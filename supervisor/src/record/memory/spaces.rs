@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use linux_raw_sys::general::{PROT_EXEC, PROT_WRITE};
 use rrpage::layout::RESERVED;
-use trace_format::{Addr, Backing, Event, HLT, Span, ThreadId};
+use trace_format::{Addr, Backing, Bytes, Event, HLT, Span, ThreadId};
 
 use super::inquiries;
 use super::objects::{Object, Objects};
@@ -228,19 +228,29 @@ impl AddressSpaces {
         range: Span,
         offset: u64,
     ) -> io::Result<()> {
-        let (space, patches) = (thread.space(), hazards.patches(range, offset));
+        let (space, mut patches) = (thread.space(), hazards.patches(range, offset));
         if !patches.is_empty() {
             self.sites.note_patched(&space, range);
         }
-        for (address, bytes) in patches {
-            let mut original = [0; 2];
-            if bytes[0] == HLT
-                && space.memory.peek(address, &mut original) == original.len()
-                && original[0] != HLT
-            {
-                thread.undo.traps().note(address, original);
+        // The loader has dozens, which would take two calls each.
+        patches.sort_by_key(|(address, _)| *address);
+        for nearby in patches.chunk_by(|a, b| a.0.page_down() == b.0.page_down()) {
+            let start = nearby[0].0;
+            let end_of = |(address, bytes): &(Addr, Vec<u8>)| (*address - start) as usize + bytes.len();
+            let length = nearby.iter().map(end_of).max().unwrap_or(0);
+            let mut code = vec![0; length + 1];
+            let readable = space.memory.peek(start, &mut code);
+            for (address, bytes) in nearby {
+                let at = (*address - start) as usize;
+                if bytes[0] == HLT && at + 2 <= readable && code[at] != HLT {
+                    thread.undo.traps().note(*address, [code[at], code[at + 1]]);
+                }
+                code[at..at + bytes.len()].copy_from_slice(bytes);
             }
-            self.journal.poke(thread, address, &bytes)?;
+            space.memory.poke(start, &code[..length])?;
+            for (address, bytes) in nearby {
+                self.journal.log(thread, &Event::Poke { address: *address, bytes: Bytes(bytes) });
+            }
         }
         Ok(())
     }

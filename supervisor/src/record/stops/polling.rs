@@ -11,6 +11,9 @@ const LONGEST_PAUSE: u32 = 64;
 #[derive(Default)]
 pub struct Polling {
     until: Option<Instant>,
+    /// Whether a look has found nothing since. A stop that was there at once says nothing for polling,
+    /// as its thread may have run on this very core.
+    has_waited: bool,
     /// How many waits are to go without, and how many did after the last disappointment.
     skipping: u32,
     pause: u32,
@@ -19,9 +22,10 @@ pub struct Polling {
 impl Polling {
     /// After dealing with some stops.
     pub fn expect_more(&mut self, now: Instant) {
-        if self.until.take().is_some() {
+        if self.until.take().is_some() && self.has_waited {
             self.pause /= 4;
         }
+        self.has_waited = false;
         match self.skipping {
             0 => self.until = Some(now + PATIENCE),
             _ => self.skipping -= 1,
@@ -34,6 +38,7 @@ impl Polling {
             self.skipping = self.pause;
             self.pause = (2 * self.pause).clamp(1, LONGEST_PAUSE);
         }
+        self.has_waited = true;
         self.until.is_some()
     }
 }
