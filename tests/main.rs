@@ -37,5 +37,6 @@ mod seccomp;
 mod shape;
 mod signals;
 mod stand_in;
+mod storage;
 mod timeline;
 mod unnoticed;

@@ -16,7 +16,7 @@ use trace_format::{Addr, Span, Stream};
 
 use super::entry::{ProgramMemory, kernel};
 use super::memory_change::{kernel_advice, maps_private_zeros};
-use super::{Arena, Class, ThreadSlot, VIEW_STARTS};
+use super::{Arena, Class, ThreadSlot};
 use crate::layout::RESERVED;
 
 /// The signals that the recorder's own traps raise. The supervisor follows their actions.
@@ -127,7 +127,7 @@ pub(super) fn admit(
             file.may_be_memory || arena.watched.may_contain(file.device, file.inode)
         })
     };
-    let starts_view = || arena.watched.may_contain(VIEW_STARTS, args[0]);
+    let unmaps_view = |length| arena.space().views.overlaps(Span { start: Addr(args[0]), length });
     if matches!(handler, Handler::File(_)) {
         // The supervisor watches a file and then looks for calls under way. This is the other half.
         fence(SeqCst);
@@ -140,9 +140,13 @@ pub(super) fn admit(
         {
             false
         }
-        Handler::Memory(MemoryCall::Munmap) if starts_view() => false,
-        Handler::Memory(MemoryCall::Mmap) if args[3] as u32 & MAP_FIXED != 0 && starts_view() => {
+        Handler::Memory(MemoryCall::Munmap) if unmaps_view(args[1]) => false,
+        Handler::Memory(MemoryCall::Mmap) if args[3] as u32 & MAP_FIXED != 0 && unmaps_view(args[1]) => {
             false
+        }
+        Handler::Memory(MemoryCall::Brk) => {
+            let program_break = arena.space().program_break.load(Relaxed);
+            args[0] == 0 || args[0] >= program_break || !unmaps_view(program_break - args[0])
         }
         Handler::File(FileCall::Change { fd, change }) => {
             let fd = argument(fd) as u32;
@@ -186,11 +190,7 @@ pub(super) fn admit(
         Handler::Descriptor(call) => {
             !(is_output(0) || matches!(call, DescriptorCall::DuplicateOnto) && is_output(1))
         }
-        Handler::Plain
-        | Handler::Wake
-        | Handler::Wait4
-        | Handler::Signal(_)
-        | Handler::Memory(MemoryCall::Brk) => true,
+        Handler::Plain | Handler::Wake | Handler::Wait4 | Handler::Signal(_) => true,
         Handler::Memory(MemoryCall::Mremap) | Handler::Slow(_) => false,
     };
     ordinary.then_some(Admitted::Ordinary)

@@ -17,7 +17,7 @@ use trace_format::{Addr, Stream};
 use zerocopy::FromBytes;
 
 use super::{
-    Baton, Descriptors, Laps, Log, Notices, OutputLock, PatchedRanges, ThreadSlot, WatchedFiles,
+    Baton, Descriptors, Laps, Log, Notices, OutputLock, SpanList, ThreadSlot, WatchedFiles,
 };
 use crate::layout::{COMMONS, SPACE_SLOT};
 
@@ -106,7 +106,10 @@ pub struct SpaceSlot {
     pub has_fork_advice: AtomicBool,
     /// It has had a writable shared mapping, which another group may come to share at any moment.
     pub maps_shared: AtomicBool,
-    pub patched: PatchedRanges,
+    /// Where the supervisor has changed or added code.
+    pub patched: SpanList,
+    /// Where objects are mapped.
+    pub views: SpanList,
     pub log: Log,
     /// Most address spaces use only the first. The child of a `vfork` has a table of its own.
     pub descriptors: [Descriptors; Self::TABLES],

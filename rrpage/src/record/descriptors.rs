@@ -71,9 +71,6 @@ impl Descriptors {
     }
 }
 
-/// No device has this number. Under it, [`WatchedFiles`] lists the addresses at which views start.
-pub const VIEW_STARTS: u64 = u64::MAX;
-
 /// The files that only the slow path may change, as counts by hash of device and inode. A collision
 /// costs a stop.
 #[repr(C)]

@@ -8,9 +8,10 @@ use super::fields::read_text;
 use super::system::machine_memory;
 
 /// The files that limit memory, each with the one that gives its use: version 2, and then version 1.
+/// The first only slows a process down.
 const MEMORY_LIMITS: [[&str; 2]; 4] = [
-    ["memory.max", "memory.current"],
     ["memory.high", "memory.current"],
+    ["memory.max", "memory.current"],
     ["memory.limit_in_bytes", "memory.usage_in_bytes"],
     ["memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes"],
 ];
@@ -51,13 +52,24 @@ impl Cgroups {
 
     /// The bytes that can be added before any of them, or the machine, runs out.
     pub fn spare_memory(&self) -> u64 {
-        let spare_in = |directory: &PathBuf| {
-            let pairs = MEMORY_LIMITS.iter();
-            let rooms = pairs.filter_map(|[limit, used]| room(directory, limit, used));
-            Some(rooms.min()?.saturating_add(idle_cache(directory)))
-        };
         let machine = machine_memory().map_or(0, |memory| memory.available);
-        self.0.iter().filter_map(spare_in).fold(machine, u64::min)
+        machine.min(self.room_under(&MEMORY_LIMITS, idle_cache))
+    }
+
+    /// The same, but only up to where the kernel kills a process, having dropped all cached files.
+    pub fn memory_until_kill(&self) -> u64 {
+        let machine = machine_memory().map_or(u64::MAX, |memory| memory.available);
+        machine.min(self.room_under(&MEMORY_LIMITS[1..], whole_cache))
+    }
+
+    fn room_under(&self, limits: &[[&str; 2]], cache: fn(&MemoryStat) -> u64) -> u64 {
+        let spare_in = |directory: &PathBuf| {
+            let pairs = limits.iter();
+            let rooms = pairs.filter_map(|[limit, used]| room(directory, limit, used));
+            let stat = || MemoryStat(text(directory, "memory.stat").unwrap_or_default());
+            Some(rooms.min()?.saturating_add(cache(&stat())))
+        };
+        self.0.iter().filter_map(spare_in).fold(u64::MAX, u64::min)
     }
 
     pub fn spare_tasks(&self) -> u64 {
@@ -72,16 +84,27 @@ fn room(directory: &Path, limit: &str, used: &str) -> Option<u64> {
     Some(number(limit)?.saturating_sub(number(used)?))
 }
 
-/// The cached pages of files that the kernel would drop before it killed anything.
-fn idle_cache(directory: &Path) -> u64 {
-    let stat = text(directory, "memory.stat").unwrap_or_default();
-    let field = |name: &str| {
-        stat.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
-    };
-    // Version 1 has both, and only the first covers descendants.
-    let either = |names: [&str; 2]| field(names[0]).or_else(|| field(names[1])).unwrap_or(0u64);
-    let unwritten = either(["total_dirty", "file_dirty"]);
-    either(["total_inactive_file", "inactive_file"]).saturating_sub(unwritten)
+struct MemoryStat(String);
+
+impl MemoryStat {
+    /// Version 1 may have both names, and only the first covers descendants.
+    fn either(&self, names: [&str; 2]) -> u64 {
+        let field = |name: &str| {
+            self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
+        };
+        field(names[0]).or_else(|| field(names[1])).unwrap_or(0)
+    }
+}
+
+/// The cached pages of files that nobody would miss.
+fn idle_cache(stat: &MemoryStat) -> u64 {
+    let unwritten = stat.either(["total_dirty", "file_dirty"]);
+    stat.either(["total_inactive_file", "inactive_file"]).saturating_sub(unwritten)
+}
+
+fn whole_cache(stat: &MemoryStat) -> u64 {
+    stat.either(["total_inactive_file", "inactive_file"])
+        + stat.either(["total_active_file", "active_file"])
 }
 
 fn text(directory: &Path, name: &str) -> Option<String> {
@@ -120,6 +143,7 @@ mod tests {
         );
         let two = Cgroups::find("0::/pod/app", &mounts);
         assert_eq!((two.spare_memory(), two.spare_tasks()), (1400, 3));
+        assert_eq!(two.memory_until_kill(), 1507);
         let one = Cgroups::find("5:cpu:/pod\n4:memory:/docker/7", &mounts);
         assert_eq!((one.spare_memory(), one.spare_tasks()), (1030, u64::MAX));
     }

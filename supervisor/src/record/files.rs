@@ -72,15 +72,38 @@ pub fn read_pieces(
     Ok(())
 }
 
+/// The same for several ranges, but it skips most of any holes.
+pub fn read_data(
+    file: &File,
+    ranges: &[Range<u64>],
+    take: &mut dyn FnMut(u64, &[u8]),
+) -> io::Result<()> {
+    /// It stays in the CPU's cache. Asking where a hole starts could take as long as the file is.
+    const PIECE: u64 = 128 << 10;
+    let size = file.metadata()?.len();
+    for range in ranges {
+        let (mut offset, end) = (range.start, range.end.min(size));
+        while let Some(start) = next_data(file, offset).filter(|start| *start < end) {
+            offset = end.min(start + PIECE);
+            read_pieces(file, start..offset, &mut *take)?;
+        }
+    }
+    Ok(())
+}
+
+/// The first offset from this one on that is not in a hole.
+pub fn next_data(file: &File, offset: u64) -> Option<u64> {
+    match seek(file, SeekFrom::Data(offset)) {
+        Err(rustix::io::Errno::NXIO) => None,
+        start => Some(start.unwrap_or(offset)),
+    }
+}
+
 /// The parts of `range` that are not holes in the file.
 pub fn data_within(file: &File, range: Range<u64>) -> Vec<Range<u64>> {
     let mut parts = Vec::new();
     let mut offset = range.start;
-    while offset < range.end {
-        let start = match seek(file, SeekFrom::Data(offset)) {
-            Err(rustix::io::Errno::NXIO) => break,
-            start => start.unwrap_or(offset),
-        };
+    while let Some(start) = next_data(file, offset).filter(|start| *start < range.end) {
         offset = seek(file, SeekFrom::Hole(start)).unwrap_or(range.end).max(start + 1);
         parts.push(start..offset.min(range.end));
     }

@@ -93,7 +93,7 @@ fn lay_foundation(
     let threads = Rc::new(Threads::new(slots.clone(), undo.clone()));
     Ok(Foundation {
         parent: Rc::new(Parent::new(line, stops.clone(), options.timeout)),
-        journal: Rc::new(Journal::new(writer, threads.clone())),
+        journal: Rc::new(Journal::new(writer, threads.clone(), options.max_pause.is_none())),
         trapping: Rc::new(Trapping::for_launched_program(!options.no_syscall_buffer)),
         counters: Rc::default(),
         pauses: Rc::new(Pauses::new(options.max_pause)),
@@ -135,25 +135,25 @@ fn trace(
         recorder.run(|| faults::uncounted(when_outlived))
     });
     let operations = faults::end();
-    let written = base.journal.finish(recorded.as_ref().err().map(Failure::reason));
+    let shortfall = base.journal.finish(recorded.as_ref().err().map(Failure::reason));
     if !is_discarded.get() {
-        report_early_end(&recorded, &written);
+        report_early_end(&recorded, shortfall.as_deref());
     }
-    let trace_bytes = written.unwrap_or(0);
+    let trace_bytes = || base.journal.final_size().unwrap_or(0);
     if recorded.is_err() {
         PassThrough::new(base, undo, options.cpu()).run(|| {
-            conclude(trace_bytes, operations);
+            conclude(trace_bytes(), operations);
             let_death_through(base);
         })?;
     }
-    conclude(trace_bytes, operations);
+    conclude(trace_bytes(), operations);
     Ok(())
 }
 
-fn report_early_end(recorded: &Result<(), Failure>, written: &Result<u64, String>) {
-    match (recorded, written) {
-        (Ok(()), Ok(_)) => {}
-        (Ok(()), Err(why)) => {
+fn report_early_end(recorded: &Result<(), Failure>, shortfall: Option<&str>) {
+    match (recorded, shortfall) {
+        (Ok(()), None) => {}
+        (Ok(()), Some(why)) => {
             warn(format_args!("recording stopped early: {why}. What was written replays"))
         }
         (Err(Failure::UnknownState(task, why)), _) => {
@@ -164,7 +164,7 @@ fn report_early_end(recorded: &Result<(), Failure>, written: &Result<u64, String
         }
         (Err(failure), _) => {
             // The writer's failure came first in the trace.
-            let why = written.as_ref().err().map_or(failure.reason(), String::as_str);
+            let why = shortfall.unwrap_or(failure.reason());
             warn(format_args!(
                 "recording has stopped: {why}. The program runs on, and the trace replays up to here"
             ));

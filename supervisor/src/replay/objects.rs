@@ -13,7 +13,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 
 use anyhow::{Context, Result, ensure};
 use linux_raw_sys::general::PROT_WRITE;
@@ -25,12 +25,18 @@ use crate::trace::Trace;
 
 const NAME_PREFIX: &str = "backspin-object-";
 
-/// An object with more read-only views than this is simply taken to change.
+/// Once there are this many read-only shared views, an object with another is simply taken to change.
 const MAX_VIEWS: usize = 256;
 
 /// Clones share the files, whose contents [`Objects::save`] and [`Objects::restore`] look after.
 #[derive(Clone, Default)]
-pub struct Objects(BTreeMap<ObjectId, Rc<Object>>);
+pub struct Objects {
+    all: BTreeMap<ObjectId, Rc<Object>>,
+    /// Where any address space has ever had a shared mapping that was not writable.
+    views: Rc<RefCell<Vec<View>>>,
+}
+
+type View = (Span, Weak<Object>);
 
 struct Object {
     file: File,
@@ -39,8 +45,6 @@ struct Object {
     stored: bool,
     /// Whether it may differ from its first contents.
     changed: Cell<bool>,
-    /// Where any address space has ever had a shared mapping of it that was not writable.
-    views: RefCell<Vec<Span>>,
 }
 
 /// Copies of the objects that may have changed.
@@ -62,7 +66,7 @@ impl Objects {
         stored: bool,
         path: &[u8],
     ) -> Result<()> {
-        ensure!(!self.0.contains_key(&id), damaged(format_args!("object {} comes twice", id.0)));
+        ensure!(!self.all.contains_key(&id), damaged(format_args!("object {} comes twice", id.0)));
         let file = memory_file(&format!("{NAME_PREFIX}{}", id.0))?;
         let object = Object {
             file,
@@ -70,19 +74,18 @@ impl Objects {
             size,
             stored,
             changed: false.into(),
-            views: RefCell::default(),
         };
         object.fill(trace, id)?;
-        self.0.insert(id, object.into());
+        self.all.insert(id, object.into());
         Ok(())
     }
 
     pub fn retire(&mut self, id: ObjectId) {
-        self.0.remove(&id);
+        self.all.remove(&id);
     }
 
     pub fn contains(&self, id: ObjectId) -> bool {
-        self.0.contains_key(&id)
+        self.all.contains_key(&id)
     }
 
     pub fn write(&self, id: ObjectId, offset: u64, bytes: &[u8]) -> Result<()> {
@@ -118,7 +121,7 @@ impl Objects {
     /// The object's file. With `to_change`, checkpoints hold its contents from now on.
     fn file(&self, id: ObjectId, to_change: bool) -> Result<&File> {
         let missing = || damaged(format_args!("object {} does not exist", id.0));
-        let object = self.0.get(&id).ok_or_else(missing)?;
+        let object = self.all.get(&id).ok_or_else(missing)?;
         object.changed.set(object.changed.get() || to_change);
         Ok(&object.file)
     }
@@ -130,12 +133,13 @@ impl Objects {
         let mut mark = |object: &Object| is_news |= !object.changed.replace(true) && object.stored;
         match *event {
             Event::Map { range, protection, backing: Backing::Shared { object, .. } } => {
-                let Some(object) = self.0.get(&object) else { return false };
-                let mut views = object.views.borrow_mut();
+                let Some(object) = self.all.get(&object) else { return false };
+                let (mut views, viewed) = (self.views.borrow_mut(), Rc::downgrade(object));
+                views.retain(|(_, object)| object.strong_count() != 0);
                 if protection & PROT_WRITE != 0 || views.len() == MAX_VIEWS {
                     mark(object);
-                } else if !views.contains(&range) {
-                    views.push(range);
+                } else if !views.iter().any(|view| view.0 == range && view.1.ptr_eq(&viewed)) {
+                    views.push((range, viewed));
                 }
             }
             Event::Protect { protection, .. } if protection & PROT_WRITE == 0 => {}
@@ -144,10 +148,8 @@ impl Objects {
             | Event::Remap { from: range, .. } => {
                 // A length of zero asks `mremap` for a second view.
                 let range = Span { length: range.length.max(1), ..range };
-                for object in self.0.values() {
-                    if object.views.borrow().iter().any(|view| view.overlaps(range)) {
-                        mark(object);
-                    }
+                for (_, object) in self.views.borrow().iter().filter(|it| it.0.overlaps(range)) {
+                    object.upgrade().iter().for_each(|object| mark(object));
                 }
             }
             _ => {}
@@ -157,23 +159,23 @@ impl Objects {
 
     /// Whether the file that `/proc/PID/maps` shows under `name` may differ from its first contents.
     pub fn has_changed(&self, name: &Path) -> bool {
-        self.stored_as(name).is_some_and(|id| self.0[&id].changed.get())
+        self.stored_as(name).is_some_and(|id| self.all[&id].changed.get())
     }
 
     pub fn path(&self, id: ObjectId) -> Option<Rc<[u8]>> {
-        self.0.get(&id).map(|object| object.path.clone())
+        self.all.get(&id).map(|object| object.path.clone())
     }
 
     /// The stored object that `/proc/PID/maps` shows under `name`.
     pub fn stored_as(&self, name: &Path) -> Option<ObjectId> {
         let (_, rest) = name.to_str()?.split_once(NAME_PREFIX)?;
         let id = ObjectId(rest.split(' ').next()?.parse().ok()?);
-        self.0.get(&id)?.stored.then_some(id)
+        self.all.get(&id)?.stored.then_some(id)
     }
 
     pub fn save(&self) -> Result<Contents> {
         let mut copies = BTreeMap::new();
-        for (id, object) in self.0.iter().filter(|(_, object)| object.changed.get()) {
+        for (id, object) in self.all.iter().filter(|(_, object)| object.changed.get()) {
             let copy = memory_file("backspin-checkpoint")?;
             copy_sparse(&object.file, &copy).context("cannot copy shared memory")?;
             copies.insert(*id, copy);
@@ -183,7 +185,7 @@ impl Objects {
 
     /// Puts back the contents from when these objects were saved, in the files that tasks map.
     pub fn restore(&self, trace: &Trace, saved: &Contents) -> Result<()> {
-        for (id, object) in &self.0 {
+        for (id, object) in &self.all {
             let copy = saved.0.get(id);
             if object.changed.get() || copy.is_some() {
                 object.changed.set(true);

@@ -6,6 +6,7 @@ pub mod arena;
 pub mod blank;
 pub mod cpu;
 pub mod descriptor;
+pub mod heap;
 pub mod pagemap;
 pub mod perf;
 pub mod process;

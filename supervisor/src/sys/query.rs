@@ -4,6 +4,7 @@ use std::arch::x86_64::__rdtscp;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
+use linux_raw_sys::general::rusage;
 use linux_raw_sys::ioctl::TIOCGPTN;
 use linux_raw_sys::net::{SO_RCVLOWAT, SOL_SOCKET};
 use syscalls::{Sysno, syscall};
@@ -25,6 +26,16 @@ pub fn set_ignored(signal: u32, ignored: bool) -> io::Result<bool> {
     // SAFETY: neither action runs any code; the kernel reads and writes one `sigaction` each.
     checked(unsafe { syscall!(Sysno::rt_sigaction, signal, &raw const new, &raw mut old, 8) })?;
     Ok(old[0] == 1)
+}
+
+/// How often this thread has gone to sleep.
+pub fn voluntary_switches() -> u64 {
+    const RUSAGE_THREAD: usize = 1;
+    const NVCSW: usize = std::mem::offset_of!(rusage, ru_nvcsw) / 8;
+    let mut usage = [0u64; size_of::<rusage>() / 8];
+    // SAFETY: the kernel writes one `rusage`.
+    let _ = unsafe { syscall!(Sysno::getrusage, RUSAGE_THREAD, &raw mut usage) };
+    usage[NVCSW]
 }
 
 /// The time-stamp counter, and the word that identifies this core.

@@ -5,6 +5,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
@@ -27,13 +28,23 @@ pub struct Contents {
 pub fn scan(
     file: &File,
     size: u64,
+    take: impl FnMut(u64, &[u8]) -> io::Result<()>,
+) -> io::Result<Contents> {
+    scan_part(file, size, 0..size, take)
+}
+
+/// The same, as if all but `part` were zeros. That starts at a page, and ends at one or at `size`.
+pub fn scan_part(
+    file: &File,
+    size: u64,
+    part: Range<u64>,
     mut take: impl FnMut(u64, &[u8]) -> io::Result<()>,
 ) -> io::Result<Contents> {
     let mut hasher = SparseHasher::default();
-    let mut block = vec![0; size.min(BLOCK as u64) as usize];
-    let mut offset = 0;
-    while let Some(start) = next_data(file, offset).filter(|start| *start < size) {
-        let block = &mut block[..(size - start).min(BLOCK as u64) as usize];
+    let mut block = vec![0; (part.end - part.start).min(BLOCK as u64) as usize];
+    let mut offset = part.start;
+    while let Some(start) = next_data(file, offset).filter(|start| *start < part.end) {
+        let block = &mut block[..(part.end - start).min(BLOCK as u64) as usize];
         let count = read_up_to(file, block, start)?;
         if count == 0 {
             break;

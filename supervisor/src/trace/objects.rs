@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -12,11 +12,14 @@ use trace_format::framing::IndexEntry;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::files::{Directory, INDEX, TIME_ZONE, blame};
+use super::original::Original;
 use super::reserve::Reserve;
 use super::sharing::{self, Neighbours};
 use super::writer::spend;
 use super::{Damaged, contents, zone};
 
+/// Cloning a file first writes it to its disk, which takes longer than copying a smaller one.
+const LEAST_CLONE: u64 = 16 << 20;
 /// A copy has this name until it is whole.
 const PARTIAL: &str = "partial-object";
 
@@ -64,29 +67,30 @@ impl ObjectWriter {
     }
 
     /// It adds no more than `room` bytes of data, and leaves no part of a copy that fails.
-    pub fn store(&mut self, id: ObjectId, file: &File, size: u64, room: u64) -> io::Result<()> {
+    pub fn store(&mut self, id: ObjectId, original: &mut Original, room: u64) -> io::Result<()> {
         let room = spend(room, size_of::<IndexEntry>())?;
-        let address = match self.find(file, size, room)? {
+        let address = match self.find(original, room)? {
             Some(address) => address,
             None => {
-                self.check_reserve(file, size)?;
+                self.check_reserve(original)?;
                 let copy = self.directory.create(PARTIAL)?;
-                let copied = self.copy(file, &copy, size, room);
+                let copied = self.copy(original, &copy, room);
                 copied.inspect_err(|_| drop(self.directory.remove(PARTIAL)))?
             }
         };
-        let entry = IndexEntry::new(id, size, address.into());
+        let entry = IndexEntry::new(id, original.size, address.into());
         self.length += size_of::<IndexEntry>() as u64;
         self.index.write_all_at(entry.as_bytes(), IndexEntry::offset(id))
     }
 
     /// The address of the file's contents, if the trace has them or can link to a neighbour's copy.
-    fn find(&mut self, file: &File, size: u64, room: u64) -> io::Result<Option<blake3::Hash>> {
+    fn find(&mut self, original: &Original, room: u64) -> io::Result<Option<blake3::Hash>> {
+        let size = original.size;
         let neighbours = self.neighbours.with_size(size);
         if !self.sizes.contains(&size) && neighbours.is_empty() {
             return Ok(None);
         }
-        let contents = contents::scan(file, size, |_, _| Ok(()))?;
+        let contents = original.scan(&mut |_, _| Ok(()))?;
         let name = name_of(contents.address);
         if !self.directory.contains(&name) {
             // A link counts in full towards the trace's size, since the trace may outlive the others.
@@ -105,11 +109,11 @@ impl ObjectWriter {
     }
 
     /// Refuses a copy that cannot fit, before it has taken any room.
-    fn check_reserve(&self, file: &File, size: u64) -> io::Result<()> {
+    fn check_reserve(&self, original: &Original) -> io::Result<()> {
         let mut room = self.reserve.room(&self.index);
-        if size.min(file.metadata()?.blocks().saturating_mul(512)) > room {
+        if original.most_data()? > room {
             // It may fit all the same, since pages of zeros are left out.
-            contents::scan(file, size, |_, data| {
+            original.scan(&mut |_, data| {
                 self.reserve.spend(room, data.len() as u64).map(|rest| room = rest)
             })?;
         }
@@ -118,14 +122,20 @@ impl ObjectWriter {
 
     fn copy(
         &mut self,
-        file: &File,
+        original: &mut Original,
         copy: &File,
-        size: u64,
         mut room: u64,
     ) -> io::Result<blake3::Hash> {
+        // A clone comes to take its own room as the file changes, so that has to be there too.
+        let (size, most) = (original.size, original.most_data()?);
+        let is_clone = (LEAST_CLONE..=room.min(self.reserve.room(copy))).contains(&most)
+            && original.clone_into(copy)?;
         copy.set_len(size)?;
-        let contents = contents::scan(file, size, |offset, data| {
+        let contents = original.scan(&mut |offset, data| {
             room = spend(room, data.len())?;
+            if is_clone {
+                return Ok(());
+            }
             self.reserve.admit(copy, data.len() as u64)?;
             copy.write_all_at(data, offset)
         })?;

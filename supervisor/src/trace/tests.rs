@@ -227,7 +227,7 @@ fn objects_come_back_as_stored() {
                 });
             }
             let size = bytes.len() as u64;
-            writer.store(ObjectId(id), file_with(size, &[(0, &bytes)]), size);
+            writer.store(ObjectId(id), file_with(size, &[(0, &bytes)]), size, 0..size);
             originals.push(bytes);
         }
     });
@@ -245,9 +245,9 @@ fn holes_stay_holes_and_equal_contents_are_stored_once() {
     const SIZE: u64 = 1 << 40;
     let middle: (u64, &[u8]) = (SIZE / 2 + 5, b"middle");
     let trace = write_trace(|writer| {
-        writer.store(ObjectId(1), file_with(SIZE, &[middle]), SIZE);
-        writer.store(ObjectId(2), file_with(SIZE, &[middle, (4096, &[0; 9000])]), SIZE);
-        writer.store(ObjectId(3), file_with(SIZE, &[(middle.0 + 4096, middle.1)]), SIZE);
+        writer.store(ObjectId(1), file_with(SIZE, &[middle]), SIZE, 0..SIZE);
+        writer.store(ObjectId(2), file_with(SIZE, &[middle, (4096, &[0; 9000])]), SIZE, 0..SIZE);
+        writer.store(ObjectId(3), file_with(SIZE, &[(middle.0 + 4096, middle.1)]), SIZE, 0..SIZE);
     });
     assert_eq!(stored_files(&trace).len(), 2);
     let copy = copy_of(&trace, 2).unwrap();
@@ -261,7 +261,7 @@ fn holes_stay_holes_and_equal_contents_are_stored_once() {
 #[test]
 fn every_flipped_bit_of_an_object_or_its_index_entry_is_noticed() {
     let trace =
-        write_trace(|writer| drop(writer.store(ObjectId(0), file_with(9, &[(2, b"data")]), 9)));
+        write_trace(|writer| drop(writer.store(ObjectId(0), file_with(9, &[(2, b"data")]), 9, 0..9)));
     for file in [edit(trace.path().join(INDEX)), edit(&stored_files(&trace)[0])] {
         for bit in 0..8 * file.metadata().unwrap().len() {
             flip(&file, bit);
@@ -280,7 +280,7 @@ fn a_failure_keeps_what_came_before_it_and_drops_the_rest() {
     writer.flush();
     let unreadable = File::create(directory.path().join("write-only")).unwrap();
     unreadable.write_all_at(b"data", 0).unwrap();
-    let copy = writer.store(ObjectId(1), unreadable, 4);
+    let copy = writer.store(ObjectId(1), unreadable, 4, 0..4);
     while !copy.is_done() {
         std::thread::yield_now();
     }
@@ -297,7 +297,7 @@ fn a_failure_keeps_what_came_before_it_and_drops_the_rest() {
 
 #[test]
 fn files_are_private() {
-    let trace = write_trace(|writer| drop(writer.store(ObjectId(1), file_with(1, &[]), 1)));
+    let trace = write_trace(|writer| drop(writer.store(ObjectId(1), file_with(1, &[]), 1, 0..1)));
     for entry in fs::read_dir(&trace).unwrap() {
         assert_eq!(entry.unwrap().metadata().unwrap().mode() & 0o777, 0o600);
     }
@@ -326,7 +326,7 @@ fn packed_trace(seed: u64) -> (TempDir, tempfile::NamedTempFile) {
     let trace = write_trace(|writer| {
         for id in (1..=rng.u32(3..7)).map(|id| ObjectId(2 * id)) {
             let (size, data) = (1 << 30, [rng.u8(..3); 9]);
-            writer.store(id, file_with(size, &[(4090, &data), (size / 2, &data)]), size);
+            writer.store(id, file_with(size, &[(4090, &data), (size / 2, &data)]), size, 0..size);
             writer.append(&Event::Object { id, size, stored: true, path: Bytes(b"name") });
             writer.flush();
         }

@@ -8,13 +8,14 @@
 
 use std::ffi::OsString;
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::thread::JoinHandle;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 use std::{io, mem};
 
 use anyhow::{Context, Result};
@@ -28,14 +29,18 @@ use zerocopy::IntoBytes;
 use super::backlog::{Backlog, Cost, Ticket};
 use super::chunks::ChunkWriter;
 use super::files::{Directory, EVENTS};
+use super::inbox::Inbox;
 use super::objects::ObjectWriter;
+use super::original::Original;
+use super::reads::{Emit, Piece, Reader};
 use super::reserve::Reserve;
 use crate::cpu::{Level, Shown, this_cpu};
 use crate::sys::process::spawn_without_signals;
+use crate::sys::{heap, query};
 
 /// A buffer is handed over once it holds this much. Larger chunks compress little better, and every
 /// checkpoint of a replay keeps one.
-const CHUNK_TARGET: usize = 256 << 10;
+pub(super) const CHUNK_TARGET: usize = 256 << 10;
 /// Longer runs of events are cut up, or each buffer would sooner or later grow to a whole log's size.
 const LARGEST_PIECE: usize = 3 * CHUNK_TARGET;
 /// How many emptied buffers are kept for reuse.
@@ -46,6 +51,8 @@ const COMPRESSION_LEVEL: i32 = 1;
 const ROOM_FOR_END: u64 = 1024;
 /// A copy this large may well be what fills the disk, so the events before it are saved first.
 const LARGE_COPY: u64 = 16 << 20;
+/// A job that sleeps, and takes longer than this, has waited for the disk.
+const SLOW_WRITE: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy, Default)]
 pub struct Settings {
@@ -56,19 +63,11 @@ pub struct Settings {
     pub min_free: Option<u64>,
 }
 
-/// Takes the events that a job makes.
-pub type Emit<'a> = &'a mut dyn FnMut(&Event);
-type Producer = Box<dyn FnOnce(Emit) -> io::Result<()> + Send>;
-
 enum Job {
     Chunk(Vec<u8>),
-    Store {
-        id: ObjectId,
-        file: File,
-        size: u64,
-        modified: Option<SystemTime>,
-    },
-    Produce(Producer),
+    Store(ObjectId, Original),
+    /// Stands for the pieces of the reader's next read.
+    Read,
     /// Takes the size of the trace.
     KeepReplayable(SyncSender<u64>),
 }
@@ -78,7 +77,7 @@ impl Job {
         match self {
             Self::Chunk(buffer) => Cost::Bytes(buffer.len()),
             Self::KeepReplayable(_) => Cost::Bytes(0),
-            Self::Store { .. } | Self::Produce(_) => Cost::Descriptor,
+            Self::Store(..) | Self::Read => Cost::Descriptor,
         }
     }
 }
@@ -86,9 +85,14 @@ impl Job {
 pub struct TraceWriter {
     buffer: Vec<u8>,
     spare_buffers: Receiver<Vec<u8>>,
+    reader: Reader,
+    inboxes: (Inbox<Job>, Inbox<Piece>),
     backlog: Arc<Backlog>,
-    /// Until the trace is finished.
-    worker: Option<(Sender<Job>, JoinHandle<u64>)>,
+    /// Until the trace is closed.
+    jobs: Option<Sender<Job>>,
+    /// Until the trace is finished, when it gives the size.
+    worker: Option<JoinHandle<u64>>,
+    size: u64,
 }
 
 impl TraceWriter {
@@ -97,15 +101,18 @@ impl TraceWriter {
         let files = Files::create(directory, settings).with_context(|| {
             format!("cannot write a trace in {directory:?}; choose another place with -o")
         })?;
-        let (jobs, queue) = mpsc::channel();
+        let (jobs, queue) = Inbox::new();
         let (recycler, spare_buffers) = mpsc::sync_channel(SPARE_BUFFERS);
         let backlog = Arc::new(Backlog::for_this_thread());
-        let worker = Worker { files, recycler, backlog: backlog.clone() };
+        let (reader, pieces) = Reader::new(backlog.clone());
+        let inboxes = (queue.clone(), pieces.clone());
+        let worker = Worker { files, recycler, pieces, backlog: backlog.clone(), has_ended: false };
         let command = command.to_vec();
         let work = move || worker.run(&command, settings.cpu, queue);
         let thread = spawn_without_signals("trace-writer", work)
             .context("cannot start the thread that writes the trace")?;
-        Ok(Self { buffer: Vec::new(), spare_buffers, backlog, worker: Some((jobs, thread)) })
+        let (buffer, jobs, worker) = (Vec::new(), Some(jobs), Some(thread));
+        Ok(Self { buffer, spare_buffers, reader, inboxes, backlog, jobs, worker, size: 0 })
     }
 
     pub fn append(&mut self, event: &Event) {
@@ -128,23 +135,25 @@ impl TraceWriter {
         self.flush_if_full();
     }
 
-    /// Has the writer's thread make the next events, which suits ones that are long to read.
+    /// Has the reader's thread make the next events, which suits ones that are long to read.
     pub fn append_later(
         &mut self,
         produce: impl FnOnce(Emit) -> io::Result<()> + Send + 'static,
     ) -> Ticket {
         self.flush();
-        self.send(Job::Produce(Box::new(produce)))
+        self.send(Job::Read);
+        self.reader.start(Box::new(produce))
     }
 
-    /// Queues a copy of the first `size` bytes of `file`. Call it before appending the object's
-    /// event. The copy moves the file's offset, so the program must not share that.
-    pub fn store(&mut self, id: ObjectId, file: File, size: u64) -> Ticket {
-        if size >= LARGE_COPY {
+    /// Queues a copy of `size` bytes, which has `part` of `file` and is otherwise zeros. Call it before
+    /// appending the object's event. It moves the file's offset, so the program must not share that.
+    pub fn store(&mut self, id: ObjectId, file: File, size: u64, part: Range<u64>) -> Ticket {
+        if part.end - part.start >= LARGE_COPY {
             self.flush();
         }
-        let modified = file.metadata().and_then(|status| status.modified()).ok();
-        self.send(Job::Store { id, file, size, modified })
+        let (errand, ticket) = self.backlog.errand();
+        self.send(Job::Store(id, Original::new(file, size, part, errand)));
+        ticket
     }
 
     /// Hands over what is buffered, so that it soon survives the recorder's death.
@@ -158,6 +167,25 @@ impl TraceWriter {
 
     pub fn is_behind(&self) -> bool {
         self.backlog.is_full()
+    }
+
+    /// Whether the writer has ever fallen as far behind as it may.
+    pub fn has_overflowed(&self) -> bool {
+        self.backlog.has_overflowed()
+    }
+
+    /// Gives up all that is queued, and so ends the trace, if the program is about to need the memory.
+    pub fn make_way(&self) {
+        if self.backlog.is_in_the_way() {
+            self.backlog.fail("the disk is behind, and memory is too short to wait for it".into());
+            self.inboxes.0.empty(|job| self.backlog.remove(job.cost()));
+            self.inboxes.1.empty(|piece| {
+                if let Piece::Events(events) = piece {
+                    self.backlog.remove(Cost::Read(events.len()));
+                }
+            });
+            heap::trim();
+        }
     }
 
     /// Why the trace no longer grows, if that is so.
@@ -174,12 +202,20 @@ impl TraceWriter {
         size.recv().unwrap_or(0)
     }
 
+    /// Lets the writer finish by itself. The program no longer keeps still for any [`Ticket`], so the
+    /// trace ends before the first job that still needs that, and gives `why` as the reason.
+    pub fn cut_off(&mut self, why: &str) {
+        self.backlog.cut_off(why);
+        self.flush();
+        self.jobs = None;
+    }
+
     /// Waits until all is written. Returns the size of the trace, holes aside, or its [`Self::failure`].
     pub fn finish(&mut self) -> Result<u64, String> {
         self.flush();
-        let thread = self.worker.take().map(|(_, thread)| thread);
-        let size = thread.and_then(|thread| thread.join().ok()).unwrap_or(0);
-        self.failure().map_or(Ok(size), Err)
+        self.jobs = None;
+        self.size = self.worker.take().and_then(|thread| thread.join().ok()).unwrap_or(self.size);
+        self.failure().map_or(Ok(self.size), Err)
     }
 
     fn flush_if_full(&mut self) {
@@ -188,11 +224,13 @@ impl TraceWriter {
         }
     }
 
-    fn send(&self, job: Job) -> Ticket {
-        let ticket = self.backlog.add(job.cost());
-        // If the thread has ended, the backlog says why.
-        self.worker.iter().zip([job]).for_each(|((jobs, _), job)| drop(jobs.send(job)));
-        ticket
+    fn send(&self, job: Job) {
+        // If the thread has ended early, the backlog says why.
+        let is_running = self.worker.as_ref().is_some_and(|thread| !thread.is_finished());
+        if let Some(jobs) = self.jobs.as_ref().filter(|_| is_running) {
+            self.backlog.add(job.cost());
+            let _ = jobs.send(job);
+        }
     }
 }
 
@@ -261,16 +299,9 @@ impl Files {
         self.events.append_provisionally(&end)
     }
 
-    fn store(
-        &mut self,
-        id: ObjectId,
-        file: &File,
-        size: u64,
-        modified: Option<SystemTime>,
-    ) -> io::Result<()> {
-        self.objects.store(id, file, size, self.limit.saturating_sub(self.length()))?;
-        // A file that has grown is taken to have been appended to, which leaves the copy right.
-        if file.metadata().is_ok_and(|now| now.len() <= size && now.modified().ok() != modified) {
+    fn store(&mut self, id: ObjectId, original: &mut Original) -> io::Result<()> {
+        self.objects.store(id, original, self.limit.saturating_sub(self.length()))?;
+        if original.was_changed() {
             let gap =
                 Event::Unrecorded("a mapped file was changed from outside while it was copied");
             self.append(&postcard::to_stdvec(&gap).map_err(io::Error::other)?)?;
@@ -295,13 +326,15 @@ impl Files {
 struct Worker {
     files: Files,
     recycler: SyncSender<Vec<u8>>,
+    pieces: Inbox<Piece>,
     backlog: Arc<Backlog>,
+    has_ended: bool,
 }
 
 impl Worker {
-    fn run(mut self, command: &[OsString], shown: Shown, queue: Receiver<Job>) -> u64 {
+    fn run(mut self, command: &[OsString], shown: Shown, queue: Inbox<Job>) -> u64 {
         self.attempt(|files| files.begin(&encode_header(command, shown)));
-        for job in queue {
+        while let Some(job) = queue.take(|| true) {
             let cost = job.cost();
             match job {
                 Job::Chunk(mut buffer) => {
@@ -309,10 +342,8 @@ impl Worker {
                     buffer.clear();
                     let _ = self.recycler.try_send(buffer);
                 }
-                Job::Store { id, file, size, modified } => {
-                    self.attempt(|files| files.store(id, &file, size, modified))
-                }
-                Job::Produce(produce) => self.attempt(|files| append_produced(files, produce)),
+                Job::Store(id, mut original) => self.attempt(|files| files.store(id, &mut original)),
+                Job::Read => self.append_read(),
                 Job::KeepReplayable(size) => {
                     self.attempt(Files::end_provisionally);
                     let _ = size.send(self.files.length());
@@ -320,17 +351,37 @@ impl Worker {
             }
             self.backlog.remove(cost);
         }
-        if self.files.has_provisional_end {
-            self.attempt(|files| files.events.file.set_len(files.events.length()));
-        }
+        self.attempt(|files| match files.has_provisional_end {
+            true => files.events.file.set_len(files.events.length()),
+            false => Ok(()),
+        });
         self.files.length()
     }
 
+    fn append_read(&mut self) {
+        while let Some(piece) = self.pieces.take(|| self.backlog.failure().is_none()) {
+            match piece {
+                Piece::Events(events) => {
+                    self.attempt(|files| files.append(&events));
+                    self.backlog.remove(Cost::Read(events.len()));
+                }
+                Piece::End(outcome) => return self.attempt(|_| outcome),
+            }
+        }
+    }
+
     fn attempt(&mut self, write: impl FnOnce(&mut Files) -> io::Result<()>) {
+        let (began, sleeps) = (Instant::now(), query::voluntary_switches());
         if self.backlog.failure().is_none()
             && let Err(error) = write(&mut self.files)
         {
-            let why = self.backlog.fail(format!("the trace cannot grow: {error}"));
+            let why = self.backlog.cutoff().map(String::from);
+            self.backlog.fail(why.unwrap_or_else(|| format!("the trace cannot grow: {error}")));
+        }
+        self.backlog.note_disk(began.elapsed() > SLOW_WRITE && query::voluntary_switches() != sleeps);
+        if let Some(why) = self.backlog.failure()
+            && !mem::replace(&mut self.has_ended, true)
+        {
             // Failing this too, the trace is merely cut short.
             let _ = self.files.end_early(why);
         }
@@ -343,19 +394,6 @@ impl Drop for Worker {
             self.backlog.fail("the trace's writer panicked".into());
         }
     }
-}
-
-/// Gives each event a chunk, since such events are long.
-fn append_produced(files: &mut Files, produce: Producer) -> io::Result<()> {
-    let (mut buffer, mut appended) = (Vec::new(), Ok(()));
-    produce(&mut |event| {
-        buffer.clear();
-        postcard::to_io(event, &mut buffer).expect("every event has an encoding");
-        if appended.is_ok() {
-            appended = files.append(&buffer);
-        }
-    })?;
-    appended
 }
 
 fn encode_header(command: &[OsString], shown: Shown) -> Vec<u8> {

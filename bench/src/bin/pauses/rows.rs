@@ -17,6 +17,9 @@ pub struct Row {
 const BUSY_HEAP: &str = "cc -O2 -pthread -I $GUESTS $WORKLOADS/busy_heap.c -o busy_heap
     cc -O2 $GUESTS/refusing.c -o refusing";
 
+const DISK: &str = "cc -O2 -pthread -I $GUESTS $WORKLOADS/disk.c -o disk
+    cc -O2 $GUESTS/stall_disk.c -o stall_disk";
+
 pub const ROWS: &[Row] = &[
     Row {
         name: "quiet-heap",
@@ -46,5 +49,20 @@ pub const ROWS: &[Row] = &[
         setup: "go build -o collector $WORKLOADS/collector.go",
         native: "./collector 256",
         record: "$BACKSPIN record --stats -o trace ./collector 256",
+    },
+    Row {
+        name: "mapped-file",
+        bar: 100.0,
+        setup: DISK,
+        native: "./disk map 1024",
+        record: "$BACKSPIN record --stats -o trace ./disk map 1024",
+    },
+    Row {
+        name: "stalled-disk",
+        bar: 100.0,
+        setup: DISK,
+        native: "./disk read 6",
+        record: "$BACKSPIN record --stats -o trace ./disk read 6 &
+            sleep 1; ./stall_disk $! 4000 >/dev/null; wait $!",
     },
 ];

@@ -12,7 +12,7 @@ use trace_format::syscalls::{self, Args, Memory, Plan, Syscall, Unprepared, Wait
 use trace_format::{Addr, Event, Registers, Span};
 
 use super::memory::{TaskMemory, end_of_writable};
-use super::scratch::{LargeScratch, Lease};
+use super::scratch::{LargeScratch, Lease, is_bulk_read};
 use super::sockets;
 use crate::tracee::{Stopped, Task, image};
 
@@ -114,7 +114,7 @@ impl Call {
     }
 
     /// Sends the outputs to `scratch`, or to large scratch space if they need more. Where there is
-    /// no room for them at all, the call becomes one that keeps the baton.
+    /// no room for them at all, or they would double a bulk read, the call becomes one that keeps the baton.
     pub fn redirect_outputs(
         &mut self,
         stopped: &mut Stopped,
@@ -123,6 +123,7 @@ impl Call {
     ) -> io::Result<()> {
         let mut prepared = self.prepare(stopped.task(), Some(scratch))?;
         if let Err(Unprepared::NeedsScratch(length)) = prepared
+            && !is_bulk_read(stopped.task(), self.number, self.args[0] as u32, length)
             && let Some(lease) = large.lease(stopped, length)?
         {
             prepared = self.prepare(stopped.task(), Some(lease.span()))?;
@@ -174,6 +175,10 @@ impl Call {
         let prepared = syscalls::prepare(self.row, &self.kernel_args, scratch, &mut memory, plan);
         memory.finish()?;
         Ok(prepared.map(|args| self.kernel_args = args))
+    }
+
+    pub fn large_scratch(&self) -> Option<Rc<Lease>> {
+        self.large_scratch.clone()
     }
 
     /// Whether the kernel may have written outputs anywhere but in their places.

@@ -40,12 +40,14 @@ pub struct Journal {
     /// The logs that have been read since they were last taken out of resident memory, and how much.
     resident: RefCell<Vec<Weak<SpaceArena>>>,
     resident_total: Cell<usize>,
-    /// The last job of the writer's that needs each thread to keep still.
+    /// The last read that needs each thread to keep still.
     reads: Table<ThreadId, Ticket>,
+    /// Whether a full queue makes the program wait, and does not end the trace.
+    waits_for_disk: bool,
 }
 
 impl Journal {
-    pub fn new(writer: TraceWriter, threads: Rc<Threads>) -> Self {
+    pub fn new(writer: TraceWriter, threads: Rc<Threads>, waits_for_disk: bool) -> Self {
         let (current, warnings, resident, resident_total, reads) = Default::default();
         Self {
             threads,
@@ -56,6 +58,7 @@ impl Journal {
             resident,
             resident_total,
             reads,
+            waits_for_disk,
         }
     }
 
@@ -146,8 +149,21 @@ impl Journal {
         length: u64,
         read: impl FnOnce(Emit) -> io::Result<()> + Send + 'static,
     ) -> io::Result<()> {
+        if let Some(ticket) = self.start_read(thread, length, read)? {
+            self.reads.set(thread.id, ticket);
+        }
+        Ok(())
+    }
+
+    /// The same, but it is for the caller to keep what is read still until the ticket is done.
+    pub fn start_read(
+        &self,
+        thread: &Thread,
+        length: u64,
+        read: impl FnOnce(Emit) -> io::Result<()> + Send + 'static,
+    ) -> io::Result<Option<Ticket>> {
         if length <= LONGEST_DIRECT_READ && !self.is_behind() {
-            return read(&mut |event| self.log(thread, event));
+            return read(&mut |event| self.log(thread, event)).map(|()| None);
         }
         self.drain(&thread.group());
         self.switch_to(thread.id);
@@ -156,16 +172,9 @@ impl Journal {
             Err(error) if is_gone(&error) => Ok(()),
             outcome => outcome,
         });
-        self.reads.set(thread.id, ticket);
-        Ok(())
+        Ok(Some(ticket))
     }
 
-    /// Keeps a thread from going on until the writer has done all that it has been given.
-    pub fn hold(&self, thread: &Thread) {
-        self.reads.set(thread.id, self.writer.borrow_mut().append_later(|_| Ok(())));
-    }
-
-    /// The writer's last job for a thread.
     pub fn last_read(&self, thread: &Thread) -> Option<Ticket> {
         self.reads.get(thread.id).map(|ticket| ticket.clone())
     }
@@ -183,9 +192,9 @@ impl Journal {
         Ok(())
     }
 
-    /// Has a file copied into the trace. It must not change until the ticket is done.
-    pub fn store(&self, id: ObjectId, file: File, size: u64) -> Ticket {
-        self.writer.borrow_mut().store(id, file, size)
+    /// Has a part of a file copied into the trace. It must not change until the ticket is done.
+    pub fn store(&self, id: ObjectId, file: File, size: u64, part: Range<u64>) -> Ticket {
+        self.writer.borrow_mut().store(id, file, size, part)
     }
 
     /// Moves a group's published events to the trace. Its threads may be running.
@@ -254,7 +263,20 @@ impl Journal {
 
     /// Fails once the trace can no longer grow.
     pub fn check(&self) -> Result<()> {
-        self.writer.borrow().failure().map_or(Ok(()), |why| Err(Failure::MustEnd(why)))
+        const SLOW: &str = "the disk stays slower than the program";
+        self.writer.borrow().make_way();
+        let state = (self.writer.borrow().failure(), self.writer.borrow().has_overflowed());
+        match state {
+            (Some(why), _) => return Err(Failure::MustEnd(why)),
+            (None, true) if self.waits_for_disk => self.warn(format!(
+                "{SLOW}, which now waits for it; with --max-pause, the trace would end instead"
+            )),
+            (None, true) => {
+                return Err(Failure::MustEnd(format!("{SLOW}, which --max-pause keeps from waiting")));
+            }
+            (None, false) => {}
+        }
+        Ok(())
     }
 
     /// Tells the user something, once, and keeps it in the trace.
@@ -273,19 +295,32 @@ impl Journal {
         self.writer.borrow_mut().keep_replayable()
     }
 
-    /// Logs the last event, with the reason if the program has not ended, and waits for the writer.
-    /// Returns the size of the trace, or why it is short.
-    pub fn finish(&self, early: Option<&str>) -> Result<u64, String> {
+    /// Logs the last event, with the reason if the program has not ended. Returns why the trace is
+    /// shorter still, if that is so.
+    ///
+    /// It waits for the writer, unless a program is being held that must not wait or need not.
+    pub fn finish(&self, early: Option<&str>) -> Option<String> {
         self.drain_all();
         // With this, replay can tell how long any stretch may take.
         self.append(&Event::Clock(self.began.elapsed().as_nanos() as u64));
         self.append(&Event::End { early });
-        self.writer.borrow_mut().finish()
+        let mut writer = self.writer.borrow_mut();
+        let failure = writer.failure();
+        match early.filter(|_| !self.waits_for_disk || failure.is_some()) {
+            Some(why) => writer.cut_off(why),
+            None => return writer.finish().err(),
+        }
+        failure
+    }
+
+    /// Waits until a finished trace is all written, and returns its size unless that has failed.
+    pub fn final_size(&self) -> Option<u64> {
+        self.writer.borrow_mut().finish().ok()
     }
 }
 
 /// The wait for a job of the writer's, unless that is done already.
-pub fn pending(ticket: Ticket) -> Option<Pending> {
+fn pending(ticket: Ticket) -> Option<Pending> {
     (!ticket.is_done()).then(|| Pending::until(move || ticket.is_done()))
 }
 

@@ -188,7 +188,7 @@ impl Births {
         } else {
             self.threads.copy_descriptors(parent, &space)?
         };
-        let shares_memory = shares_space || self.spaces.views().shares_memory(parent)?;
+        let shares_memory = shares_space || self.spaces.views().shares_memory(&parent.space());
         let group = (!shares_memory)
             .then(|| self.threads.add_group())
             .flatten()

@@ -8,9 +8,7 @@ use trace_format::syscalls::Wait;
 use trace_format::{Addr, Bytes, Event, ThreadId};
 use zerocopy::IntoBytes;
 
-use super::parting::{parting_writes, robust_futexes};
-use crate::points::writable_mappings;
-use crate::procfs::Pagemap;
+use super::parting::{parting_writes, robust_futexes, shared_pages};
 use crate::record::journal::Journal;
 use crate::record::memory::AddressSpaces;
 use crate::record::model::{
@@ -103,7 +101,7 @@ impl Exits {
     /// A thread that is killed in the instant of being resumed passes its exit stop unseen.
     pub fn prepare_to_run(&self, at_rest: &AtRest) -> io::Result<()> {
         let thread = at_rest.thread();
-        if thread.group().size() > 1 && self.spaces.views().may_share_memory(&thread.space()) {
+        if thread.group().size() > 1 && self.spaces.views().shares_memory(&thread.space()) {
             let writes = parting_writes(thread.task(), Addr::NULL)?;
             self.leaving.row(thread.id).foreseen = writes;
         }
@@ -119,7 +117,7 @@ impl Exits {
         }
     }
 
-    /// `may_have_run` says that the thread was neither held by the recorder nor given a fatal signal.
+    /// `may_have_run` says that the thread may have got further than replay will take it.
     /// The kernel must write nothing for it before `last_point` is done.
     pub fn on_exit_stop(
         &self,
@@ -168,7 +166,9 @@ impl Exits {
 
     pub fn let_die(&self, halted: Halted) -> io::Result<Next> {
         let thread = halted.thread();
-        if let Some(reading) = self.journal.take_pending(&thread) {
+        if let Some(reading) =
+            self.journal.take_pending(&thread).or_else(|| self.spaces.take_pending(&thread))
+        {
             return Ok(Next::After(reading, Continuation::Death(halted)));
         }
         self.dying.set(thread.id, thread.clone());
@@ -251,12 +251,7 @@ impl Exits {
 
     /// Logs every page that the thread's process has touched and shares with another.
     fn log_shared_memory(&self, thread: &Thread) -> io::Result<()> {
-        let (pagemap, mut touched) = (Pagemap::open(thread.task())?, Vec::new());
-        let shares_all = self.threads.has_foreign_sharer(thread);
-        for mapping in writable_mappings(thread.task())?.iter().filter(|it| it.shared || shares_all)
-        {
-            pagemap.resident(mapping, &mut touched)?;
-        }
+        let touched = shared_pages(thread, &self.threads)?;
         touched.into_iter().try_for_each(|span| self.journal.log_memory(thread, span))
     }
 }

@@ -3,6 +3,10 @@
 //! Replay runs a thread only as far as its last event, which for a livelock is where the loop began.
 //! A killed thread still has its registers and its memory in its exit stop, so a point is named
 //! there. The kernel writes to that memory as each of its siblings dies, so they wait for the point.
+//!
+//! What the thread has stored to shared memory must reach the other processes of a replay too. With a
+//! point, the replayed thread stores it again. Without one, all that it may have changed is logged. So
+//! a thread that shares much gets a point as well.
 
 use std::io;
 use std::rc::Rc;
@@ -12,6 +16,7 @@ use iced_x86::{Decoder, DecoderOptions, Mnemonic};
 use rrpage::layout::IMAGE;
 use trace_format::ProcessId;
 
+use super::parting::shared_pages;
 use crate::points::repeated_at;
 use crate::record::memory::AddressSpaces;
 use crate::record::model::{Halted, Owner, Process, State, Thread, Threads};
@@ -22,6 +27,8 @@ use crate::tracee::Signal;
 
 /// A thread that has logged an event more lately than this replays to about where it was anyway.
 const LEAST_QUIET: Duration = Duration::from_millis(50);
+/// More shared memory than this is not worth logging for want of a point.
+const MOST_LOGGED: u64 = 1 << 20;
 /// How long a thread's death waits for its running sibling to reach its exit stop.
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
 
@@ -38,13 +45,20 @@ impl Kills {
         Self { threads, points, spaces, deadlines: Table::default() }
     }
 
-    /// For a thread in its exit stop, which was running until then.
-    pub fn name_point(&self, halted: &Halted, status: i32) -> io::Result<()> {
+    /// For a thread in its exit stop, which was running until then. Returns whether replay will take it
+    /// to where it is.
+    pub fn name_point(&self, halted: &Halted, status: i32) -> io::Result<bool> {
         let thread = &halted.thread();
         let is_too_late =
             self.deadlines.get(thread.process.id).is_some_and(|it| *it <= Instant::now());
-        if status != i32::from(Signal::SIGKILL.0) || !is_spinning(thread) || is_too_late {
-            return Ok(());
+        if status != i32::from(Signal::SIGKILL.0) || is_too_late {
+            return Ok(false);
+        }
+        let shared_bytes = || {
+            shared_pages(thread, &self.threads).map(|all| all.iter().map(|it| it.length).sum::<u64>())
+        };
+        if !(is_spinning(thread) || self.is_watched(thread) && shared_bytes()? > MOST_LOGGED) {
+            return Ok(false);
         }
         let (registers, space) = (halted.registers()?, thread.space());
         let (ip, mut code) = (registers.ip(), [0; 16]);
@@ -56,9 +70,14 @@ impl Kills {
             || matches!(instruction.mnemonic(), Mnemonic::Syscall | Mnemonic::Hlt)
             || repeated_at(&space.memory, ip).is_some();
         if is_unnameable || thread.undo.has_not_run(&registers) {
-            return Ok(());
+            return Ok(!is_unnameable);
         }
-        self.points.name_last(halted)
+        self.points.name_last(halted).map(|()| true)
+    }
+
+    /// Whether it has the baton, and another process can see what it stores.
+    pub fn is_watched(&self, thread: &Thread) -> bool {
+        thread.holds_baton() && self.threads.has_foreign_member(thread)
     }
 
     /// The point that a thread in its exit stop has to wait for, if there may be one.
@@ -69,7 +88,8 @@ impl Kills {
         let (now, process) = (Instant::now(), thread.process.id);
         let holder = self.threads.holder_in(&thread.group());
         let sibling = holder.filter(|it| it.process == thread.process && it.id != thread.id);
-        let Some(runner) = sibling.filter(|it| it.state() == State::Running && is_spinning(it))
+        let may_get_point = |it: &Rc<Thread>| is_spinning(it) || self.is_watched(it);
+        let Some(runner) = sibling.filter(|it| it.state() == State::Running && may_get_point(it))
         else {
             self.deadlines.set(process, now);
             return None;

@@ -1,13 +1,26 @@
-//! The kernel's writes for a thread that leaves its address space.
+//! What others can see of a thread that leaves its address space, such as the kernel's writes for it.
 
 use std::io;
 
 use linux_raw_sys::general::{FUTEX_OWNER_DIED, FUTEX_TID_MASK, FUTEX_WAITERS, ROBUST_LIST_LIMIT};
 use trace_format::{Addr, Span};
 
+use crate::points::writable_mappings;
+use crate::procfs::Pagemap;
 use crate::record::call::writable_start;
+use crate::record::model::{Thread, Threads};
 use crate::tracee::Task;
 use crate::{faults, sys};
+
+/// Every page that the thread's process has touched, may write to, and shares with another.
+pub fn shared_pages(thread: &Thread, threads: &Threads) -> io::Result<Vec<Span>> {
+    let (pagemap, mut touched) = (Pagemap::open(thread.task())?, Vec::new());
+    let shares_all = threads.has_foreign_sharer(thread);
+    for mapping in writable_mappings(thread.task())?.iter().filter(|it| it.shared || shares_all) {
+        pagemap.resident(mapping, &mut touched)?;
+    }
+    Ok(touched)
+}
 
 /// The words that the kernel will write, with their new values.
 pub fn parting_writes(task: Task, clear_child_tid: Addr) -> io::Result<Vec<(Addr, u32)>> {

@@ -16,7 +16,7 @@ const USER_SPACE: Span = Span::between(Addr::NULL, Addr(0x7fff_ffff_f000));
 
 /// The program's mappings, cut down to `range`. The kernel does nothing with a range that starts
 /// within a page, so there are none in such a one.
-fn mappings_in(task: Task, range: Span) -> io::Result<Vec<Mapping>> {
+pub fn mappings_in(task: Task, range: Span) -> io::Result<Vec<Mapping>> {
     let cut = |it: Mapping| Some(Mapping { range: it.range.intersection(range)?, ..it });
     let all = if range.start == range.start.page_down() { maps::read(task)? } else { Vec::new() };
     Ok(all.into_iter().filter(is_replayed).filter_map(cut).collect())
@@ -40,12 +40,12 @@ pub fn protections(task: Task, range: Span) -> io::Result<Vec<(Span, u32)>> {
     Ok(mappings_in(task, range)?.into_iter().map(|it| (it.range, it.protection)).collect())
 }
 
-/// Events for the writable pages of private views in `range` that no longer follow their file.
-pub fn private_copies(task: Task, range: Span) -> io::Result<Vec<Event<'static>>> {
+/// Events for the writable pages of private views among `mappings` that no longer follow their file.
+pub fn private_copies(task: Task, mappings: &[Mapping]) -> io::Result<Vec<Event<'static>>> {
     let (pagemap, mut copied) = (Pagemap::open(task)?, Vec::new());
-    for mapping in mappings_in(task, range)? {
+    for mapping in mappings {
         if !mapping.shared && mapping.inode != 0 && mapping.protection & PROT_WRITE != 0 {
-            pagemap.resident(&mapping, &mut copied)?;
+            pagemap.resident(mapping, &mut copied)?;
         }
     }
     Ok(copied

@@ -9,7 +9,8 @@ use std::{fs, io};
 use linux_raw_sys::general::{PROT_EXEC, PROT_WRITE};
 use trace_format::{Addr, Backing, Bytes, Event, ObjectId, PAGE_SIZE, Span};
 
-use super::objects::Object;
+use super::copies::Request;
+use super::object::Object;
 use super::spaces::{AddressSpaces, Placement};
 use crate::procfs::maps::Mapping;
 use crate::record::failure::{Failure, Result};
@@ -32,7 +33,9 @@ impl NewPrograms {
     /// The program's own file, which the `Exec` event names before anything is mapped.
     pub fn executable(&self, thread: &Thread) -> Result<ObjectId> {
         let link = thread.task().proc_path("exe");
-        Ok(self.spaces.object_for_file(thread, (link.as_ref(), None), false)?.id)
+        let (link, part) = (link.as_ref(), 0..u64::MAX);
+        let request = Request { link, name: None, part, is_shared: false, writes_through: false };
+        Ok(self.spaces.copies().provide(thread, &request)?.id)
     }
 
     pub fn log_mappings(&self, thread: &Thread, mappings: &[Mapping], rsp: Addr) -> Result<()> {

@@ -1,149 +1,61 @@
-//! The registry of everything that has been mapped.
+//! The registry of everything that is mapped, and of files that have been lately.
+//!
+//! A file that nothing uses is *idle*. It stays known for a while, so that the next process need not
+//! copy it. Replay holds every known object in memory, so the idle ones are bounded in number and size.
 
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::{Cell, RefCell};
 use std::fs::{self, File, Metadata};
 use std::io;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::PathBuf;
 use std::rc::{Rc, Weak};
 use std::time::{Duration, Instant};
 
 use rrpage::record::Phase;
+use rustc_hash::FxHashSet;
+use rustix::fs::{MemfdFlags, memfd_create};
 use trace_format::syscalls::{FileCall, FileChange, Handler};
 use trace_format::{Bytes, Event, ObjectId};
 
+use super::object::{Dropped, Object, SegmentId};
 use super::origin::Origin;
-use crate::cpu::Shown;
 use crate::faults;
 use crate::record::arena::Slots;
 use crate::record::call::last_fast_call;
 use crate::record::files::{self, FileId};
-use crate::record::journal::{self, Journal};
+use crate::record::journal::Journal;
 use crate::record::model::{State, Thread, Threads};
 use crate::record::pending::Pending;
 use crate::record::table::Table;
-use crate::rewrite::{self, Hazards};
-use crate::sys::arena::MappedFile;
-use crate::trace::Ticket;
 
-/// How many files stay known while nothing maps them, so that the next process need not copy them.
-const MAX_IDLE_FILES: usize = 512;
-/// Nobody misses less room than this for the moment that a copy takes.
-const LEAST_BULK: u64 = 1 << 20;
+const MOST_IDLE_FILES: usize = 512;
+/// Code has more, since it is dearer to look through again, and likelier to be wanted.
+const MOST_IDLE_DATA: u64 = 128 << 20;
+const MOST_IDLE_CODE: u64 = 1 << 30;
+/// The latest few files of each sort stay whatever their size.
+const LEAST_IDLE_FILES: usize = 2;
+/// The idle files are looked through before a mapping once this much has joined them. Each counts as
+/// at least a part of it.
+const BYTES_PER_SWEEP: u64 = 16 << 20;
+const FILES_PER_SWEEP: u64 = 64;
 /// A `splice` into a file may be waiting for input that only the mapper can let come.
 const LONGEST_WAIT_FOR_SPLICE: Duration = Duration::from_secs(2);
 /// Any other write ends by itself, unless the mapper is what serves the file system.
 const LONGEST_WAIT_FOR_WRITE: Duration = Duration::from_secs(60);
 
-pub struct Object {
-    pub id: ObjectId,
-    pub(super) origin: Option<Origin>,
-    size: Cell<u64>,
-    /// The writer's last job that reads it, at first the copying of its contents into the trace.
-    copy: RefCell<Option<Ticket>>,
-    /// From the first to the last offset that any view has shown.
-    shown: RefCell<Option<Range<u64>>>,
-    mutable: Cell<bool>,
-    /// How many writes have reached it by a descriptor.
-    writes: Cell<u32>,
-    hazards: OnceCell<Hazards>,
-    hand_written: Table<u64, Option<bool>>,
-}
-
-impl Object {
-    /// Whether the recording changes it, so that all who map it must take turns.
-    pub fn is_mutable(&self) -> bool {
-        self.mutable.get()
-    }
-
-    pub fn make_mutable(&self) {
-        self.mutable.set(true);
-    }
-
-    /// It must not change while this is pending.
-    pub fn pending_copy(&self) -> Option<Pending> {
-        let copy = self.copy.borrow().clone().and_then(journal::pending)?;
-        Some(copy.for_own_work("copying a mapped file"))
-    }
-
-    /// Returns how many writes there were before this one.
-    pub fn count_write(&self) -> u32 {
-        self.writes.replace(self.writes.get().wrapping_add(1))
-    }
-
-    pub fn size(&self) -> u64 {
-        self.size.get()
-    }
-
-    /// Whether it is large, and neither a program nor a library.
-    pub(super) fn is_bulk_data(&self) -> bool {
-        self.size() >= LEAST_BULK && self.hazards.get().is_none()
-    }
-
-    /// Whether `status` is that of its file.
-    pub fn is_of(&self, status: &Metadata) -> bool {
-        self.origin.as_ref().is_some_and(|origin| origin.is(status))
-    }
-
-    /// After a change that has been logged.
-    pub fn restamp(&self, status: &Metadata) {
-        self.size.set(status.size());
-        self.origin.iter().for_each(|origin| origin.restamp(status));
-    }
-
-    pub(super) fn note_read(&self, ticket: Ticket) {
-        self.copy.replace(Some(ticket));
-    }
-
-    pub(super) fn shown(&self) -> Option<Range<u64>> {
-        self.shown.borrow().clone()
-    }
-
-    pub(super) fn note_shown(&self, part: Range<u64>) {
-        let old = self.shown().unwrap_or(part.clone());
-        self.shown.replace(Some(old.start.min(part.start)..old.end.max(part.end)));
-    }
-
-    pub(super) fn known_hazards(&self) -> Option<&Hazards> {
-        self.hazards.get()
-    }
-
-    /// See [`rewrite::is_hand_written`].
-    pub fn is_hand_written(&self, offset: u64) -> bool {
-        let look = || {
-            let file = self.origin.as_ref()?.open()?;
-            let contents = MappedFile::new(&file, file.metadata().ok()?.size() as usize).ok()?;
-            Some(rewrite::is_hand_written(&contents, offset))
-        };
-        *self.hand_written.row(offset).get_or_insert_with(|| faults::uncounted(look) == Some(true))
-    }
-
-    /// `link` leads to its file.
-    pub fn hazards(&self, link: &Path, cpu: Shown) -> io::Result<&Hazards> {
-        if self.hazards.get().is_none() && self.size() != 0 {
-            let file = File::open(link)?;
-            let contents = MappedFile::new(&file, file.metadata()?.size() as usize)?;
-            let scan = || rewrite::scan(&contents, cpu, || contents.forget_pages());
-            return Ok(self.hazards.get_or_init(scan));
-        }
-        Ok(self.hazards.get_or_init(Hazards::default))
-    }
-}
-
-/// An IPC namespace, and the id that a System V segment has there.
-type SegmentId = (Option<crate::procfs::Namespace>, u32);
-
 pub struct Objects {
     slots: Rc<Slots>,
     threads: Rc<Threads>,
     journal: Rc<Journal>,
-    /// Every object that has not been retired.
-    all: RefCell<Vec<Rc<Object>>>,
     files: Table<FileId, Rc<Object>>,
+    /// The files that have become idle, the latest last. One may be there twice, or in use again.
+    idle: RefCell<Vec<Rc<Object>>>,
+    /// How much has become idle since they were last looked through.
+    unswept: Cell<u64>,
+    dropped: Dropped,
     expected: RefCell<Vec<Weak<Expected>>>,
-    /// System V segments, which outlive their mappings.
+    /// The System V segments that are attached.
     segments: Table<SegmentId, Rc<Object>>,
     last_id: Cell<u32>,
 }
@@ -156,21 +68,13 @@ pub struct Expected {
 
 impl Objects {
     pub fn new(slots: Rc<Slots>, threads: Rc<Threads>, journal: Rc<Journal>) -> Self {
-        let (all, files, expected, segments, last_id) = Default::default();
-        Self { slots, threads, journal, all, files, expected, segments, last_id }
-    }
-
-    pub(super) fn slots(&self) -> Rc<Slots> {
-        self.slots.clone()
+        let (files, idle, unswept, dropped, expected, segments, last_id) = Default::default();
+        Self { slots, threads, journal, files, idle, unswept, dropped, expected, segments, last_id }
     }
 
     pub fn file(&self, status: &Metadata) -> Option<Rc<Object>> {
         let object = self.files.get(FileId::of(status))?;
         object.is_of(status).then(|| object.clone())
-    }
-
-    pub(super) fn is_segment(&self, object: &Rc<Object>) -> bool {
-        !self.segments.select(|_, known| Rc::ptr_eq(known, object).then_some(())).is_empty()
     }
 
     pub fn segment(&self, id: SegmentId) -> Option<Rc<Object>> {
@@ -210,92 +114,128 @@ impl Objects {
         self.files.get(file)?.pending_copy()
     }
 
-    /// Copies the file that `link` leads to into the trace, and watches it from now on.
-    pub fn add_file(&self, link: &Path, name: Option<&Path>) -> io::Result<Rc<Object>> {
-        let file = File::open(link)?;
+    /// Copies a part of a file into the trace, and watches the file from now on.
+    pub(super) fn add_file(&self, file: File, name: PathBuf, part: &Range<u64>) -> io::Result<Rc<Object>> {
         let status = file.metadata()?;
-        let name = name.map_or_else(|| fs::read_link(link), |name| Ok(name.to_owned()))?;
-        let (id, identity, size) = (self.next_id(), FileId::of(&status), status.size());
-        if self.files.get(identity).is_none() {
-            self.slots.commons().watched.insert(identity.device, identity.inode);
-            self.slots.invalidate_descriptors();
+        let (identity, size) = (FileId::of(&status), status.len());
+        let part = part.start.min(size)..part.end.min(size);
+        let object = Object::new(self.next_id(), size, Some(Origin::new(name.clone(), &status)), None);
+        object.take_missing(part.clone());
+        if files::next_data(&file, part.start).is_some_and(|data| data < part.end) {
+            object.note_read(self.journal.store(object.id, file, size, part));
+        } else {
+            // There is nothing to read, and so nothing to wait for.
+            let empty = memfd_create("empty", MemfdFlags::CLOEXEC)?.into();
+            self.journal.store(object.id, empty, 0, 0..0);
         }
-        let copy = self.journal.store(id, file, size);
         let path = Bytes(name.as_os_str().as_bytes());
-        self.journal.append(&Event::Object { id, size, stored: true, path });
-        let object = self.add(id, size, Some(Origin::new(name, &status)), Some(copy));
-        self.files.set(identity, object.clone());
+        self.journal.append(&Event::Object { id: object.id, size, stored: true, path });
+        match self.files.set(identity, object.clone()) {
+            Some(stale) => stale.reads().into_iter().for_each(|ticket| object.note_read(ticket)),
+            None => {
+                self.slots.commons().watched.insert(identity.device, identity.inode);
+                if self.pending_mapping(identity).is_none() {
+                    self.slots.invalidate_descriptors();
+                }
+            }
+        }
         Ok(object)
     }
 
     /// An object that starts as zeros.
     pub fn add_memory(&self, size: u64, name: &str) -> Rc<Object> {
-        let id = self.next_id();
-        self.journal.append(&Event::Object {
-            id,
-            size,
-            stored: false,
-            path: Bytes(name.as_bytes()),
-        });
-        self.add(id, size, None, None)
+        self.add_zeros(size, name, None)
     }
 
     pub fn add_segment(&self, id: SegmentId, size: u64) -> Rc<Object> {
-        let object = self.add_memory(size, "");
+        let object = self.add_zeros(size, "", Some(id));
         self.segments.set(id, object.clone());
         object
     }
 
-    /// Stops watching a file. If it is mapped again, it is copied again.
-    pub fn forget_file(&self, file: FileId) {
-        if self.files.remove(file).is_some() {
+    /// Stops watching its file. If that is mapped again, it is copied again.
+    pub fn forget_file(&self, object: &Object) {
+        if let Some(Origin { file, .. }) = object.origin
+            && self.files.get(file).is_some_and(|known| known.id == object.id)
+        {
+            self.files.remove(file);
             self.slots.commons().watched.remove(file.device, file.inode);
         }
     }
 
-    /// Lets replay free what nothing maps. Every group's log must have been drained.
+    /// For an object that has just lost a user.
+    pub(super) fn note_if_idle(&self, object: &Rc<Object>) {
+        if object.is_in_use() {
+            return;
+        }
+        object.note_idle();
+        object.segment.into_iter().for_each(|id| drop(self.segments.remove(id)));
+        let weight = if self.can_serve_again(object) {
+            object.stored_bytes().clamp(BYTES_PER_SWEEP / FILES_PER_SWEEP, BYTES_PER_SWEEP)
+        } else if object.pending_copy().is_some() {
+            BYTES_PER_SWEEP
+        } else {
+            return self.forget_file(object);
+        };
+        self.idle.borrow_mut().push(object.clone());
+        self.unswept.update(|bytes| bytes + weight);
+    }
+
+    /// Lets replay free what nothing maps, and nothing is expected to.
     pub fn retire_unused(&self) {
-        // One reference is in `all`, and one in `files`.
-        let is_idle = |it: &Rc<Object>| Rc::strong_count(it) == 2 && it.pending_copy().is_none();
-        let mut idle =
-            self.files.select(|file, object| is_idle(object).then_some((object.id, file)));
-        for (_, file) in &idle {
-            self.files.get(*file).iter().flat_map(|it| &it.origin).for_each(Origin::let_go);
-        }
-        idle.sort_by_key(|(id, _)| *id);
-        // The oldest are the libraries that every process maps.
-        idle.into_iter().skip(MAX_IDLE_FILES).for_each(|(_, file)| self.forget_file(file));
-        for object in self.all.borrow_mut().extract_if(.., |object| Rc::strong_count(object) == 1) {
-            self.journal.append(&Event::ObjectRetire(object.id));
-        }
+        self.retire_after(1);
     }
 
-    fn next_id(&self) -> ObjectId {
+    /// The same before a new mapping, as far as that is worth the time.
+    pub fn make_room(&self) {
+        self.retire_after(BYTES_PER_SWEEP);
+    }
+
+    fn retire_after(&self, unswept: u64) {
+        if self.unswept.get() >= unswept {
+            self.unswept.set(0);
+            self.sweep();
+        }
+        self.dropped.take().into_iter().for_each(|id| self.journal.append(&Event::ObjectRetire(id)));
+    }
+
+    fn sweep(&self) {
+        // For data and for code: how many files are kept, and how many more bytes may be.
+        let mut budgets = [(0, MOST_IDLE_DATA), (0, MOST_IDLE_CODE)];
+        let (mut kept, mut seen) = (Vec::new(), FxHashSet::default());
+        let idle = self.idle.take().into_iter().rev();
+        for object in idle.filter(|it| !it.is_in_use() && seen.insert(it.id)) {
+            let (count, room) = &mut budgets[usize::from(object.known_hazards().is_some())];
+            if self.can_serve_again(&object)
+                && kept.len() < MOST_IDLE_FILES
+                && (*count < LEAST_IDLE_FILES || object.stored_bytes() <= *room)
+            {
+                (*count, *room) = (*count + 1, room.saturating_sub(object.stored_bytes()));
+            } else if object.pending_copy().is_some() {
+                self.unswept.set(1);
+            } else {
+                self.forget_file(&object);
+                continue;
+            }
+            kept.push(object);
+        }
+        kept.reverse();
+        self.idle.replace(kept);
+    }
+
+    fn can_serve_again(&self, object: &Object) -> bool {
+        let is_known = |origin: &Origin| self.files.get(origin.file).is_some_and(|it| it.id == object.id);
+        !object.is_mutable() && object.origin.as_ref().is_some_and(|it| it.shows_changes() && is_known(it))
+    }
+
+    fn next_id(&self) -> (ObjectId, Dropped) {
         self.last_id.update(|id| id + 1);
-        ObjectId(self.last_id.get())
+        (ObjectId(self.last_id.get()), self.dropped.clone())
     }
 
-    fn add(
-        &self,
-        id: ObjectId,
-        size: u64,
-        origin: Option<Origin>,
-        copy: Option<Ticket>,
-    ) -> Rc<Object> {
-        let (size, copy, (shown, mutable, writes, hazards, hand_written)) =
-            (size.into(), copy.into(), Default::default());
-        let object = Rc::new(Object {
-            id,
-            origin,
-            size,
-            copy,
-            shown,
-            mutable,
-            writes,
-            hazards,
-            hand_written,
-        });
-        self.all.borrow_mut().push(object.clone());
+    fn add_zeros(&self, size: u64, name: &str, segment: Option<SegmentId>) -> Rc<Object> {
+        let (object, path) = (Object::new(self.next_id(), size, None, segment), Bytes(name.as_bytes()));
+        self.journal.append(&Event::Object { id: object.id, size, stored: false, path });
         object
     }
 }

@@ -16,6 +16,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::process::{Resource, getrlimit};
 
 use crate::record::files::{self, FileId};
+use crate::trace::SETTLED;
 
 /// Longer than any kernel's tick.
 pub const TICK: Duration = Duration::from_millis(12);
@@ -23,8 +24,6 @@ pub const TICK: Duration = Duration::from_millis(12);
 const COARSEST_TICK: Duration = Duration::from_secs(2);
 /// A page stays dirty for half of this, and further stores to it leave the file's times alone.
 const WRITEBACK: Duration = Duration::from_secs(60);
-/// A file that has been left alone for this long is not expected to change in the next moments.
-const SETTLED: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Stamp {
@@ -85,7 +84,11 @@ impl Origin {
     }
 
     pub fn is_surely_unchanged(&self, status: &Metadata) -> bool {
-        self.has_stamp(status) && !self.can_hide_change.get()
+        self.has_stamp(status) && self.shows_changes()
+    }
+
+    pub fn shows_changes(&self) -> bool {
+        !self.can_hide_change.get()
     }
 
     /// After a change that has been logged. One from outside may have come before it.

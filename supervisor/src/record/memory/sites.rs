@@ -217,9 +217,8 @@ impl Sites {
     /// Where the file of some code may keep pointers into it. Those to code that has been relocated
     /// are all in the file's last segment.
     fn pointer_tables(&self, space: &Space, code: &View) -> impl Iterator<Item = Span> {
-        let is_data = |view: &View| view.object.id == code.object.id && !view.is_code;
-        let mut data: Vec<_> =
-            self.views.select(space, is_data).iter().map(|it| it.range).collect();
+        let views = self.views.reaching_past(space, &code.object, 0);
+        let mut data: Vec<_> = views.iter().filter(|it| !it.is_code).map(|it| it.range).collect();
         data.sort_by_key(|range| range.start);
         let count = if code.range.start < FIXED_ADDRESSES { data.len() } else { 1 };
         data.into_iter().rev().take(count)

@@ -1,9 +1,7 @@
 //! Logs changes to address spaces, and keeps all that is known about their contents in step.
 
-use std::fs::{self, Metadata};
 use std::io;
 use std::ops::ControlFlow::{self, Break, Continue};
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,20 +10,23 @@ use linux_raw_sys::general::{PROT_EXEC, PROT_WRITE};
 use rrpage::layout::RESERVED;
 use trace_format::{Addr, Backing, Bytes, Event, HLT, Span, ThreadId};
 
+use super::copies::{Copies, Request};
 use super::inquiries;
-use super::objects::{Object, Objects};
+use super::object::Object;
+use super::objects::Objects;
 use super::outsiders::Outsiders;
 use super::sites::Sites;
 use super::stack::Stacks;
 use super::views::{View, Views};
 use crate::procfs::maps::{self, Mapping};
 use crate::record::chaos::ChaosTraps;
-use crate::record::failure::{Failure, Result};
+use crate::record::failure::Result;
 use crate::record::instructions::Instructions;
 use crate::record::journal::Journal;
 use crate::record::model::{
-    AtRest, Continuation, Next, Owner, SlowPath, Space, SpaceId, Thread, Threads, Turn,
+    AtRest, Continuation, Next, Owner, SlowPath, Space, SpaceId, Thread, Turn,
 };
+use crate::record::pending::Pending;
 use crate::record::schedule::Groups;
 use crate::record::table::Table;
 use crate::rewrite::Hazards;
@@ -45,11 +46,12 @@ pub struct AddressSpaces {
     groups: Rc<Groups>,
     instructions: Rc<Instructions>,
     chaos_traps: Rc<ChaosTraps>,
-    objects: Objects,
+    objects: Rc<Objects>,
+    copies: Copies,
     views: Rc<Views>,
     sites: Sites,
     stacks: Stacks,
-    outsiders: Outsiders,
+    outsiders: Rc<Outsiders>,
     /// The mutable object that a thread has just mapped, and may not touch yet.
     newly_mapped: Table<ThreadId, Rc<Object>>,
     read_implies_exec: Table<ThreadId, ()>,
@@ -58,17 +60,17 @@ pub struct AddressSpaces {
 
 impl AddressSpaces {
     pub fn new(
-        threads: Rc<Threads>,
         journal: Rc<Journal>,
         groups: Rc<Groups>,
         instructions: Rc<Instructions>,
         chaos_traps: Rc<ChaosTraps>,
         objects: Objects,
     ) -> Self {
-        let views = Rc::new(Views::new(objects.slots(), threads.clone(), journal.clone()));
-        let sites =
-            Sites::new(threads.clone(), journal.clone(), views.clone(), chaos_traps.clone());
-        let outsiders = Outsiders::new(threads, journal.clone(), views.clone());
+        let objects = Rc::new(objects);
+        let views = Rc::new(Views::new(objects.clone()));
+        let sites = Sites::new(threads, journal.clone(), views.clone(), chaos_traps.clone());
+        let outsiders = Rc::new(Outsiders::new(journal.clone(), objects.clone(), views.clone()));
+        let copies = Copies::new(journal.clone(), objects.clone(), outsiders.clone());
         let (stacks, newly_mapped) = (Stacks::new(journal.clone()), Table::default());
         Self {
             journal,
@@ -76,6 +78,7 @@ impl AddressSpaces {
             instructions,
             chaos_traps,
             objects,
+            copies,
             views,
             sites,
             stacks,
@@ -88,6 +91,10 @@ impl AddressSpaces {
 
     pub fn objects(&self) -> &Objects {
         &self.objects
+    }
+
+    pub fn copies(&self) -> &Copies {
+        &self.copies
     }
 
     pub fn views(&self) -> &Views {
@@ -148,11 +155,17 @@ impl AddressSpaces {
     /// For a range that the kernel may have faulted in as if for writing. That copies the pages of a
     /// private view, which later changes to the file then miss.
     pub fn log_private_copies(&self, thread: &Thread, range: Span) -> io::Result<()> {
-        let is_private = |view: &View| view.range.overlaps(range) && !view.writes_through;
-        if !self.views.select(&thread.space(), is_private).is_empty() {
-            let copies = inquiries::private_copies(thread.task(), range)?;
-            copies.iter().for_each(|copy| self.journal.log(thread, copy));
+        if self.views.overlapping(&thread.space(), range).iter().any(|view| !view.writes_through) {
+            let mappings = inquiries::mappings_in(thread.task(), range)?;
+            self.log_copies_in(thread, &mappings)?;
         }
+        Ok(())
+    }
+
+    /// The same, for a caller that knows the mappings.
+    pub fn log_copies_in(&self, thread: &Thread, mappings: &[Mapping]) -> io::Result<()> {
+        let copies = inquiries::private_copies(thread.task(), mappings)?;
+        copies.iter().for_each(|copy| self.journal.log(thread, copy));
         Ok(())
     }
 
@@ -190,11 +203,16 @@ impl AddressSpaces {
         placement: Placement,
         private: bool,
     ) -> Result<()> {
-        let Placement { range, protection, offset, .. } = placement;
+        let Placement { range, protection, offset, writes_through } = placement;
         let (is_patched, is_writable) =
             (private && protection & PROT_EXEC != 0, protection & PROT_WRITE != 0);
-        let object = self.object_for_file(thread, (link, name), !private)?;
+        let part = offset..offset.saturating_add(range.length);
+        let request = Request { link, name, part, is_shared: !private, writes_through };
+        let object = self.copies.provide(thread, &request)?;
         self.add_view(thread, &object, placement, is_patched && !is_writable)?;
+        if private && is_writable && object.known_hazards().is_some() {
+            self.views.release_tail(&thread.space(), &object, range);
+        }
         if !is_patched {
             return Ok(());
         }
@@ -211,8 +229,8 @@ impl AddressSpaces {
 
     /// For pages that have been dropped, and so show their file again.
     pub fn patch_again(&self, thread: &Thread, range: Span) -> io::Result<()> {
-        for view in self.views.select(&thread.space(), |view| view.is_code) {
-            if let Some((part, hazards)) =
+        for view in self.views.overlapping(&thread.space(), range) {
+            if view.is_code && let Some((part, hazards)) =
                 view.range.intersection(range).zip(view.object.known_hazards())
             {
                 self.patch(thread, hazards, part, view.over(part).offset)?;
@@ -255,64 +273,19 @@ impl AddressSpaces {
         Ok(())
     }
 
-    /// The object that has what the file holds now, unless it has to be copied afresh.
-    pub fn current_object(&self, status: &Metadata) -> io::Result<Option<Rc<Object>>> {
-        let Some(object) = self.objects.file(status) else { return Ok(None) };
-        let Some(origin) = &object.origin else { return Ok(None) };
-        // While nobody had it mapped, anything may have happened to it.
-        let is_current = if object.is_mutable() {
-            self.views.is_being_written(&object)
-                || (self.views.is_in_use(&object)? && object.size() == status.size())
-        } else {
-            origin.is_surely_unchanged(status)
-                || (origin.has_stamp(status) && object.shown().is_none())
-                || (!origin.looks_changed(status) && self.views.is_in_use(&object)?)
-        };
-        Ok(is_current.then_some(object))
-    }
-
-    pub(super) fn object_for_file(
-        &self,
-        thread: &Thread,
-        (link, name): (&Path, Option<&Path>),
-        shared: bool,
-    ) -> Result<Rc<Object>> {
-        let shown = || fs::read_link(link).unwrap_or_else(|_| link.into());
-        let find_or_copy = || -> io::Result<_> {
-            let status = fs::metadata(link)?;
-            let object = match self.current_object(&status)? {
-                Some(object) => object,
-                None => {
-                    if let Some(stale) = self.objects.file(&status)
-                        && self.views.is_in_use(&stale)?
-                    {
-                        self.outsiders.warn_of_change(&shown());
-                        if !stale.is_mutable() {
-                            self.outsiders.check_file(thread, &stale)?;
-                        }
-                    }
-                    self.objects.add_file(link, name)?
-                }
-            };
-            object.origin.iter().for_each(|origin| origin.note_mapping(link, &status, shared));
-            Ok(object)
-        };
-        find_or_copy().map_err(|error| {
-            Failure::from(error).context(format_args!("cannot copy the mapped file {:?}", shown()))
-        })
-    }
-
     /// Logs an `mremap`.
     pub fn log_move(
         &self,
-        thread: &Thread,
+        thread: &Rc<Thread>,
         from: Span,
         to: Span,
         keep_source: bool,
     ) -> io::Result<()> {
         // An old length of zero asks for a second view of shared memory.
         let source = Span { length: from.length.clamp(1, to.length), ..from };
-        let moved = self.views.select(&thread.space(), |view| view.range.overlaps(source));
+        let moved = self.views.overlapping(&thread.space(), source);
+        let _in_use: Vec<_> =
+            moved.iter().map(|view| self.views.note_mapping(thread, view.object.clone())).collect();
         if let [view] = &moved[..]
             && from.length == 0
             && !view.writes_through
@@ -321,6 +294,7 @@ impl AddressSpaces {
             let (protection, offset) =
                 (maps::at(thread.task(), to.start)?.protection, view.over(from).offset);
             let placement = Placement { range: to, protection, offset, writes_through: false };
+            self.copies.complete(thread, &View { range: to, offset, ..view.clone() })?;
             return self.log_view(thread, &view.object, placement);
         }
         if from.start == to.start && to.length > from.length {
@@ -337,23 +311,32 @@ impl AddressSpaces {
             let place = |address: Addr| to.start + (address - from.start);
             let end = if part.end() == source.end() { to.end() } else { place(part.end()) };
             let range = Span::between(place(part.start), end);
-            self.views.add(thread, View { range, is_code: false, ..view.over(part) })?;
+            let view = View { range, is_code: false, ..view.over(part) };
+            self.copies.complete(thread, &view)?;
+            if view.object.is_mutable() {
+                self.newly_mapped.set(thread.id, view.object.clone());
+            }
+            self.views.add(&thread.space(), view);
         }
         self.stacks.log_freed_room(thread, from)?;
         if self.locks_memory(thread) { self.log_private_copies(thread, to) } else { Ok(()) }
     }
 
     /// Keeps a thread from running until the mutable object that it has just mapped is copied, and
-    /// all who use that object are in one group.
+    /// all who use that object are in one group. It waits alone for a file that it has let go of.
     pub fn admit(&self, turn: Turn<AtRest>) -> io::Result<ControlFlow<Next, Turn<AtRest>>> {
         let thread = turn.thread();
+        if let Some((read, is_exposed)) = self.outsiders.take_pending(&thread) {
+            let at_rest = if is_exposed { turn.keep() } else { turn.release() };
+            return Ok(Break(Next::After(read, Continuation::AtRest(at_rest))));
+        }
         let Some(object) = self.newly_mapped.get(thread.id).map(|it| it.clone()) else {
             return Ok(Continue(turn));
         };
         if let Some(copy) = object.pending_copy() {
             return Ok(Break(Next::After(copy, Continuation::AtRest(turn.keep()))));
         }
-        let Some(group) = self.views.other_group_using(&thread, &object)? else {
+        let Some(group) = self.views.other_group_using(&thread, &object) else {
             self.newly_mapped.remove(thread.id);
             return Ok(Continue(turn));
         };
@@ -362,14 +345,19 @@ impl AddressSpaces {
 
     /// For a range that the thread is about to unmap or replace.
     pub fn release(&self, turn: &Turn, range: Span) -> io::Result<()> {
-        self.outsiders.check(&turn.thread(), &self.objects, range, true)
+        self.outsiders.check(&turn.thread(), range, true)
     }
 
     /// For an address space that is about to go. `has_turn` says that the thread holds the baton, and
     /// that no thread of the space has run since its last event.
     pub fn release_all(&self, thread: &Thread, has_turn: bool) -> io::Result<()> {
         let everything = Span { start: Addr::NULL, length: u64::MAX };
-        self.outsiders.check(thread, &self.objects, everything, has_turn)
+        self.outsiders.check(thread, everything, has_turn)
+    }
+
+    /// What a dying thread has to wait for, since it has let go of its files.
+    pub fn take_pending(&self, thread: &Thread) -> Option<Pending> {
+        Some(self.outsiders.take_pending(thread)?.0)
     }
 
     fn add_view(
@@ -382,8 +370,10 @@ impl AddressSpaces {
         let Placement { range, protection, offset, writes_through } = placement;
         // Natively, a private mapping too follows its file, until the program writes to the page.
         let backing = if writes_through {
-            self.outsiders.warn_of_other_mappers(object);
-            object.make_mutable();
+            if !object.set_shared() {
+                self.outsiders.warn_of_other_mappers(object);
+            }
+            self.views.make_mutable(object);
             thread.space().slot.maps_shared.store(true, Relaxed);
             Backing::Shared { object: object.id, offset }
         } else {
@@ -393,10 +383,9 @@ impl AddressSpaces {
         if object.is_mutable() {
             self.newly_mapped.set(thread.id, object.clone());
         }
-        self.views.add(
-            thread,
-            View { range, object: object.clone(), offset, writes_through, is_code, watch: None },
-        )
+        let view = View { range, object: object.clone(), offset, writes_through, is_code };
+        self.views.add(&thread.space(), view);
+        Ok(())
     }
 
     fn forget_range(&self, thread: &Thread, range: Span) -> io::Result<()> {
@@ -442,7 +431,7 @@ impl Owner for AddressSpaces {
     fn forget(&self, thread: &Thread) {
         self.newly_mapped.remove(thread.id);
         self.read_implies_exec.remove(thread.id);
-        self.views.forget(thread);
+        self.outsiders.forget(thread);
     }
 
     fn forget_space(&self, space: &Space) {

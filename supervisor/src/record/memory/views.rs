@@ -1,22 +1,21 @@
 //! Which objects each address space maps, and so who uses an object.
+//!
+//! An address space may have tens of thousands of views, and an object thousands of users, so
+//! nothing here looks through all of either for one call.
 
-use std::io;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::rc::{Rc, Weak};
 
-use rrpage::record::VIEW_STARTS;
-use trace_format::{Addr, Span, ThreadId};
+use rrpage::record::SpanList;
+use trace_format::{Addr, ObjectId, Span};
 
-use super::objects::Object;
-use crate::procfs::maps;
-use crate::record::arena::Slots;
-use crate::record::failure::refusable;
-use crate::record::journal::Journal;
-use crate::record::model::{Group, Space, SpaceId, Thread, Threads};
+use super::object::Object;
+use super::objects::Objects;
+use super::ranges::Ranges;
+use super::users::Caller;
+use crate::record::model::{Group, Space, SpaceId, Thread};
 use crate::record::table::Table;
-use crate::tracee::is_gone;
-
-/// A space's views are pruned whenever their number reaches a multiple of this.
-const VIEWS_PER_PRUNING: usize = 512;
 
 /// A mapping of an object.
 #[derive(Clone)]
@@ -27,16 +26,6 @@ pub struct View {
     pub writes_through: bool,
     /// Private, executable and not writable, and so safe to patch.
     pub is_code: bool,
-    pub(super) watch: Option<Rc<Watch>>,
-}
-
-/// While this exists, a call that unmaps from this address on takes the slow path.
-pub(super) struct Watch(Addr, Rc<Slots>);
-
-impl Drop for Watch {
-    fn drop(&mut self) {
-        self.1.commons().watched.remove(VIEW_STARTS, self.0.0);
-    }
 }
 
 impl View {
@@ -44,202 +33,196 @@ impl View {
     pub(super) fn over(&self, range: Span) -> Self {
         Self { range, offset: self.offset + (range.start - self.range.start), ..self.clone() }
     }
+
+    /// The offsets that it shows.
+    pub(super) fn part(&self) -> Range<u64> {
+        self.offset..self.offset.saturating_add(self.range.length)
+    }
+
+    fn key(&self) -> (ObjectId, u64, Addr) {
+        (self.object.id, self.part().end, self.range.start)
+    }
 }
 
 /// A call that is using an object through a descriptor: changing it, or about to map it.
 pub struct Change {
     pub object: Rc<Object>,
-    is_write: bool,
+    caller: Option<Rc<Caller>>,
+    objects: Rc<Objects>,
+}
+
+impl Drop for Change {
+    fn drop(&mut self) {
+        self.caller = None;
+        self.objects.note_if_idle(&self.object);
+    }
 }
 
 pub struct Views {
-    slots: Rc<Slots>,
-    threads: Rc<Threads>,
-    journal: Rc<Journal>,
-    spaces: Table<SpaceId, Vec<View>>,
-    /// The object that a thread's call changes through a descriptor, while that call lasts.
-    changing: Table<ThreadId, Weak<Change>>,
+    objects: Rc<Objects>,
+    spaces: Table<SpaceId, SpaceViews>,
+}
+
+#[derive(Clone, Default)]
+struct SpaceViews {
+    space: Weak<Space>,
+    by_start: BTreeMap<Addr, View>,
+    /// Each view's object, the offset at which it ends, and its start.
+    by_object: BTreeSet<(ObjectId, u64, Addr)>,
+    mutable_objects: usize,
+    /// What the fast path must not unmap. It takes in gaps between views where they are too many.
+    guarded: Ranges,
 }
 
 impl Views {
-    pub fn new(slots: Rc<Slots>, threads: Rc<Threads>, journal: Rc<Journal>) -> Self {
-        Self { slots, threads, journal, spaces: Table::default(), changing: Table::default() }
+    pub fn new(objects: Rc<Objects>) -> Self {
+        Self { objects, spaces: Table::default() }
     }
 
     pub fn at(&self, space: &Space, address: Addr) -> Option<View> {
-        self.spaces.row(space.id).iter().find(|view| view.range.contains(address)).cloned()
+        self.overlapping(space, Span { start: address, length: 1 }).pop()
     }
 
     pub fn all(&self, space: &Space) -> Vec<View> {
-        self.spaces.row(space.id).clone()
+        self.spaces.row(space.id).by_start.values().cloned().collect()
     }
 
-    pub fn select(&self, space: &Space, wanted: impl Fn(&View) -> bool) -> Vec<View> {
-        self.spaces.row(space.id).iter().filter(|view| wanted(view)).cloned().collect()
+    /// In order of address.
+    pub fn overlapping(&self, space: &Space, range: Span) -> Vec<View> {
+        self.spaces.row(space.id).overlapping(range)
+    }
+
+    /// The views of an object that end after `offset` in it.
+    pub fn reaching_past(&self, space: &Space, object: &Object, offset: u64) -> Vec<View> {
+        let views = self.spaces.row(space.id);
+        let keys = views.by_object.range((object.id, offset.saturating_add(1), Addr::NULL)..);
+        let keys = keys.take_while(|(id, ..)| *id == object.id);
+        keys.filter_map(|(.., start)| views.by_start.get(start).cloned()).collect()
     }
 
     /// For code that the program may now write to, and so is no longer safe to patch.
     pub fn note_writable(&self, space: &Space, range: Span) {
         let mut views = self.spaces.row(space.id);
-        views
-            .iter_mut()
-            .filter(|view| view.range.overlaps(range))
-            .for_each(|view| view.is_code = false);
+        for view in views.overlapping(range) {
+            views.by_start.insert(view.range.start, View { is_code: false, ..view });
+        }
     }
 
     /// For a range that has no view.
-    pub(super) fn add(&self, thread: &Thread, view: View) -> io::Result<()> {
-        let count = self.spaces.row(thread.space().id).len();
-        if count != 0 && count.is_multiple_of(VIEWS_PER_PRUNING) {
-            self.prune(thread)?;
+    pub(super) fn add(&self, space: &Rc<Space>, view: View) {
+        let mut views = self.spaces.row(space.id);
+        view.object.note_shown(view.part());
+        views.space = Rc::downgrade(space);
+        views.guarded.insert(view.range.start.0..view.range.end().0);
+        views.insert(space.id, view);
+        views.publish(space);
+    }
+
+    /// Lets the fast path replace what is left of a library's first view after its last segment, as
+    /// the loader is about to with zeros. That view then stays listed, which does no harm.
+    pub(super) fn release_tail(&self, space: &Space, library: &Object, segment: Span) {
+        let mut views = self.spaces.row(space.id);
+        let is_tail = |it: &&View| it.object.id == library.id && !it.writes_through;
+        if let Some(tail) = views.by_start.get(&segment.end()).filter(is_tail).map(|it| it.range) {
+            views.guarded.remove(tail.start.0..tail.end().0);
+            views.publish(space);
         }
-        view.object.note_shown(view.offset..view.offset.saturating_add(view.range.length));
-        // A library's segments adjoin, and go together.
-        let mut views = self.spaces.row(thread.space().id);
-        let mut is_first = true;
-        for other in views.iter_mut().filter(|other| Rc::ptr_eq(&other.object, &view.object)) {
-            is_first &= other.range.end() != view.range.start;
-            other.watch.take_if(|_| other.range.start == view.range.end());
-        }
-        views.push(View { watch: is_first.then(|| self.watch(view.range.start)), ..view });
-        Ok(())
     }
 
     pub(super) fn remove(&self, space: &Space, range: Span) {
         let mut views = self.spaces.row(space.id);
-        let covered: Vec<_> = views.extract_if(.., |view| view.range.overlaps(range)).collect();
-        for view in covered {
+        let covered = views.overlapping(range);
+        for view in &covered {
+            views.remove(space.id, view);
             let rest = [
                 Span::between(view.range.start, range.start),
                 Span::between(range.end(), view.range.end()),
             ];
-            let rest = rest.into_iter().filter(|range| range.length != 0);
-            views.extend(rest.map(|part| {
-                let watch = if part.start == view.range.start {
-                    view.watch.clone()
-                } else {
-                    Some(self.watch(part.start))
-                };
-                View { watch, ..view.over(part) }
-            }));
+            for part in rest.into_iter().filter(|range| range.length != 0) {
+                views.insert(space.id, view.over(part));
+            }
         }
-    }
-
-    fn watch(&self, start: Addr) -> Rc<Watch> {
-        self.slots.commons().watched.insert(VIEW_STARTS, start.0);
-        Rc::new(Watch(start, self.slots.clone()))
+        if !views.guarded.remove(range.start.0..range.end().0).is_empty() {
+            views.publish(space);
+        }
+        covered.iter().for_each(|view| self.objects.note_if_idle(&view.object));
     }
 
     /// Counts the thread among the object's users for as long as the result is kept.
-    pub fn note_change(&self, thread: &Thread, object: Rc<Object>) -> Rc<Change> {
-        self.note(thread, Change { object, is_write: true })
+    pub fn note_change(&self, thread: &Rc<Thread>, object: Rc<Object>) -> Change {
+        self.note(object, Caller { thread: thread.clone(), is_writer: true })
     }
 
     /// The same, for a thread that is about to map it.
-    pub fn note_mapping(&self, thread: &Thread, object: Rc<Object>) -> Rc<Change> {
-        self.note(thread, Change { object, is_write: false })
+    pub fn note_mapping(&self, thread: &Rc<Thread>, object: Rc<Object>) -> Change {
+        self.note(object, Caller { thread: thread.clone(), is_writer: false })
     }
 
-    fn note(&self, thread: &Thread, change: Change) -> Rc<Change> {
-        let change = Rc::new(change);
-        self.changing.set(thread.id, Rc::downgrade(&change));
-        change
+    fn note(&self, object: Rc<Object>, caller: Caller) -> Change {
+        let caller = Rc::new(caller);
+        object.users().add_caller(&caller);
+        Change { object, caller: Some(caller), objects: self.objects.clone() }
     }
 
-    /// Whether its file may be ahead of it, by a write that has yet to be logged.
-    pub fn is_being_written(&self, object: &Rc<Object>) -> bool {
-        let changes = self.changing.select(|_, change| change.upgrade());
-        changes.iter().any(|it| it.is_write && Rc::ptr_eq(&it.object, object))
+    /// From now on the recording changes it, so that all who map it must take turns.
+    pub fn make_mutable(&self, object: &Object) {
+        if !object.set_mutable() {
+            object.users().spaces().for_each(|space| self.spaces.row(space).mutable_objects += 1);
+        }
     }
 
-    /// Whether the thread's address space does map the object, and no other uses it.
-    pub(super) fn is_last_user(&self, thread: &Thread, object: &Rc<Object>) -> io::Result<bool> {
-        let is_mapped =
-            || self.spaces.row(thread.space().id).iter().any(|it| Rc::ptr_eq(&it.object, object));
-        Ok(self.find_user(object, |other| !other.shares_space_with(thread))?.is_none()
-            && self.still(thread, is_mapped)?)
-    }
-
-    /// Whether it had a view of a mutable object when last looked at.
-    pub fn may_share_memory(&self, space: &Space) -> bool {
-        self.spaces.row(space.id).iter().any(|view| view.object.is_mutable())
-    }
-
-    pub fn shares_memory(&self, thread: &Thread) -> io::Result<bool> {
-        self.still(thread, || self.may_share_memory(&thread.space()))
-    }
-
-    pub fn is_in_use(&self, object: &Rc<Object>) -> io::Result<bool> {
-        Ok(self.find_user(object, |_| true)?.is_some())
+    /// Whether it has a view of a mutable object.
+    pub fn shares_memory(&self, space: &Space) -> bool {
+        self.spaces.row(space.id).mutable_objects != 0
     }
 
     /// Another group that uses the object, with which the thread's has to merge. There may be more.
-    pub fn other_group_using(
-        &self,
-        thread: &Thread,
-        object: &Rc<Object>,
-    ) -> io::Result<Option<Rc<Group>>> {
-        let own = thread.group();
-        Ok(self.find_user(object, |other| !other.is_in(&own))?.map(|user| user.group()))
+    pub fn other_group_using(&self, thread: &Thread, object: &Object) -> Option<Rc<Group>> {
+        let group_of = |space| self.spaces.get(space)?.space.upgrade()?.group();
+        object.users().other_group(&thread.group(), &group_of)
     }
 
-    pub(super) fn inherit(&self, parent: &Space, child: &Space) {
+    pub(super) fn inherit(&self, parent: &Space, child: &Rc<Space>) {
         self.spaces.copy(parent.id, child.id);
-    }
-
-    pub(super) fn forget(&self, thread: &Thread) {
-        self.changing.remove(thread.id);
+        let mut views = self.spaces.row(child.id);
+        views.space = Rc::downgrade(child);
+        views.by_start.values().for_each(|view| _ = view.object.users().add_view(child.id));
+        views.publish(child);
     }
 
     pub(super) fn forget_space(&self, space: &Space) {
-        self.spaces.remove(space.id);
-    }
-
-    fn find_user(
-        &self,
-        object: &Rc<Object>,
-        wanted: impl Fn(&Thread) -> bool,
-    ) -> io::Result<Option<Rc<Thread>>> {
-        let may_use = |thread: &Thread| {
-            let changed = self.changing.get(thread.id).and_then(|change| change.upgrade());
-            changed.is_some_and(|changed| Rc::ptr_eq(&changed.object, object))
-                || self
-                    .spaces
-                    .row(thread.space().id)
-                    .iter()
-                    .any(|view| Rc::ptr_eq(&view.object, object))
-        };
-        let mut user = None;
-        for thread in self.threads.filter(wanted) {
-            if self.still(&thread, || may_use(&thread))? {
-                user = Some(thread);
-                break;
-            }
+        for view in self.spaces.remove(space.id).unwrap_or_default().by_start.values() {
+            view.object.users().remove_view(space.id);
+            self.objects.note_if_idle(&view.object);
         }
-        // Whoever has unmapped it must get past that point in the trace before it changes.
-        self.journal.drain_all();
-        Ok(user)
+    }
+}
+
+impl SpaceViews {
+    fn overlapping(&self, range: Span) -> Vec<View> {
+        let below = self.by_start.range(..range.end()).rev().map(|(_, view)| view);
+        let mut found: Vec<_> = below.take_while(|it| it.range.overlaps(range)).cloned().collect();
+        found.reverse();
+        found
     }
 
-    /// Whether something holds of the thread's views, also once the stale ones are gone.
-    fn still(&self, thread: &Thread, holds: impl Fn() -> bool) -> io::Result<bool> {
-        Ok(holds() && self.prune(thread).map(|()| holds())?)
+    fn insert(&mut self, space: SpaceId, view: View) {
+        let is_first = view.object.users().add_view(space);
+        self.mutable_objects += usize::from(is_first && view.object.is_mutable());
+        self.by_object.insert(view.key());
+        self.by_start.insert(view.range.start, view);
     }
 
-    /// Drops the views that the fast path has unmapped.
-    fn prune(&self, thread: &Thread) -> io::Result<()> {
-        // A task that is dying has no mappings to show, which says nothing about its siblings'.
-        let mappings = match refusable(maps::read(thread.task())) {
-            Ok(Ok(mappings)) if !mappings.is_empty() => mappings,
-            Err(error) if !is_gone(&error) => return Err(error),
-            _ => return Ok(()),
-        };
-        self.spaces.row(thread.space().id).retain(|view| {
-            let first = mappings.partition_point(|mapping| mapping.range.end() <= view.range.start);
-            let mut there =
-                mappings[first..].iter().take_while(|mapping| mapping.range.overlaps(view.range));
-            there.any(|mapping| mapping.inode != 0 || mapping.shared)
-        });
-        Ok(())
+    fn remove(&mut self, space: SpaceId, view: &View) {
+        let was_last = view.object.users().remove_view(space);
+        self.mutable_objects -= usize::from(was_last && view.object.is_mutable());
+        self.by_object.remove(&view.key());
+        self.by_start.remove(&view.range.start);
+    }
+
+    fn publish(&mut self, space: &Space) {
+        self.guarded.coarsen(SpanList::CAPACITY);
+        let spans = self.guarded.iter().map(|it| Span::between(Addr(it.start), Addr(it.end)));
+        space.slot.views.set(&spans.collect::<Vec<_>>());
     }
 }

@@ -3,13 +3,14 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, AsRawFd};
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::process::{Resource, getrlimit};
 use trace_format::{Addr, Span};
 
+use super::group::Group;
 use crate::record::arena::SpaceArena;
 use crate::record::call::LargeScratch;
 use crate::record::failure::{Failure, Result};
@@ -19,7 +20,7 @@ use crate::tracee::{Memory, Task};
 const SPARE_DESCRIPTORS: u64 = 32;
 
 /// It never repeats.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SpaceId(u64);
 
 pub struct Space {
@@ -29,6 +30,8 @@ pub struct Space {
     pub large_scratch: LargeScratch,
     /// How many recorded threads run in it.
     pub(super) users: Cell<u32>,
+    /// They are all in this group.
+    pub(super) group: RefCell<Weak<Group>>,
     /// Where threads have come to rest between syscalls. One may yet resume at any of them, if only
     /// by returning from a signal handler, so no patch may cover them.
     resting_places: RefCell<BTreeSet<Addr>>,
@@ -57,6 +60,7 @@ impl Space {
             memory,
             large_scratch: LargeScratch::default(),
             users: Cell::default(),
+            group: RefCell::default(),
             stub_areas: RefCell::default(),
             resting_places: parent.map(|it| it.resting_places.clone()).unwrap_or_default(),
         })
@@ -64,6 +68,10 @@ impl Space {
 
     pub fn has_one_user(&self) -> bool {
         self.users.get() == 1
+    }
+
+    pub fn group(&self) -> Option<Rc<Group>> {
+        self.group.borrow().upgrade()
     }
 
     pub fn is_unused(&self) -> bool {

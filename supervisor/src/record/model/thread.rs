@@ -175,6 +175,7 @@ impl Thread {
         let Links { space, descriptors, group } = &*self.links.borrow();
         group.add_member();
         space.users.update(|users| users + 1);
+        space.group.replace(Rc::downgrade(group));
         let table = descriptors.index_in(&space.slot);
         self.set_slow_path(SlowPath::ForeignDescriptors, table.is_none());
         self.slot.descriptors.store(table.unwrap_or(0), SeqCst);

@@ -179,12 +179,12 @@ impl<'a> Recorder<'a> {
             self.adopt(&halted, child)?;
         }
         births.expect_no_more(thread);
-        syscalls.log_last_call(&halted)?;
+        let is_replayed = syscalls.log_last_call(&halted, self.owners.kills.is_watched(thread))?;
         let was_held =
             was_waiting || matches!(before, State::EnteringHandler(_) | State::JobStopped);
-        let may_have_run = !was_held && !signals.is_doomed(thread);
+        let mut may_have_run = !is_replayed && !was_held && !signals.is_doomed(thread);
         if may_have_run && before == State::Running {
-            self.owners.kills.name_point(&halted, status)?;
+            may_have_run = !self.owners.kills.name_point(&halted, status)?;
         }
         let last_point = self.owners.kills.pending_point(thread, status);
         Ok(exits.on_exit_stop(halted, status, may_have_run, last_point)?)

@@ -290,8 +290,11 @@ impl Syscalls {
     }
 
     /// For the call in which a thread was killed. It never returns, but the kernel may have done its work.
-    pub fn log_last_call(&self, halted: &Halted) -> Result<()> {
+    /// `is_watched` says that it has the baton, and shares memory with a process that lives on. Returns
+    /// whether replay will make all the stores that it has made.
+    pub fn log_last_call(&self, halted: &Halted, is_watched: bool) -> Result<bool> {
         let (thread, live) = (&halted.thread(), halted.registers()?);
+        let mut is_replayed = false;
         let unlogged = match self.stages.remove(thread.id) {
             Some(Stage::Returned(syscall, registers)) => Some((syscall, *registers)),
             Some(Stage::InKernel(syscall)) => Some((syscall, live)),
@@ -306,10 +309,14 @@ impl Syscalls {
                     Position::Returned(call, registers) => Some(((**call).clone(), **registers)),
                     Position::InCall(call) => Some(((**call).clone(), live)),
                     _ if !IMAGE.contains(live.ip()) => None,
-                    _ => match abandon(&thread.slot, &thread.space().slot.log, &live) {
-                        Abandoned::Returned(call, registers) => Some((call, registers)),
-                        _ => None,
-                    },
+                    _ => {
+                        let abandoned = abandon(&thread.slot, &thread.space().slot.log, &live);
+                        is_replayed = is_watched && self.catch_up(thread, &abandoned)?;
+                        match abandoned {
+                            Abandoned::Returned(call, registers) => Some((call, registers)),
+                            _ => None,
+                        }
+                    }
                 };
                 returned.map(|(call, registers)| (self.syscall(thread, call), registers))
             }
@@ -318,7 +325,21 @@ impl Syscalls {
             syscall.family.after_death(halted, &syscall.call, registers.rax)?;
         }
         self.outputs.unlock(thread);
-        Ok(())
+        Ok(is_replayed)
+    }
+
+    /// Logs what a fast call has done to memory before its thread was killed, if that is known.
+    fn catch_up(&self, thread: &Thread, abandoned: &Abandoned) -> io::Result<bool> {
+        match abandoned {
+            Abandoned::Fresh(call) => self.journal.log(thread, &call.enter_event()),
+            // One that fails may have written part of its outputs in place.
+            Abandoned::Returned(_, registers) if (registers.rax as i64) < 0 => return Ok(false),
+            Abandoned::Returned(call, registers) => {
+                self.collect_outputs(thread, call, registers.rax as i64)?;
+            }
+            Abandoned::Entered(_) | Abandoned::Done(_) => {}
+        }
+        Ok(true)
     }
 
     /// For a thread whose `exec` has succeeded.
@@ -558,8 +579,13 @@ impl Syscalls {
         if family.ending() == Ending::ResultAndRegisters {
             self.journal.log_registers(thread, &call.returning(left, result));
         }
-        let registers = thread.undo.end_call(call, left, result);
-        Ok(Next::Proceed(turn.rest_after_call(&registers)?))
+        let lease = call.large_scratch();
+        let mut turn = turn.rest_after_call(&thread.undo.end_call(call, left, result))?;
+        // Until now, a failure would have had the outputs delivered again.
+        if let Some((lease, bytes)) = lease.zip(u64::try_from(result).ok()) {
+            lease.finish(&mut turn, bytes)?;
+        }
+        Ok(Next::Proceed(turn))
     }
 
     /// Puts a finished call's outputs in place and logs them. Returns the result for the program.

@@ -67,7 +67,8 @@ impl Family for ChangeFile {
         if self.mapped.is_aimed()
             && matches!(self.change, FileChange::Range { .. } | FileChange::Whole)
         {
-            self.data = files::data_within(&File::open(&link)?, 0..status.len());
+            let range = self.changed_range(thread.task(), call, 0, status.len())?;
+            self.data = files::data_within(&File::open(&link)?, range);
         }
 
         let class = match (descriptors.class(fd), self.outputs.stream_of(file)) {

@@ -3,18 +3,19 @@
 //! A store there belongs to no file, and each file system clears it at times of its own: when the page
 //! is written to the disk, or when the file grows. So what is there is logged after such calls.
 
-use std::io;
 use std::rc::Rc;
+use std::{fs, io};
 
-use linux_raw_sys::general::PROT_WRITE;
+use linux_raw_sys::general::{__NR_msync, __NR_sync, __NR_syncfs, PROT_WRITE};
 use trace_format::syscalls::Wait;
-use trace_format::{Addr, Span};
+use trace_format::{Addr, PAGE_SIZE, Span};
 
 use crate::procfs::maps;
 use crate::record::call::Call;
 use crate::record::failure::Result;
+use crate::record::files;
 use crate::record::journal::Journal;
-use crate::record::memory::{AddressSpaces, View};
+use crate::record::memory::{AddressSpaces, Object, View, Views};
 use crate::record::model::{Thread, Turn};
 use crate::record::syscalls::family::{Family, Verdict};
 
@@ -23,7 +24,14 @@ use crate::record::syscalls::family::{Family, Verdict};
 pub struct Tails(Vec<Span>);
 
 impl Tails {
-    pub fn of(thread: &Thread, spaces: &AddressSpaces) -> Self {
+    pub fn of_object(thread: &Thread, views: &Views, object: &Object) -> Self {
+        if object.size().is_multiple_of(PAGE_SIZE) {
+            return Self::default();
+        }
+        Self::in_views(thread, &views.reaching_past(&thread.space(), object, object.size()))
+    }
+
+    fn in_views(thread: &Thread, views: &[View]) -> Self {
         let space = thread.space();
         let tail = |view: &View| {
             let end =
@@ -33,8 +41,7 @@ impl Tails {
             space.memory.peek(start, &mut bytes);
             bytes.iter().any(|byte| *byte != 0).then(|| Span::between(start, start.page_up()))
         };
-        let views = spaces.views().select(&space, |view| view.writes_through);
-        Self(views.iter().filter_map(tail).collect())
+        Self(views.iter().filter(|view| view.writes_through).filter_map(tail).collect())
     }
 
     pub fn log(&self, thread: &Thread, journal: &Journal) -> io::Result<()> {
@@ -60,11 +67,26 @@ impl Flush {
     pub fn new(journal: Rc<Journal>, spaces: Rc<AddressSpaces>) -> Self {
         Self { journal, spaces, tails: Tails::default() }
     }
+
+    fn tails_of(&self, thread: &Thread, call: &Call) -> Tails {
+        let (views, space, [first, length, ..]) = (self.spaces.views(), thread.space(), call.args);
+        if !views.shares_memory(&space) {
+            Tails::default()
+        } else if call.number == __NR_msync {
+            Tails::in_views(thread, &views.overlapping(&space, Span::pages(Addr(first), length)))
+        } else if [__NR_sync, __NR_syncfs].contains(&call.number) {
+            Tails::in_views(thread, &views.all(&space))
+        } else {
+            let status = fs::metadata(files::link(thread.task(), first as u32));
+            let object = status.ok().and_then(|status| self.spaces.objects().file(&status));
+            object.map(|object| Tails::of_object(thread, views, &object)).unwrap_or_default()
+        }
+    }
 }
 
 impl Family for Flush {
     fn before(&mut self, turn: &mut Turn, call: &mut Call) -> Result<Verdict> {
-        self.tails = Tails::of(&turn.thread(), &self.spaces);
+        self.tails = self.tails_of(&turn.thread(), call);
         if !self.tails.0.is_empty() {
             // Memory may change while the call runs, so no other thread may.
             call.wait = Wait::Never;

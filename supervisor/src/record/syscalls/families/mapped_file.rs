@@ -17,14 +17,11 @@ use crate::record::memory::{AddressSpaces, Change};
 use crate::record::model::Thread;
 use crate::record::syscalls::family::Verdict;
 
-/// Finding out whether a file is still mapped is slow, so a stream of writes asks only so often.
-const WRITES_PER_CHECK: u32 = 64;
-
 pub struct MappedFile {
     journal: Rc<Journal>,
     spaces: Rc<AddressSpaces>,
     /// The object that the call changes, and a link to its file.
-    target: Option<(Rc<Change>, PathBuf)>,
+    target: Option<(Change, PathBuf)>,
     tails: Tails,
 }
 
@@ -36,7 +33,7 @@ impl MappedFile {
     /// Makes the file the call's target if it is mapped.
     pub fn aim(
         &mut self,
-        thread: &Thread,
+        thread: &Rc<Thread>,
         call: &mut Call,
         status: &Metadata,
         link: PathBuf,
@@ -49,17 +46,17 @@ impl MappedFile {
             return Ok(Verdict::Await(pending));
         }
         let Some(object) = object else { return Ok(Verdict::Run) };
-        if object.count_write().is_multiple_of(WRITES_PER_CHECK) && !views.is_in_use(&object)? {
-            objects.forget_file(file);
+        if !object.is_in_use() {
+            objects.forget_file(&object);
             return Ok(Verdict::Run);
         }
-        object.make_mutable();
-        if let Some(group) = views.other_group_using(thread, &object)? {
+        views.make_mutable(&object);
+        if let Some(group) = views.other_group_using(thread, &object) {
             return Ok(Verdict::Join(group));
         }
         // Memory changes while the call runs, so no other thread may.
         call.wait = Wait::Never;
-        self.tails = Tails::of(thread, &self.spaces);
+        self.tails = Tails::of_object(thread, views, &object);
         self.target = Some((views.note_change(thread, object), link));
         Ok(Verdict::Run)
     }

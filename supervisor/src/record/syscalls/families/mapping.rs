@@ -26,6 +26,7 @@ use crate::record::failure::{Result, refusable};
 use crate::record::journal::Journal;
 use crate::record::memory::{AddressSpaces, is_replayed};
 use crate::record::model::{Thread, Turn};
+use crate::record::pending::Pending;
 use crate::record::points::Points;
 use crate::record::syscalls::family::{Family, Verdict};
 
@@ -41,6 +42,9 @@ impl Family for ChangeMappings {
         let (thread, range) = (turn.thread(), Span::pages(Addr(call.args[0]), call.args[1]));
         if reaches_reserved(self.kind, &call.args) {
             return Ok(self.judge_reserved(turn, call, range)?);
+        }
+        if let Some(copy) = self.prepare_growth(&thread, call, range)? {
+            return Ok(Verdict::Await(copy));
         }
         self.withdraw_detours(turn, call, range)?;
         match self.kind {
@@ -96,6 +100,20 @@ impl ChangeMappings {
         Self { kind, journal, points, spaces }
     }
 
+    /// For an `mremap` that is to show more of a file.
+    fn prepare_growth(&self, thread: &Thread, call: &Call, old: Span) -> io::Result<Option<Pending>> {
+        let more = Addr(call.args[2]).page_up().0.saturating_sub(old.length);
+        if self.kind != MemoryCall::Mremap || more == 0 || old.start != old.start.page_down() {
+            return Ok(None);
+        }
+        match self.spaces.views().at(&thread.space(), old.start) {
+            Some(view) if old.end() <= view.range.end() => {
+                self.spaces.copies().prepare_growth(thread, &view, old.end(), more)
+            }
+            _ => Ok(None),
+        }
+    }
+
     fn withdraw_detours(&self, turn: &mut Turn, call: &Call, range: Span) -> io::Result<()> {
         let (sites, [start, _, third, flags, target, _]) = (self.spaces.sites(), call.args);
         match self.kind {
@@ -118,7 +136,7 @@ impl ChangeMappings {
         }
     }
 
-    fn log_success(&self, thread: &Thread, call: &Call, result: Addr) -> io::Result<()> {
+    fn log_success(&self, thread: &Rc<Thread>, call: &Call, result: Addr) -> io::Result<()> {
         let [start, length, third, flags, ..] = call.args;
         let (range, stacks) = (Span::pages(Addr(start), length), self.spaces.stacks());
         match self.kind {

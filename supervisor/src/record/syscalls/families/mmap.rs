@@ -1,6 +1,7 @@
 //! `mmap`, which makes a view of an object unless it maps private zeros.
 
-use std::fs::{self, Metadata};
+use std::fs::{self, File, Metadata};
+use std::mem;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 use std::rc::Rc;
@@ -19,12 +20,12 @@ use trace_format::{Addr, PAGE_SIZE, Span};
 
 use super::mapping::ChangeMappings;
 use super::plain::refuse;
-use crate::procfs::maps;
+use crate::procfs::maps::{self, Mapping};
 use crate::record::call::Call;
 use crate::record::failure::{Failure, Result};
 use crate::record::files::{self, FileId};
 use crate::record::journal::Journal;
-use crate::record::memory::{AddressSpaces, Change, Expected, Placement, TICK};
+use crate::record::memory::{AddressSpaces, Change, Expected, Placement, Request, TICK};
 use crate::record::model::{Thread, Turn};
 use crate::record::pending::Pending;
 use crate::record::syscalls::family::{Family, Verdict};
@@ -36,54 +37,25 @@ pub struct Mmap {
     /// Keeps writes off a file that is about to be copied.
     expected: Option<Rc<Expected>>,
     /// Makes writes to a file that is copied already take turns with this call.
-    _known: Option<Rc<Change>>,
+    known: Option<Change>,
+    has_waited_for_copy: bool,
 }
 
 impl Mmap {
     pub fn new(change: ChangeMappings, journal: Rc<Journal>, spaces: Rc<AddressSpaces>) -> Self {
-        Self { change, journal, spaces, expected: None, _known: None }
+        Self { change, journal, spaces, expected: None, known: None, has_waited_for_copy: false }
     }
 }
 
 impl Family for Mmap {
     fn before(&mut self, turn: &mut Turn, call: &mut Call) -> Result<Verdict> {
-        let verdict = self.change.before(turn, call)?;
-        if !matches!(verdict, Verdict::Run) || call.args[3] as u32 & MAP_ANONYMOUS != 0 {
+        self.spaces.objects().make_room();
+        if call.args[3] as u32 & MAP_ANONYMOUS == 0
+            && let Some(verdict) = self.prepare_file(&turn.thread(), call)?
+        {
             return Ok(verdict);
         }
-        let link = files::link(turn.task(), call.args[4] as u32);
-        let Ok(status) = fs::metadata(&link) else { return Ok(Verdict::Run) };
-        if status.file_type().is_socket() && is_tcp(&link) {
-            // Mapping one only spares a copy, and programs fall back to reading it.
-            return Ok(refuse(
-                &self.journal,
-                call,
-                ENODEV,
-                "a mapped TCP socket would receive data unrecorded",
-            ));
-        }
-        if call.args[1] <= PAGE_SIZE && status.size() == 0 && is_perf_event(&link) {
-            // This page only lets `rdpmc` spare a `read`, to which programs fall back.
-            return Ok(Verdict::fail(ENODEV));
-        }
-        if !status.is_file() || self.expected.is_some() {
-            return Ok(Verdict::Run);
-        }
-        if let Some(object) = self.spaces.current_object(&status)? {
-            self._known = Some(self.spaces.views().note_mapping(&turn.thread(), object));
-            return Ok(Verdict::Run);
-        }
-        // Only its time of birth tells a file from the copy that overlayfs makes to write to.
-        let age = status.created().ok().and_then(|born| born.elapsed().ok());
-        if let Some(rest) = age.and_then(|age| TICK.checked_sub(age))
-            && !files::is_open_for_writing(turn.task(), call.args[4] as u32)?
-            && files::system_of(&link)? == OVERLAYFS_SUPER_MAGIC
-        {
-            return Ok(Verdict::Await(Pending::until_time(Instant::now() + rest)));
-        }
-        let (expected, writers) = self.spaces.objects().expect(FileId::of(&status));
-        self.expected = Some(expected);
-        Ok(writers.map_or(Verdict::Run, Verdict::Await))
+        self.change.before(turn, call)
     }
 
     fn after(&mut self, turn: &mut Turn, call: &Call, result: i64) -> Result<()> {
@@ -101,6 +73,61 @@ impl Family for Mmap {
 }
 
 impl Mmap {
+    /// Returns a verdict if the call cannot run yet, or at all.
+    fn prepare_file(&mut self, thread: &Rc<Thread>, call: &Call) -> Result<Option<Verdict>> {
+        let [_, length, _, flags, fd, offset] = call.args;
+        let link = &files::link(thread.task(), fd as u32);
+        let Ok(status) = fs::metadata(link) else { return Ok(None) };
+        if status.file_type().is_socket() && is_tcp(link) {
+            // Mapping one only spares a copy, and programs fall back to reading it.
+            let why = "a mapped TCP socket would receive data unrecorded";
+            return Ok(Some(refuse(&self.journal, call, ENODEV, why)));
+        }
+        if length <= PAGE_SIZE && status.size() == 0 && is_perf_event(link) {
+            // This page only lets `rdpmc` spare a `read`, to which programs fall back.
+            return Ok(Some(Verdict::fail(ENODEV)));
+        }
+        if !status.is_file() || !offset.is_multiple_of(PAGE_SIZE) {
+            return Ok(None);
+        }
+        let (spaces, is_shared) = (self.spaces.clone(), is_shared(flags as u32));
+        let part = offset..offset.saturating_add(Addr(length).page_up().0);
+        let current = spaces.copies().current(&status, &part);
+        if current.is_none() && let Some(pending) = self.expect(thread, fd as u32, &status)? {
+            return Ok(Some(Verdict::Await(pending)));
+        }
+        let writes_through = is_shared && files::is_open_for_writing(thread.task(), fd as u32)?;
+        let mut object = current;
+        // Once the mapping exists, a copy of what can change would hold up the whole group.
+        let is_mutable = writes_through || object.as_ref().is_some_and(|it| it.is_mutable());
+        if is_mutable && !self.has_waited_for_copy && File::open(link).is_ok() {
+            let request = Request { link, name: None, part, is_shared, writes_through };
+            object = Some(spaces.copies().provide(thread, &request)?);
+        }
+        let copy = object.as_ref().filter(|_| is_mutable).and_then(|it| it.pending_copy());
+        self.known = object.map(|object| spaces.views().note_mapping(thread, object));
+        let copy = copy.filter(|_| !mem::replace(&mut self.has_waited_for_copy, true));
+        Ok(copy.map(Verdict::Await))
+    }
+
+    /// Keeps writes off a file that is to be copied, and returns what has to happen before that.
+    fn expect(&mut self, thread: &Thread, fd: u32, status: &Metadata) -> Result<Option<Pending>> {
+        if self.expected.is_some() {
+            return Ok(None);
+        }
+        // Only its time of birth tells a file from the copy that overlayfs makes to write to.
+        let age = status.created().ok().and_then(|born| born.elapsed().ok());
+        if let Some(rest) = age.and_then(|age| TICK.checked_sub(age))
+            && !files::is_open_for_writing(thread.task(), fd)?
+            && files::system_of(&files::link(thread.task(), fd))? == OVERLAYFS_SUPER_MAGIC
+        {
+            return Ok(Some(Pending::until_time(Instant::now() + rest)));
+        }
+        let (expected, writers) = self.spaces.objects().expect(FileId::of(status));
+        self.expected = Some(expected);
+        Ok(writers)
+    }
+
     fn log_object(
         &self,
         thread: &Thread,
@@ -109,7 +136,7 @@ impl Mmap {
         protection: u32,
     ) -> Result<()> {
         let (flags, fd, offset) = (call.args[3] as u32, call.args[4] as u32, call.args[5]);
-        let shared = matches!(flags & MAP_TYPE, MAP_SHARED | MAP_SHARED_VALIDATE);
+        let shared = is_shared(flags);
         let link = files::link(thread.task(), fd);
         let status = (flags & MAP_ANONYMOUS == 0).then(|| fs::metadata(&link)).transpose()?;
         let status = status.filter(|status| !is_dev_zero(status));
@@ -147,7 +174,9 @@ impl Mmap {
                 let placement = Placement { offset, writes_through, ..placement };
                 self.spaces.log_file_view(thread, (&link, None), placement, !shared)?;
                 if flags & (MAP_POPULATE | MAP_LOCKED) != 0 || self.spaces.locks_memory(thread) {
-                    self.spaces.log_private_copies(thread, range)?;
+                    let (inode, name) = (status.ino(), link);
+                    let mapping = Mapping { range, protection, shared, offset, inode, name };
+                    self.spaces.log_copies_in(thread, &[mapping])?;
                 }
             }
             Some(_) => {
@@ -159,6 +188,10 @@ impl Mmap {
         }
         Ok(())
     }
+}
+
+fn is_shared(flags: u32) -> bool {
+    matches!(flags & MAP_TYPE, MAP_SHARED | MAP_SHARED_VALIDATE)
 }
 
 fn is_dev_zero(status: &Metadata) -> bool {

@@ -27,25 +27,27 @@ impl Family for Shmat {
             mapping.ok_or_else(|| Failure::must_end("an attached segment is not mapped"))?;
         spaces.note_protection(thread, protection);
         let segment = (thread.task().proc().namespace("ipc"), call.args[0] as u32);
+        spaces.objects().make_room();
         let object = match spaces.objects().segment(segment) {
-            Some(object) if spaces.views().is_in_use(&object)? => object,
-            _ => {
+            Some(object) => object,
+            None => {
                 let object = spaces.objects().add_segment(segment, range.length);
                 let pages = if details.is_partly_swapped {
                     (0..range.length).step_by(PAGE_SIZE as usize).collect()
                 } else {
                     pages_in_memory(turn, range)?
                 };
-                for offset in pages {
-                    let page: [u8; PAGE_SIZE as usize] = turn.read_value(start + offset)?;
-                    if page != [0; _] {
-                        journal.append(&Event::ObjectWrite {
-                            id: object.id,
-                            offset,
-                            bytes: Bytes(&page),
-                        });
+                let (id, task) = (object.id, thread.task());
+                journal.log_read(thread, pages.len() as u64 * PAGE_SIZE, move |emit| {
+                    for offset in pages {
+                        let page: [u8; PAGE_SIZE as usize] = task.read_value(start + offset)?;
+                        if page != [0; _] {
+                            emit(&Event::ObjectWrite { id, offset, bytes: Bytes(&page) });
+                        }
                     }
-                }
+                    Ok(())
+                })?;
+                journal.last_read(thread).into_iter().for_each(|ticket| object.note_read(ticket));
                 object
             }
         };
@@ -70,14 +72,12 @@ impl Family for Shmdt {
 
     fn after(&mut self, turn: &mut Turn, call: &Call, result: i64) -> Result<()> {
         let (thread, start) = (&turn.thread(), Addr(call.args[0]));
-        let views = self.0.views().all(&thread.space());
-        let Some(first) = views.iter().find(|view| result == 0 && view.range.start == start) else {
+        let (views, space) = (self.0.views(), thread.space());
+        let Some(first) = views.at(&space, start).filter(|it| result == 0 && it.range.start == start) else {
             return Ok(());
         };
         let whole = Span { start, length: first.object.size() };
-        for view in views
-            .iter()
-            .filter(|it| Rc::ptr_eq(&it.object, &first.object) && whole.overlaps(it.range))
+        for view in views.overlapping(&space, whole).iter().filter(|it| it.object.id == first.object.id)
         {
             self.0.log(thread, &Event::Unmap(view.range))?;
         }

@@ -1,4 +1,4 @@
-//! Where the supervisor has changed or added code. Only it may deal with a call on such memory.
+//! Ranges of addresses on which the supervisor wants to see calls, which the fast path then declines.
 
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
@@ -8,9 +8,11 @@ use trace_format::{Addr, Span};
 /// Each range's start and end. The first with no end closes the list, and the last stands for all
 /// that do not fit.
 #[repr(C)]
-pub struct PatchedRanges([[AtomicU64; 2]; 64]);
+pub struct SpanList([[AtomicU64; 2]; Self::CAPACITY]);
 
-impl PatchedRanges {
+impl SpanList {
+    pub const CAPACITY: usize = 64;
+
     #[inline]
     pub fn overlaps(&self, range: Span) -> bool {
         let all = self
@@ -22,7 +24,7 @@ impl PatchedRanges {
 
     /// For an address space that runs no code meanwhile. `ranges` are in order.
     pub fn set(&self, ranges: &[Span]) {
-        for (index, [start, end]) in self.0.iter().enumerate() {
+        for (index, [start, end]) in self.0.iter().enumerate().take(ranges.len() + 1) {
             let last = if index == self.0.len() - 1 {
                 ranges.iter().skip(index).max_by_key(|it| it.end())
             } else {
