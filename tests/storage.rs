@@ -12,7 +12,8 @@ fn sandbox() -> Sandbox {
 
 /// Checks the replay, and returns by how many MiB the trace is larger than that of no work.
 fn cost(sandbox: &Sandbox, kind: &str, amount: &str) -> u64 {
-    let record = |kind, amount| sandbox.record(&["--stats"], &["./storage", kind, amount]).succeeds();
+    let record =
+        |kind, amount| sandbox.record(&["--stats"], &["./storage", kind, amount]).succeeds();
     let (idle, recorded) = (record("windows", "0"), record(kind, amount));
     assert_eq!(sandbox.replay().succeeds().stdout, recorded.stdout);
     recorded.statistic("trace bytes").saturating_sub(idle.statistic("trace bytes")) >> 20
@@ -26,7 +27,9 @@ fn a_file_is_mapped_part_by_part() {
 #[test]
 fn only_what_is_mapped_is_stored() {
     let sandbox = sandbox();
-    for (kind, amount) in [("one_page", "8"), ("windows", "8"), ("pages", "150"), ("mappings", "300")] {
+    for (kind, amount) in
+        [("one_page", "8"), ("windows", "8"), ("pages", "150"), ("mappings", "300")]
+    {
         assert_eq!(cost(&sandbox, kind, amount), 0, "{kind}");
     }
 }
@@ -70,7 +73,8 @@ impl Stalled {
         sandbox.shell("mkfifo go");
         let recording = sandbox.command("unshare").args(["-Urm", "sh", "-ec", script]).start();
         recording.wait_for("ready");
-        let stall = sandbox.command("./stall_disk").arg(recording.pid().as_raw_pid().to_string()).start();
+        let stall =
+            sandbox.command("./stall_disk").arg(recording.pid().as_raw_pid().to_string()).start();
         let is_stalled = stall.wait_for("seized").contains("seized the");
         sandbox.shell(": > go");
         if !is_stalled {
@@ -118,7 +122,8 @@ fn a_full_queue_makes_the_program_wait_and_loses_nothing() {
 #[test]
 fn a_full_queue_ends_the_trace_under_max_pause() {
     let sandbox = sandbox();
-    let stalled = Stalled::start(&sandbox, "exec backspin record --max-pause 1h ./storage flood 140");
+    let stalled =
+        Stalled::start(&sandbox, "exec backspin record --max-pause 1h ./storage flood 140");
     stalled.recording.wait_for("done");
     stalled.finish().complains_of(&["has stopped", "slower than the program"]);
     sandbox.replay().succeeds().complains_of(&["ends here", "slower than the program"]);

@@ -141,7 +141,9 @@ pub(super) fn admit(
             false
         }
         Handler::Memory(MemoryCall::Munmap) if unmaps_view(args[1]) => false,
-        Handler::Memory(MemoryCall::Mmap) if args[3] as u32 & MAP_FIXED != 0 && unmaps_view(args[1]) => {
+        Handler::Memory(MemoryCall::Mmap)
+            if args[3] as u32 & MAP_FIXED != 0 && unmaps_view(args[1]) =>
+        {
             false
         }
         Handler::Memory(MemoryCall::Brk) => {

@@ -68,13 +68,7 @@ impl Objects {
     ) -> Result<()> {
         ensure!(!self.all.contains_key(&id), damaged(format_args!("object {} comes twice", id.0)));
         let file = memory_file(&format!("{NAME_PREFIX}{}", id.0))?;
-        let object = Object {
-            file,
-            path: path.into(),
-            size,
-            stored,
-            changed: false.into(),
-        };
+        let object = Object { file, path: path.into(), size, stored, changed: false.into() };
         object.fill(trace, id)?;
         self.all.insert(id, object.into());
         Ok(())

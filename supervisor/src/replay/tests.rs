@@ -87,7 +87,7 @@ fn trace(code: &[u8], events: &[Event]) -> (Trace, tempfile::TempDir) {
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(code).unwrap();
     let (size, none) = (code.len() as u64, Bytes(&[]));
-    writer.store(PROGRAM, file, size);
+    writer.store(PROGRAM, file, size, 0..size);
     let registers =
         Registers { rip: CODE.0, cs: 0x33, ss: 0x2b, fs_base: DATA.start.0, ..Default::default() };
     let process = ProcessId(1);

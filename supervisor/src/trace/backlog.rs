@@ -6,8 +6,8 @@
 //! only into memory that the program's cgroup can well spare. Afterwards it shrinks by half of what is
 //! written, so that the program runs on while the queue drains too.
 
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -202,7 +202,9 @@ impl State {
         let is_within = queue.bytes < USUAL_BYTES + queue.extra;
         let lacks_descriptors = index == JOBS
             && self.descriptors * BYTES_PER_FILE >= USUAL_BYTES
-            && getrlimit(Resource::Nofile).current.is_some_and(|it| self.descriptors as u64 >= it / 4);
+            && getrlimit(Resource::Nofile)
+                .current
+                .is_some_and(|it| self.descriptors as u64 >= it / 4);
         if is_within && !lacks_descriptors {
             return true;
         }

@@ -32,7 +32,8 @@ impl Original {
 
     /// As [`contents::scan`].
     pub fn scan(&self, take: &mut dyn FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<Contents> {
-        let is_settled = self.modified.and_then(|it| it.elapsed().ok()).is_some_and(|it| it > SETTLED);
+        let is_settled =
+            self.modified.and_then(|it| it.elapsed().ok()).is_some_and(|it| it > SETTLED);
         let check = || self.errand.as_ref().filter(|_| !is_settled).map_or(Ok(()), Errand::check);
         let take = |offset, data: &[u8]| check().and_then(|()| take(offset, data));
         let contents = contents::scan_part(&self.file, self.size, self.part.clone(), take)?;
@@ -41,7 +42,8 @@ impl Original {
 
     /// No less than a copy would take on the disk.
     pub fn most_data(&self) -> io::Result<u64> {
-        Ok((self.part.end - self.part.start).min(self.file.metadata()?.blocks().saturating_mul(512)))
+        Ok((self.part.end - self.part.start)
+            .min(self.file.metadata()?.blocks().saturating_mul(512)))
     }
 
     /// Makes `copy`, which is empty, share the file's blocks if the file system can. It then stands in

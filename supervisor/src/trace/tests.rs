@@ -260,8 +260,9 @@ fn holes_stay_holes_and_equal_contents_are_stored_once() {
 
 #[test]
 fn every_flipped_bit_of_an_object_or_its_index_entry_is_noticed() {
-    let trace =
-        write_trace(|writer| drop(writer.store(ObjectId(0), file_with(9, &[(2, b"data")]), 9, 0..9)));
+    let trace = write_trace(|writer| {
+        drop(writer.store(ObjectId(0), file_with(9, &[(2, b"data")]), 9, 0..9))
+    });
     for file in [edit(trace.path().join(INDEX)), edit(&stored_files(&trace)[0])] {
         for bit in 0..8 * file.metadata().unwrap().len() {
             flip(&file, bit);

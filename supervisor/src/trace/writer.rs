@@ -342,7 +342,9 @@ impl Worker {
                     buffer.clear();
                     let _ = self.recycler.try_send(buffer);
                 }
-                Job::Store(id, mut original) => self.attempt(|files| files.store(id, &mut original)),
+                Job::Store(id, mut original) => {
+                    self.attempt(|files| files.store(id, &mut original))
+                }
                 Job::Read => self.append_read(),
                 Job::KeepReplayable(size) => {
                     self.attempt(Files::end_provisionally);
@@ -378,7 +380,8 @@ impl Worker {
             let why = self.backlog.cutoff().map(String::from);
             self.backlog.fail(why.unwrap_or_else(|| format!("the trace cannot grow: {error}")));
         }
-        self.backlog.note_disk(began.elapsed() > SLOW_WRITE && query::voluntary_switches() != sleeps);
+        self.backlog
+            .note_disk(began.elapsed() > SLOW_WRITE && query::voluntary_switches() != sleeps);
         if let Some(why) = self.backlog.failure()
             && !mem::replace(&mut self.has_ended, true)
         {

@@ -6,7 +6,8 @@ use std::rc::Rc;
 use std::{fs, io};
 
 use linux_raw_sys::general::{
-    __NR_pread64, __NR_preadv, __NR_preadv2, __NR_read, __NR_readv, FUSE_SUPER_MAGIC, MADV_DONTFORK, MADV_REMOVE, MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_SHARED, PROT_READ,
+    __NR_pread64, __NR_preadv, __NR_preadv2, __NR_read, __NR_readv, FUSE_SUPER_MAGIC,
+    MADV_DONTFORK, MADV_REMOVE, MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_SHARED, PROT_READ,
     PROT_WRITE,
 };
 use rrpage::layout::LARGE_SCRATCH;

@@ -272,7 +272,9 @@ impl Journal {
                 "{SLOW}, which now waits for it; with --max-pause, the trace would end instead"
             )),
             (None, true) => {
-                return Err(Failure::MustEnd(format!("{SLOW}, which --max-pause keeps from waiting")));
+                return Err(Failure::MustEnd(format!(
+                    "{SLOW}, which --max-pause keeps from waiting"
+                )));
             }
             (None, false) => {}
         }

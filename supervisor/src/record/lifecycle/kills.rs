@@ -55,7 +55,8 @@ impl Kills {
             return Ok(false);
         }
         let shared_bytes = || {
-            shared_pages(thread, &self.threads).map(|all| all.iter().map(|it| it.length).sum::<u64>())
+            shared_pages(thread, &self.threads)
+                .map(|all| all.iter().map(|it| it.length).sum::<u64>())
         };
         if !(is_spinning(thread) || self.is_watched(thread) && shared_bytes()? > MOST_LOGGED) {
             return Ok(false);

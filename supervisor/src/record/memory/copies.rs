@@ -50,7 +50,11 @@ pub struct Copies {
 }
 
 impl Copies {
-    pub(super) fn new(journal: Rc<Journal>, objects: Rc<Objects>, outsiders: Rc<Outsiders>) -> Self {
+    pub(super) fn new(
+        journal: Rc<Journal>,
+        objects: Rc<Objects>,
+        outsiders: Rc<Outsiders>,
+    ) -> Self {
         Self { journal, objects, outsiders }
     }
 
@@ -92,7 +96,8 @@ impl Copies {
                     }
                 }
                 let file = File::open(link)?;
-                let first = if is_copied_whole(&file, &status, request) { &(0..u64::MAX) } else { part };
+                let first =
+                    if is_copied_whole(&file, &status, request) { &(0..u64::MAX) } else { part };
                 self.objects.add_file(file, name, first)?
             }
         };
@@ -136,7 +141,12 @@ impl Copies {
         Ok(())
     }
 
-    fn log_from_origin(&self, thread: &Thread, object: &Object, part: Range<u64>) -> io::Result<()> {
+    fn log_from_origin(
+        &self,
+        thread: &Thread,
+        object: &Object,
+        part: Range<u64>,
+    ) -> io::Result<()> {
         let file = object.origin.as_ref().filter(|_| object.lacks(&part)).and_then(Origin::open);
         match file.filter(|file| file.metadata().is_ok_and(|status| object.is_of(&status))) {
             Some(file) => self.log_from_file(thread, object, file, part),

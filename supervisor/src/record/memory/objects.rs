@@ -115,11 +115,17 @@ impl Objects {
     }
 
     /// Copies a part of a file into the trace, and watches the file from now on.
-    pub(super) fn add_file(&self, file: File, name: PathBuf, part: &Range<u64>) -> io::Result<Rc<Object>> {
+    pub(super) fn add_file(
+        &self,
+        file: File,
+        name: PathBuf,
+        part: &Range<u64>,
+    ) -> io::Result<Rc<Object>> {
         let status = file.metadata()?;
         let (identity, size) = (FileId::of(&status), status.len());
         let part = part.start.min(size)..part.end.min(size);
-        let object = Object::new(self.next_id(), size, Some(Origin::new(name.clone(), &status)), None);
+        let object =
+            Object::new(self.next_id(), size, Some(Origin::new(name.clone(), &status)), None);
         object.take_missing(part.clone());
         if files::next_data(&file, part.start).is_some_and(|data| data < part.end) {
             object.note_read(self.journal.store(object.id, file, size, part));
@@ -196,7 +202,10 @@ impl Objects {
             self.unswept.set(0);
             self.sweep();
         }
-        self.dropped.take().into_iter().for_each(|id| self.journal.append(&Event::ObjectRetire(id)));
+        self.dropped
+            .take()
+            .into_iter()
+            .for_each(|id| self.journal.append(&Event::ObjectRetire(id)));
     }
 
     fn sweep(&self) {
@@ -224,8 +233,10 @@ impl Objects {
     }
 
     fn can_serve_again(&self, object: &Object) -> bool {
-        let is_known = |origin: &Origin| self.files.get(origin.file).is_some_and(|it| it.id == object.id);
-        !object.is_mutable() && object.origin.as_ref().is_some_and(|it| it.shows_changes() && is_known(it))
+        let is_known =
+            |origin: &Origin| self.files.get(origin.file).is_some_and(|it| it.id == object.id);
+        !object.is_mutable()
+            && object.origin.as_ref().is_some_and(|it| it.shows_changes() && is_known(it))
     }
 
     fn next_id(&self) -> (ObjectId, Dropped) {
@@ -234,7 +245,8 @@ impl Objects {
     }
 
     fn add_zeros(&self, size: u64, name: &str, segment: Option<SegmentId>) -> Rc<Object> {
-        let (object, path) = (Object::new(self.next_id(), size, None, segment), Bytes(name.as_bytes()));
+        let (object, path) =
+            (Object::new(self.next_id(), size, None, segment), Bytes(name.as_bytes()));
         self.journal.append(&Event::Object { id: object.id, size, stored: false, path });
         object
     }

@@ -51,7 +51,8 @@ impl Drop for OtherMappers {
 fn serve(queue: &Receiver<Wanted>) {
     let (mut next_search, mut warned) = (Instant::now(), Vec::new());
     while let Ok(first) = queue.recv() {
-        let rest = || queue.recv_timeout(next_search.saturating_duration_since(Instant::now())).ok();
+        let rest =
+            || queue.recv_timeout(next_search.saturating_duration_since(Instant::now())).ok();
         let mut files = HashMap::from([first]);
         for (inode, path) in std::iter::from_fn(rest) {
             files.extend((files.len() < MOST_FILES).then_some((inode, path)));

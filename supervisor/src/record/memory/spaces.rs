@@ -24,7 +24,7 @@ use crate::record::failure::Result;
 use crate::record::instructions::Instructions;
 use crate::record::journal::Journal;
 use crate::record::model::{
-    AtRest, Continuation, Next, Owner, SlowPath, Space, SpaceId, Thread, Turn,
+    AtRest, Continuation, Next, Owner, SlowPath, Space, SpaceId, Thread, Threads, Turn,
 };
 use crate::record::pending::Pending;
 use crate::record::schedule::Groups;
@@ -60,6 +60,7 @@ pub struct AddressSpaces {
 
 impl AddressSpaces {
     pub fn new(
+        threads: Rc<Threads>,
         journal: Rc<Journal>,
         groups: Rc<Groups>,
         instructions: Rc<Instructions>,
@@ -230,8 +231,9 @@ impl AddressSpaces {
     /// For pages that have been dropped, and so show their file again.
     pub fn patch_again(&self, thread: &Thread, range: Span) -> io::Result<()> {
         for view in self.views.overlapping(&thread.space(), range) {
-            if view.is_code && let Some((part, hazards)) =
-                view.range.intersection(range).zip(view.object.known_hazards())
+            if view.is_code
+                && let Some((part, hazards)) =
+                    view.range.intersection(range).zip(view.object.known_hazards())
             {
                 self.patch(thread, hazards, part, view.over(part).offset)?;
             }
@@ -254,7 +256,8 @@ impl AddressSpaces {
         patches.sort_by_key(|(address, _)| *address);
         for nearby in patches.chunk_by(|a, b| a.0.page_down() == b.0.page_down()) {
             let start = nearby[0].0;
-            let end_of = |(address, bytes): &(Addr, Vec<u8>)| (*address - start) as usize + bytes.len();
+            let end_of =
+                |(address, bytes): &(Addr, Vec<u8>)| (*address - start) as usize + bytes.len();
             let length = nearby.iter().map(end_of).max().unwrap_or(0);
             let mut code = vec![0; length + 1];
             let readable = space.memory.peek(start, &mut code);

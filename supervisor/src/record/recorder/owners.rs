@@ -84,6 +84,7 @@ impl Owners {
         let outputs = Rc::new(Outputs::new(streams, slots(), threads(), journal()));
         let objects = Objects::new(slots(), threads(), journal());
         let spaces = AddressSpaces::new(
+            threads(),
             journal(),
             groups.clone(),
             instructions.clone(),

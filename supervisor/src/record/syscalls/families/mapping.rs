@@ -101,7 +101,12 @@ impl ChangeMappings {
     }
 
     /// For an `mremap` that is to show more of a file.
-    fn prepare_growth(&self, thread: &Thread, call: &Call, old: Span) -> io::Result<Option<Pending>> {
+    fn prepare_growth(
+        &self,
+        thread: &Thread,
+        call: &Call,
+        old: Span,
+    ) -> io::Result<Option<Pending>> {
         let more = Addr(call.args[2]).page_up().0.saturating_sub(old.length);
         if self.kind != MemoryCall::Mremap || more == 0 || old.start != old.start.page_down() {
             return Ok(None);

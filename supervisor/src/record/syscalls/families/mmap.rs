@@ -93,7 +93,9 @@ impl Mmap {
         let (spaces, is_shared) = (self.spaces.clone(), is_shared(flags as u32));
         let part = offset..offset.saturating_add(Addr(length).page_up().0);
         let current = spaces.copies().current(&status, &part);
-        if current.is_none() && let Some(pending) = self.expect(thread, fd as u32, &status)? {
+        if current.is_none()
+            && let Some(pending) = self.expect(thread, fd as u32, &status)?
+        {
             return Ok(Some(Verdict::Await(pending)));
         }
         let writes_through = is_shared && files::is_open_for_writing(thread.task(), fd as u32)?;

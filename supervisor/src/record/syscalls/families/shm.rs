@@ -73,11 +73,14 @@ impl Family for Shmdt {
     fn after(&mut self, turn: &mut Turn, call: &Call, result: i64) -> Result<()> {
         let (thread, start) = (&turn.thread(), Addr(call.args[0]));
         let (views, space) = (self.0.views(), thread.space());
-        let Some(first) = views.at(&space, start).filter(|it| result == 0 && it.range.start == start) else {
+        let Some(first) =
+            views.at(&space, start).filter(|it| result == 0 && it.range.start == start)
+        else {
             return Ok(());
         };
         let whole = Span { start, length: first.object.size() };
-        for view in views.overlapping(&space, whole).iter().filter(|it| it.object.id == first.object.id)
+        for view in
+            views.overlapping(&space, whole).iter().filter(|it| it.object.id == first.object.id)
         {
             self.0.log(thread, &Event::Unmap(view.range))?;
         }
