@@ -52,6 +52,7 @@ fn record_and_replay(seed: u64, recordings: u64) {
         let mut options = vec!["--checksum", "--wait"];
         options.extend((rng.u32(..4) == 0).then_some("-n"));
         options.extend((rng.u32(..4) == 0).then_some("--dirty-pages=hash"));
+        options.extend((rng.u32(..2) == 0).then_some("--snapshot-every=5ms"));
         let recorded = sandbox.record(&options, &["./mixture"]).succeeds();
         assert!(recorded.stderr.is_empty(), "{recorded}");
         sandbox.replay().succeeds().prints_the_same_as(&recorded);

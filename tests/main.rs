@@ -36,6 +36,7 @@ mod programs;
 mod seccomp;
 mod shape;
 mod signals;
+mod snapshots;
 mod stand_in;
 mod storage;
 mod timeline;

@@ -36,6 +36,11 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     duration.ok_or("give a time such as 90, 500ms, 1m30s, 1.5h or 7d, and more than 0".into())
 }
 
+/// A time between two things, where zero stands for never.
+pub fn interval(text: &str) -> Result<Duration, String> {
+    duration_or_zero(text).ok_or("give a time such as 10, 500ms or 1m30s, or 0 for never".into())
+}
+
 /// Seconds, unless a unit follows. Several parts, as in `1m30s`, add up.
 pub fn duration_or_zero(text: &str) -> Option<Duration> {
     let parser = CustomDurationParser::builder()

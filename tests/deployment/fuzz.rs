@@ -87,6 +87,30 @@ fn the_trace_reader() {
 
 #[test]
 #[ignore = "it runs for as long as it is told to"]
+fn the_snapshot_reader() {
+    fuzz("snapshots", |sandbox, random| {
+        if !sandbox.path("window").exists() {
+            sandbox.add_guest("rounds", &["-static"]);
+            sandbox.shell("backspin record -o window --keep-last 50ms ./rounds 400");
+        }
+        sandbox.shell("rm -rf case; cp -r window case");
+        let names = sandbox.shell("ls -d case/snapshot-*").stdout;
+        let (name, in_landmark) =
+            (random.choice(names.lines().collect::<Vec<_>>()), random.u8(..4) == 0);
+        edit(sandbox, name.unwrap(), |file| {
+            forge::chunks_from(0, file, |number, contents| {
+                if (number == 0) == in_landmark {
+                    mutate(contents, random);
+                }
+            })
+        });
+        use_in_every_way(sandbox, "case");
+        assert_orderly(&sandbox.backspin(&["ps", "case"]).run());
+    });
+}
+
+#[test]
+#[ignore = "it runs for as long as it is told to"]
 fn the_packed_file() {
     fuzz("packed file", |sandbox, random| {
         let mut file = fs::read(sandbox.path("packed")).unwrap();

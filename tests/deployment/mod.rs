@@ -38,10 +38,10 @@ pub fn edit(sandbox: &Sandbox, name: &str, change: impl FnOnce(&mut Vec<u8>)) {
     sandbox.write(name, bytes);
 }
 
-fn replay(sandbox: &Sandbox, trace: &str) -> Finished {
+pub fn replay(sandbox: &Sandbox, trace: &str) -> Finished {
     sandbox.backspin(&["replay", "-a", trace]).run()
 }
 
-fn info(sandbox: &Sandbox, trace: &str) -> serde_json::Value {
+pub fn info(sandbox: &Sandbox, trace: &str) -> serde_json::Value {
     serde_json::from_str(&sandbox.backspin(&["traceinfo", trace]).run().stdout).unwrap()
 }

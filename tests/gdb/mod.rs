@@ -40,7 +40,7 @@ pub fn debug(sandbox: &Sandbox, steps: &[&[&str]]) -> Vec<String> {
 }
 
 #[track_caller]
-fn debug_with(sandbox: &Sandbox, options: &[&str], steps: &[&[&str]]) -> Vec<String> {
+pub fn debug_with(sandbox: &Sandbox, options: &[&str], steps: &[&[&str]]) -> Vec<String> {
     const PROMPT: &str = "(next command)";
     let echo = format!(r"echo {PROMPT}\n");
     let commands: Vec<_> = steps.iter().flat_map(|step| [&echo, step[0]]).chain([&*echo]).collect();

@@ -6,8 +6,13 @@ use twox_hash::XxHash3_64;
 use zerocopy::{FromBytes, IntoBytes};
 
 /// `change` gets each chunk's number and contents. The header is number 0.
-pub fn chunks(file: &mut Vec<u8>, mut change: impl FnMut(usize, &mut Vec<u8>)) {
-    let chunks = file.split_off(size_of::<Preamble>());
+pub fn chunks(file: &mut Vec<u8>, change: impl FnMut(usize, &mut Vec<u8>)) {
+    chunks_from(size_of::<Preamble>(), file, change)
+}
+
+/// The same for any file whose chunks start at `start`, such as a snapshot.
+pub fn chunks_from(start: usize, file: &mut Vec<u8>, mut change: impl FnMut(usize, &mut Vec<u8>)) {
+    let chunks = file.split_off(start);
     let (mut rest, mut number) = (&chunks[..], 0);
     while let Ok((frame, after)) = ChunkFrame::read_from_prefix(rest) {
         let compressed;
@@ -34,7 +39,9 @@ pub fn header(file: &mut Vec<u8>, mut change: impl FnMut(&mut Header)) {
 }
 
 pub fn events(file: &mut Vec<u8>, mut change: impl FnMut(&mut Event)) {
-    chunks(file, |number, contents| {
+    // A snapshot has no preamble, and its first chunk is a landmark.
+    let start = if file.starts_with(&Preamble::CURRENT.magic) { size_of::<Preamble>() } else { 0 };
+    chunks_from(start, file, |number, contents| {
         if number > 0 {
             let (mut encoded, mut changed) = (&contents[..], Vec::new());
             while !encoded.is_empty() {

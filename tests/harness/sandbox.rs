@@ -87,9 +87,12 @@ impl Sandbox {
         self.command("sh").args(["-ec", script]).run().succeeds()
     }
 
-    /// Records `command` as the latest trace.
+    /// Records `command` as the latest trace. `SNAPSHOT_EVERY` gives a default to `--snapshot-every`.
     pub fn record(&self, options: &[&str], command: &[&str]) -> Finished {
-        self.backspin(&["record"]).args(options).args(command).run()
+        let is_open = !options.iter().any(|option| option.starts_with("--snapshot-every"));
+        let interval = std::env::var("SNAPSHOT_EVERY").ok().filter(|_| is_open);
+        let interval = interval.map(|interval| format!("--snapshot-every={interval}"));
+        self.backspin(&["record"]).args(interval).args(options).args(command).run()
     }
 
     /// Replays the latest trace with no debugger.

@@ -186,6 +186,18 @@ pub enum Event<'a> {
     Warning(&'a str),
     /// The next `Point` lacks the hashes of some pages, so a moment that matches may not be the one meant.
     HashesLost,
+    /// In a snapshot: what the thread did before it.
+    ThreadPast(ThreadPast),
+    /// In a snapshot: what the thread's process did before it.
+    ProcessPast(#[serde(borrow)] ProcessPast<'a>),
+    /// In a snapshot: pages of the thread's private memory, or of an object.
+    Pages(#[serde(borrow)] Pages<'a>),
+    /// In a snapshot: this part of the object holds zeros, but for the `Pages` that follow.
+    ObjectClear {
+        id: ObjectId,
+        offset: u64,
+        length: u64,
+    },
 }
 
 impl Event<'_> {
@@ -363,6 +375,48 @@ pub struct Exec<'a> {
     #[serde(borrow)]
     pub arguments: Bytes<'a>,
     pub auxv: Bytes<'a>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ThreadPast {
+    pub tid: i32,
+    /// The index and the number of its latest stop in its present program. An index counts all the
+    /// events that were recorded before.
+    pub last_stop: Option<(u64, u64)>,
+    /// The call that it entered at that stop, unless that has returned.
+    pub call: Option<Call>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ProcessPast<'a> {
+    pub parent_pid: Option<i32>,
+    /// The indices of the events with which the process and its present program began.
+    pub birth: u64,
+    pub start: u64,
+    /// Whether the latter was an `exec` which a recorded program made.
+    pub began_with_exec: bool,
+    /// A mask of the signals that have no effect on it.
+    pub ignored_signals: u64,
+    /// What `brk` has given it.
+    pub heap: Option<Span>,
+    /// The start and the length of each range that it wants left out of a core file.
+    #[serde(borrow)]
+    pub undumped: Pairs<'a>,
+    /// The number of each call that asks for one of its ids, and the latest answer.
+    pub ids: Pairs<'a>,
+}
+
+/// Pages from one chunk of a store.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pages<'a> {
+    pub object: Option<ObjectId>,
+    pub store: u32,
+    /// The chunk's offset in the store.
+    pub chunk: u64,
+    /// The address or the offset of each run of pages. The low half of its value is the place of its
+    /// first page in the chunk, and the high half is the number of pages.
+    #[serde(borrow)]
+    pub runs: Pairs<'a>,
 }
 
 /// Bytes that are encoded in one copy rather than one by one.

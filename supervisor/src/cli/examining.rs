@@ -1,5 +1,7 @@
 //! The commands and options that examine a trace. The recorder-only build has `recorder_only.rs` in their place.
 
+use std::path::Path;
+
 use anyhow::Result;
 use clap::CommandFactory;
 
@@ -73,6 +75,13 @@ impl Additions {
         }
         Ok(())
     }
+}
+
+/// Packs a trace that has no snapshots from an event on. `pack` is the file that is to be written.
+pub fn pack_by_replay<'a>(trace: &'a Trace, event: u64, pack: &Path) -> Result<Packer<'a>> {
+    // The packer keeps the snapshot's files open, so they need their names no longer than this.
+    let scratch = tempfile::tempdir_in(std::path::absolute(pack)?.parent().unwrap_or(pack))?;
+    crate::debugger::pack_by_replay(trace, event, scratch.path())
 }
 
 fn failure_status(error: &anyhow::Error) -> u8 {

@@ -75,7 +75,9 @@ impl Arguments {
 
 fn replay_command(trace: &Trace, site: &Site) -> String {
     let path = text::shell_word(trace.path().as_os_str());
-    format!("backspin replay -f {} -g {} {path}", site.pid, site.event)
+    // The event before a trace that starts in mid-run is not in it.
+    let event = if site.event == trace.stops_before() { 0 } else { site.event };
+    format!("backspin replay -f {} -g {event} {path}", site.pid)
 }
 
 /// Writes each finding to `out` as it is made. After an error, the report has what came before.

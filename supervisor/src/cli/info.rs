@@ -19,7 +19,10 @@ struct Info<'a> {
     /// In seconds since 1970.
     started: u64,
     cpu: Cpu<'a>,
+    /// The numbers of the first and the last stop that it has.
+    first_event: u64,
     events: u64,
+    snapshots: usize,
     seconds: f64,
     processes: u32,
     threads: u32,
@@ -58,7 +61,9 @@ pub fn run(trace: &Trace) -> Result<u8> {
             needs: cpu::names(&header.needs),
             lacking_here: cpu::lacking_here(&header.needs),
         },
+        first_event: trace.stops_before() + 1,
         events: summary.events,
+        snapshots: trace.snapshots().len(),
         seconds: (summary.nanoseconds / 1_000_000) as f64 / 1e3,
         processes: summary.processes,
         threads: summary.threads,

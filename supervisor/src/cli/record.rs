@@ -41,6 +41,7 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(mut self) -> Result<u8> {
+        self.options.check()?;
         self.options.find_counter()?;
         if let Some((number, directory)) = self.hunt.as_attempt()? {
             self.options.vary_for_attempt(number);

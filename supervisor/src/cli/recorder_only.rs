@@ -46,3 +46,10 @@ impl Additions {
         Ok(())
     }
 }
+
+pub fn pack_by_replay<'a>(_: &'a Trace, _: u64, _: &std::path::Path) -> Result<Packer<'a>> {
+    anyhow::bail!(
+        "the trace has no snapshot to cut it at, and this build cannot replay it to take one; pack \
+         all of it, and cut that with the full build"
+    )
+}

@@ -17,11 +17,13 @@ pub struct Relayout {
 
 impl Relayout {
     pub fn new(recorded: &Cpu, here: &Cpu) -> Self {
-        let moves = here.xsave_components.iter().filter_map(|to| {
+        // Either CPU may be that of a trace, which is not trusted.
+        let size = (here.xsave_size as usize).clamp(FIXED_PART, 1 << 16);
+        let fits = |to: &&XsaveComponent| to.offset as usize + to.size as usize <= size;
+        let moves = here.xsave_components.iter().filter(fits).filter_map(|to| {
             let from = recorded.xsave_components.iter().find(|from| from.bit == to.bit)?;
             Some((from.offset as usize, *to))
         });
-        let size = (here.xsave_size as usize).max(FIXED_PART);
         Self { moves: moves.collect(), components: recorded.xcr0 & here.xcr0, size }
     }
 

@@ -108,8 +108,9 @@ fn search(run: &mut Run, traps: &Traps, floor: Moment) -> Result<Option<StopReas
         if run.now() < floor {
             travel::go_to(run, floor)?;
         }
-        match scan(run, traps, end, from)? {
-            None => run.rewind(run.timeline().checkpoint_before(end))?,
+        let mut scanned_from = run.timeline().checkpoint_before(end);
+        match scan(run, traps, (&mut scanned_from, end), from)? {
+            None => run.rewind(scanned_from)?,
             Some(Found::At(moment, reason)) => {
                 return travel::go_to(run, moment).map(|()| Some(reason));
             }
@@ -149,16 +150,37 @@ fn go_before_effect(run: &mut Run, index: u64) -> Result<()> {
     }
 }
 
-/// Runs from a checkpoint to `end`. Returns the last hit since what is then the latest checkpoint.
-/// A catch at `from`, where the search began, is no hit.
-fn scan(run: &mut Run, traps: &Traps, end: Moment, from: Moment) -> Result<Option<Found>> {
-    run.without_timed_checkpoints(|run| {
-        let found = scan_events(run, traps, end.index, from)?;
-        scan_instructions(run, traps, end.count, found)
-    })
+/// Runs from the checkpoint at `start` to `end`. Returns the last hit since `start`, which it may have
+/// moved up to another checkpoint. A catch at `from`, where the search began, is no hit.
+fn scan(
+    run: &mut Run,
+    traps: &Traps,
+    (start, end): (&mut Moment, Moment),
+    from: Moment,
+) -> Result<Option<Found>> {
+    run.keep_checkpoint_for(*start);
+    let mut events = |run: &mut Run| scan_events(run, traps, (start, end.index), from);
+    // What lies between two snapshots is long, so the way back to a hit needs checkpoints in it.
+    let found = match run.timeline().has_snapshots() {
+        true => events(run)?,
+        false => run.without_timed_checkpoints(events)?,
+    };
+    run.without_timed_checkpoints(|run| scan_instructions(run, traps, (start, end.count), found))
 }
 
-fn scan_events(run: &mut Run, traps: &Traps, end: u64, from: Moment) -> Result<Option<Found>> {
+/// Takes a checkpoint at which a scan starts afresh, and returns its moment.
+fn start_afresh(run: &mut Run) -> Result<Moment> {
+    run.checkpoint()?;
+    run.keep_checkpoint_for(run.now());
+    Ok(run.now())
+}
+
+fn scan_events(
+    run: &mut Run,
+    traps: &Traps,
+    (start, end): (&mut Moment, u64),
+    from: Moment,
+) -> Result<Option<Found>> {
     let (mut found, mut hits) = (None, 0);
     while run.now().index < end {
         let (before, entry, is_ours) = (run.now().index, run.next_event()?, run.is_ours());
@@ -181,8 +203,7 @@ fn scan_events(run: &mut Run, traps: &Traps, end: u64, from: Moment) -> Result<O
         let middle = run.now().index.midpoint(end);
         if hits >= PATIENCE && middle > run.now().index {
             travel::run_to_event(run, middle)?;
-            run.checkpoint()?;
-            (found, hits) = (None, 0);
+            (*start, found, hits) = (start_afresh(run)?, None, 0);
         }
     }
     Ok(found)
@@ -191,7 +212,7 @@ fn scan_events(run: &mut Run, traps: &Traps, end: u64, from: Moment) -> Result<O
 fn scan_instructions(
     run: &mut Run,
     traps: &Traps,
-    end: u64,
+    (start, end): (&mut Moment, u64),
     mut found: Option<Found>,
 ) -> Result<Option<Found>> {
     let mut hits = 0;
@@ -205,8 +226,7 @@ fn scan_instructions(
         let middle = run.now().count.midpoint(end);
         if hits >= PATIENCE && middle > run.now().count {
             travel::run_to_count(run, middle)?;
-            run.checkpoint()?;
-            (found, hits) = (None, 0);
+            (*start, found, hits) = (start_afresh(run)?, None, 0);
         }
     }
     Ok(found)

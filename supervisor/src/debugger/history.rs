@@ -1,38 +1,20 @@
 //! What the kernel knew of a process at some moment, gathered from the events before that moment.
 //!
 //! Replay needs none of it, so it is read from the trace only when someone asks. The reading goes on
-//! from where it last stopped, or starts again for an earlier moment.
+//! from where it last stopped, or starts again at the nearest snapshot.
 
 use std::collections::HashMap;
-use std::rc::Rc;
 
 use linux_raw_sys::general::{
     CLOCK_BOOTTIME, CLOCK_MONOTONIC, CLOCK_MONOTONIC_COARSE, CLOCK_MONOTONIC_RAW, CLOCK_REALTIME,
-    CLOCK_REALTIME_COARSE, MADV_DODUMP, MADV_DONTDUMP,
+    CLOCK_REALTIME_COARSE,
 };
 use syscalls::Sysno;
-use trace_format::{Addr, Event, Instruction, ProcessId, Span};
+use trace_format::{Event, Instruction, ProcessId};
 
-use crate::trace::{Context, Cursor, Trace};
+use crate::trace::{Context, Cursor, ProcessFacts, Trace};
 
 const NANOSECONDS: u64 = 1_000_000_000;
-
-#[derive(Clone, Default)]
-pub struct ProcessFacts {
-    pub parent_pid: Option<i32>,
-    /// The index of the `Exec` or the `Spawn` with which its present program began.
-    pub start: u64,
-    /// Whether that was an `exec` which a recorded program made.
-    pub began_with_exec: bool,
-    /// A zero byte follows each argument.
-    pub arguments: Rc<[u8]>,
-    /// What `brk` has given it.
-    pub heap: Option<Span>,
-    /// The memory that it wants left out of a core file.
-    pub undumped: Vec<Span>,
-    /// The latest answer to each call that asks for one of its ids, such as `getuid`.
-    pub ids: HashMap<Sysno, i64>,
-}
 
 pub struct History {
     trace: Trace,
@@ -52,7 +34,7 @@ impl History {
         Self {
             trace: trace.clone(),
             cursor: trace.cursor(),
-            index: 0,
+            index: trace.first_index(),
             context: Context::new(trace),
             processes: HashMap::new(),
             readings: HashMap::new(),
@@ -62,8 +44,9 @@ impl History {
 
     /// Reads up to the event with this index, which a replay has reached, and so is not damaged.
     pub fn at(&mut self, index: u64) -> &Self {
-        if index < self.index {
-            *self = Self::new(&self.trace);
+        let nearest = self.trace.starting_at(|snapshot| snapshot.index <= index);
+        if index < self.index || nearest.start().is_some_and(|it| it.index > self.index) {
+            *self = Self::new(&nearest);
         }
         while self.index < index
             && let Ok(Some(entry)) = self.cursor.read()
@@ -112,28 +95,22 @@ impl History {
         match *event {
             Event::Exec(ref exec) => {
                 let old = self.processes.remove(&exec.process);
-                let facts = ProcessFacts {
-                    start: self.index,
-                    began_with_exec: old.is_some(),
-                    arguments: exec.arguments.0.into(),
-                    heap: None,
-                    undumped: Vec::new(),
-                    ..old.unwrap_or_default()
-                };
+                let facts = ProcessFacts::after_exec(old, self.index, exec.arguments.0);
                 self.processes.insert(exec.process, facts);
             }
             Event::Spawn(spawn) if spawn.process != ids.process => {
-                let (parent_pid, start) = (Some(ids.pid), self.index);
-                let parent = self.process(ids.process);
-                let facts = ProcessFacts { parent_pid, start, began_with_exec: false, ..parent };
+                let facts = self.process(ids.process).for_child(self.index, ids.pid);
                 self.processes.insert(spawn.process, facts);
             }
-            Event::Map { range, .. } | Event::Unmap(range) => {
-                subtract(&mut self.processes.get_mut(&ids.process)?.undumped, range);
+            Event::ProcessPast(ref past) => {
+                let start = self.trace.index_of_start(past.start);
+                self.processes.get_mut(&ids.process)?.resume(past, start);
             }
-            Event::Return(result @ 0..) => {
-                let (number, arguments) = call()?;
-                note_call(self.processes.get_mut(&ids.process)?, number, arguments, result);
+            Event::Map { range, .. } | Event::Unmap(range) => {
+                self.processes.get_mut(&ids.process)?.vacate(range)
+            }
+            Event::Return(result) => {
+                self.processes.get_mut(&ids.process)?.note_call(&thread.call.as_ref()?.0, result)
             }
             Event::Write { bytes, .. } => {
                 let (Sysno::clock_gettime, &[clock, _]) = call()? else { return None };
@@ -151,36 +128,5 @@ impl History {
             _ => {}
         }
         Some(())
-    }
-}
-
-fn note_call(facts: &mut ProcessFacts, number: Sysno, arguments: &[u64], result: i64) {
-    use Sysno::*;
-    match (number, arguments) {
-        (brk, _) => {
-            let end = Addr(result as u64);
-            facts.heap = Some(Span::between(facts.heap.map_or(end, |heap| heap.start), end));
-        }
-        (madvise, &[start, length, advice])
-            if [MADV_DONTDUMP, MADV_DODUMP].contains(&(advice as u32)) =>
-        {
-            let range = Span::pages(Addr(start), length);
-            subtract(&mut facts.undumped, range);
-            facts.undumped.extend((advice as u32 == MADV_DONTDUMP).then_some(range));
-        }
-        (getuid | geteuid | getgid | getegid | getppid | getpgrp, _) => {
-            facts.ids.insert(number, result);
-        }
-        _ => {}
-    }
-}
-
-fn subtract(spans: &mut Vec<Span>, hole: Span) {
-    if spans.iter().any(|span| span.overlaps(hole)) {
-        let pieces = |span: &Span| {
-            let before = Span::between(span.start, span.end().min(hole.start));
-            [before, Span::between(span.start.max(hole.end()), span.end())]
-        };
-        *spans = spans.iter().flat_map(pieces).filter(|piece| piece.length > 0).collect();
     }
 }

@@ -128,7 +128,12 @@ impl StartingPoints {
         let (process, index) = (self.process(), census.position.map_or(0, |it| it.index));
         let life = census.processes.get(&process).context("the trace has lost the process")?;
         let program = life.program_start(index);
-        if !self.subject.has_timeline() || program != life.program_start(timeline.start().index) {
+        // The census may end before the timeline starts.
+        let start = timeline.start().index;
+        if !self.subject.has_timeline()
+            || program != life.program_start(start)
+            || census.end < start
+        {
             let present = replayer.checkpoint()?;
             if let Err(error) = self.play_to_program(replayer, timeline, program, &alarm) {
                 // The process may not even exist where that leaves the replay.

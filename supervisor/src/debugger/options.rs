@@ -43,11 +43,14 @@ impl Options {
     /// Where the debugged process begins, and the trace's census if an event lies beyond that.
     pub(super) fn origin(&self, trace: &Trace) -> Result<(Origin, Option<Census>)> {
         if self.goto.is_none() && self.onprocess.is_none() && self.onfork.is_none() {
-            return Ok((Origin::FIRST, None));
+            return Ok((Origin::first(trace), None));
         }
-        let mut census = Census::take(trace, self.goto);
-        let position = self.goto.map(|event| locate(&mut census, event)).transpose()?;
-        let origin = self.choose(&census, position);
+        let mut census = match (self.goto, &self.onprocess, self.onfork) {
+            (Some(event), None, None) => Census::around(trace, event, &|| false),
+            _ => Census::take(trace, self.goto),
+        };
+        let position = self.goto.map(|event| locate(trace, &mut census, event)).transpose()?;
+        let origin = self.choose(trace, &census, position);
         let origin = origin.map_err(|error| blame_damage(&mut census, error))?;
         let is_beyond = position.is_some_and(|position| position.index > origin.index);
         if is_beyond {
@@ -56,7 +59,7 @@ impl Options {
         Ok((origin, is_beyond.then_some(census)))
     }
 
-    fn choose(&self, census: &Census, position: Option<Position>) -> Result<Origin> {
+    fn choose(&self, trace: &Trace, census: &Census, position: Option<Position>) -> Result<Origin> {
         let at = |process: &Process, index| Origin { process: process.id, index };
         let with_pid = |pid| {
             let process = census.processes.values().find(|process| process.pid == pid);
@@ -69,7 +72,7 @@ impl Options {
             let origin = position.and_then(|Position { index, process }| {
                 census.processes.get(&process).map(|it| at(it, it.program_start(index)))
             });
-            return Ok(origin.unwrap_or(Origin::FIRST));
+            return Ok(origin.unwrap_or(Origin::first(trace)));
         };
         if let Ok(pid) = name.parse() {
             let process = with_pid(pid)?;
@@ -116,9 +119,12 @@ fn failure_rank(process: &Process) -> u8 {
 }
 
 /// The position of the event that a census looked for. Event 0 is the start of the trace.
-pub(super) fn locate(census: &mut Census, event: u64) -> Result<Position> {
-    let start = (event == 0).then_some(Position { index: 0, process: Origin::FIRST.process });
-    census.position.or(start).ok_or_else(|| {
+pub(super) fn locate(trace: &Trace, census: &mut Census, event: u64) -> Result<Position> {
+    if event == 0 {
+        return Ok(Position { index: 0, process: trace.first_process() });
+    }
+    trace.check_kept(event)?;
+    census.position.ok_or_else(|| {
         let error = anyhow!("there is no event {event}: the last is {}", census.events);
         blame_damage(census, error)
     })

@@ -16,7 +16,7 @@ use trace_format::{Addr, ObjectId, Registers, Span, ThreadId};
 use super::alarm::{Alarm, Interrupted};
 use super::catches::Catches;
 use super::diversion::Diversion;
-use super::history::{History, ProcessFacts};
+use super::history::History;
 use super::inspect::{self, Mapping, ProcessInfo, ThreadInfo};
 use super::jumps::{StartingPoints, Subject};
 use super::options::{self, Options};
@@ -24,13 +24,13 @@ use super::partway::Partway;
 use super::request::Request;
 use super::run::Run;
 use super::stop::{Direction, Motion, Stop, StopReason};
-use super::timeline::Timeline;
+use super::timeline::{Moment, Timeline};
 use super::traps::Traps;
 use super::travel;
 use crate::executor::{Condition, Watchpoint};
 use crate::replay::{AddressSpace, Divergence, ReplayedThread, Replayer};
 use crate::trace::census::Census;
-use crate::trace::{Damaged, Trace};
+use crate::trace::{Damaged, ProcessFacts, Trace};
 use crate::tracee::{ExtendedState, SignalInfo};
 
 /// After a step that took less than this, measuring the checkpoints' memory would cost more than the
@@ -170,7 +170,7 @@ impl Debugger {
         self.enter_partway(repetitions).map(|()| stop)
     }
 
-    /// Goes from the start of the timeline to the present event, with no trap.
+    /// Goes from the start of the timeline, or from a snapshot, to the present event, with no trap.
     fn replay_without_int3(&mut self, interrupted: &mut dyn FnMut() -> bool) -> Result<()> {
         let (index, alarm) = (self.replayer.position().index(), Alarm::new(interrupted)?);
         self.timeline.may_have_seen_int3 = false;
@@ -178,6 +178,7 @@ impl Debugger {
             Run::new(&mut self.replayer, &mut self.timeline, self.starts.process(), alarm);
         run.begin_tidying_up();
         run.rewind(run.timeline().start())?;
+        run.rewind(Moment::at(index))?;
         travel::run_to_event(&mut run, index)
     }
 
@@ -283,9 +284,13 @@ impl Debugger {
     /// on the way, and another call goes on from there.
     pub fn go_to_event(&mut self, event: u64, interrupted: &mut dyn FnMut() -> bool) -> Result<()> {
         let alarm = Alarm::new(interrupted)?;
-        let mut census = Census::take_until(&self.trace, Some(event), &|| alarm.is_interrupted());
+        let is_interrupted = || alarm.is_interrupted();
+        let mut census = Census::around(&self.trace, event, &is_interrupted);
+        if !census.processes.contains_key(&self.starts.process()) {
+            census = Census::take_until(&self.trace, Some(event), &is_interrupted);
+        }
         ensure!(!alarm.is_interrupted(), Interrupted);
-        options::locate(&mut census, event)?;
+        options::locate(&self.trace, &mut census, event)?;
         options::check_alive(&census, self.starts.process())?;
         drop(alarm);
         self.go_to_position(&census, interrupted)
@@ -303,6 +308,10 @@ impl Debugger {
 
     /// Damage in the trace counts as its end. Going forward from there reports the damage.
     fn go_to_end(&mut self) -> Result<()> {
+        let is_ahead = |it: &Census| it.end > self.replayer.position().index();
+        let last =
+            Census::of_last_snapshot_with(&self.trace, self.starts.process()).filter(is_ahead);
+        last.map_or(Ok(()), |census| self.go_to_position(&census, &mut || false))?;
         loop {
             match self.resume(Direction::Forward, Motion::Continue, &mut || false) {
                 Ok(stop) if !matches!(stop.reason, StopReason::End { .. }) => {}

@@ -6,12 +6,16 @@
 //!
 //! Going back drops the checkpoints that it passes. So all checkpoints lie on the path that led to
 //! the present, and on that path anchors are in the order in which they were made.
+//!
+//! Each snapshot in the trace counts as a checkpoint too, which is loaded when it is first needed.
+//! Those lie on every path, so going "back" to a moment that is yet to come skips ahead to one.
 
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
+use super::start;
 use crate::procfs;
 use crate::replay::{Checkpoint, Replayer};
 
@@ -85,6 +89,8 @@ pub struct Timeline {
     prepared: Duration,
     /// These are in order of time, and the first is as far back as one can go.
     checkpoints: Vec<Saved>,
+    /// The indices of the trace's snapshots, in order.
+    snapshots: Vec<u64>,
     /// A checkpoint that a search may return to, which stays until the next rewind.
     kept: Option<Moment>,
     anchors: u64,
@@ -105,6 +111,7 @@ impl Timeline {
             clock,
             prepared: clock,
             checkpoints,
+            snapshots: start::later_snapshots(replayer.trace()),
             kept: None,
             anchors: 0,
             interval: MIN_INTERVAL,
@@ -169,7 +176,14 @@ impl Timeline {
     /// The latest checkpoint before `moment`, which is not the start.
     pub fn checkpoint_before(&self, moment: Moment) -> Moment {
         let mut moments = self.checkpoints.iter().map(|checkpoint| checkpoint.moment);
-        moments.rfind(|earlier| *earlier < moment).unwrap_or(self.start())
+        let live = moments.rfind(|earlier| *earlier < moment).unwrap_or(self.start());
+        let mut snapshots = self.snapshots.iter().map(|index| Moment::at(*index));
+        snapshots.rfind(|earlier| *earlier < moment).map_or(live, |snapshot| snapshot.max(live))
+    }
+
+    /// Whether it may have skipped parts of the run, which then have no checkpoints.
+    pub fn has_snapshots(&self) -> bool {
+        !self.snapshots.is_empty()
     }
 
     /// Keeps the checkpoint that [`Self::rewind`] would take for `moment`, in place of any other.
@@ -283,9 +297,20 @@ impl Timeline {
     pub fn rewind(&mut self, replayer: &mut Replayer, moment: Moment) -> Result<()> {
         let kept = self.checkpoints.partition_point(|checkpoint| checkpoint.moment <= moment);
         self.checkpoints.truncate(kept.max(1));
+        let later = self.latest().moment.index + 1..=moment.index;
+        let loaded = start::load_latest(replayer, &mut self.snapshots, later)
+            .and_then(|index| index.map_or(Ok(()), |index| self.add_snapshot(replayer, index)));
         (self.now, self.clock) = (self.latest().moment, self.latest().clock);
         (self.kept, self.prepared) = (None, self.clock);
-        replayer.restore(&self.latest().state)
+        replayer.restore(&self.latest().state).and(loaded)
+    }
+
+    /// Makes a checkpoint of the snapshot that has just been loaded.
+    fn add_snapshot(&mut self, replayer: &Replayer, index: u64) -> Result<()> {
+        let start = replayer.trace().starting_at(|snapshot| snapshot.index <= index);
+        let recorded = Duration::from_nanos(start.start().map_or(0, |it| it.landmark.nanoseconds));
+        (self.now, self.clock) = (Moment::at(index), recorded.max(self.latest().clock));
+        self.add_checkpoint(replayer)
     }
 
     fn latest(&self) -> &Saved {

@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use anyhow::{Result, ensure};
 use syscalls::Sysno;
 use trace_format::syscalls::{Args, describe};
-use trace_format::{Event, ProcessId, Registers, ThreadId};
+use trace_format::{Event, ProcessId, Registers, ThreadId, ThreadPast};
 
 use crate::debugger::{Interrupted, Signal, SignalInfo};
 use crate::trace::{Context, Trace};
@@ -48,7 +48,8 @@ pub type Visitor<'a> = &'a mut dyn FnMut(&Event, Mark, Option<&Called>) -> Contr
 
 pub fn walk(trace: &Trace, interrupted: &mut dyn FnMut() -> bool, visit: Visitor) -> Result<()> {
     let (mut cursor, mut context) = (trace.cursor(), Context::new(trace));
-    let mut mark = Mark { index: 0, event: 0, thread: ThreadId(1), process: ProcessId(1) };
+    let (index, process) = (trace.first_index(), trace.first_process());
+    let mut mark = Mark { index, event: context.stops, thread: ThreadId(1), process };
     let mut calls = BTreeMap::new();
     while let Some(entry) = cursor.read()? {
         let event = entry.event();
@@ -57,7 +58,7 @@ pub fn walk(trace: &Trace, interrupted: &mut dyn FnMut() -> bool, visit: Visitor
         mark.process = context.thread.ids.map_or(mark.process, |ids| ids.process);
         match &event {
             Event::Switch(thread) => mark.thread = *thread,
-            Event::Enter(call) => {
+            Event::Enter(call) | Event::ThreadPast(ThreadPast { call: Some(call), .. }) => {
                 let args = std::array::from_fn(|at| call.args.get(at).copied().unwrap_or(0));
                 calls.insert(mark.thread, Called { mark, number: call.number, args });
             }
@@ -187,6 +188,10 @@ impl Survey {
             (Event::Exec(exec), _) => {
                 (thread.tid, thread.fault) = (exec.pid, None);
                 process.killed = None;
+            }
+            (Event::ThreadPast(past), _) => {
+                (thread.tid, thread.creator) = (past.tid, None);
+                thread.last = call.copied().map_or(Activity::Running, Activity::Waiting);
             }
             (Event::Spawn(spawn), _) => {
                 let born =

@@ -25,5 +25,7 @@ pub use name::{Baseline, Namer, checksum};
 pub use resident::writable_mappings;
 pub use sample::sample;
 #[cfg(feature = "replay")]
-pub use search::{PageHashes, Search, SearchError, search_for_present, verify_checksum};
+pub use search::{
+    PageHashes, Search, SearchError, are_same_vectors, search_for_present, verify_checksum,
+};
 pub use strings::{LongString, repeated_at};

@@ -56,6 +56,11 @@ impl ProcDir {
         Ok(resident.saturating_sub(shared))
     }
 
+    /// The bytes of files and of shared memory that it has touched, and that are still in memory.
+    pub fn shared_resident_bytes(self) -> io::Result<u64> {
+        Ok(number(self.text("statm")?.split(' ').nth(2), 10)? * trace_format::PAGE_SIZE)
+    }
+
     pub fn peak_resident_bytes(self) -> io::Result<u64> {
         self.fields("status")?.bytes("VmHWM")
     }

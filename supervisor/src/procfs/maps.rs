@@ -84,6 +84,8 @@ fn unescape(mut name: &[u8]) -> PathBuf {
 pub struct Details {
     flags: String,
     pub is_partly_swapped: bool,
+    /// Whether it has pages in memory that no file backs.
+    pub has_own_pages: bool,
 }
 
 impl Details {
@@ -107,6 +109,9 @@ pub fn read_in_detail(task: impl Into<ProcDir>) -> io::Result<Vec<(Mapping, Deta
         } else if let Some((_, details)) = all.last_mut() {
             match str::from_utf8(line).ok().and_then(|line| line.split_once(':')) {
                 Some(("VmFlags", flags)) => details.flags = flags.into(),
+                Some(("Anonymous" | "Private_Hugetlb", size)) => {
+                    details.has_own_pages |= size.trim() != "0 kB"
+                }
                 Some(("Swap", size)) => details.is_partly_swapped = size.trim() != "0 kB",
                 _ => {}
             }

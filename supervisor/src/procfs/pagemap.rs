@@ -9,7 +9,7 @@ use trace_format::{Addr, PAGE_SIZE, Span};
 use zerocopy::IntoBytes;
 
 use super::dir::ProcDir;
-use super::maps::Mapping;
+use super::maps::{self, Mapping};
 use crate::sys::pagemap::{self, Query};
 
 /// Bits of an entry.
@@ -58,7 +58,26 @@ impl Pagemap {
         })
     }
 
-    /// The same for kernels before 6.7, at a cost that grows with the mapping's size.
+    /// The pages within `ranges` that are in memory or in swap, and that no file backs.
+    pub fn own_pages(&self, task: impl Into<ProcDir>, ranges: &[Span]) -> io::Result<Vec<Span>> {
+        let (any_of, mut found) = (PAGE_IS_PRESENT | PAGE_IS_SWAPPED, Vec::new());
+        let query = Query { any_of, none_of: PAGE_IS_FILE, ..Query::default() };
+        if ranges.iter().all(|range| pagemap::scan(&self.0, *range, query, &mut found).is_ok()) {
+            return Ok(found);
+        }
+        // Reading entries takes long for the vast mappings that programs reserve and never touch.
+        found.clear();
+        for (mapping, details) in maps::read_in_detail(task)? {
+            let first = ranges.partition_point(|range| range.end() <= mapping.range.start);
+            let parts = ranges[first..].iter().map_while(|range| range.intersection(mapping.range));
+            for range in parts.filter(|_| details.has_own_pages || details.is_partly_swapped) {
+                self.resident_by_entries(&Mapping { range, ..mapping.clone() }, &mut found)?;
+            }
+        }
+        Ok(found)
+    }
+
+    /// Like [`Self::resident`], for kernels before 6.7, at a cost that grows with the mapping's size.
     pub fn resident_by_entries(&self, mapping: &Mapping, found: &mut Vec<Span>) -> io::Result<()> {
         let excluded = if is_private_view(mapping) { FILE_OR_SHARED } else { 0 };
         let mut entries = vec![0u64; (mapping.range.length / PAGE_SIZE).min(1 << 14) as usize];

@@ -5,7 +5,8 @@
 //! 1. [`call`], [`undo`] and [`arena`] know single tasks, and nothing of the trace.
 //! 2. [`model`] has the threads, and the types that say what state a stopped one is in.
 //! 3. The owners: [`journal`], [`samples`], [`twins`], [`points`], [`schedule`], [`instructions`],
-//!    [`signals`], [`outputs`], [`memory`], [`seccomp`], [`lifecycle`] and [`syscalls`].
+//!    [`signals`], [`outputs`], [`memory`], [`seccomp`], [`lifecycle`], [`syscalls`] and
+//!    [`snapshots`].
 //! 4. [`recorder`] waits and dispatches. If it fails, [`pass_through`] takes over.
 
 mod arena;
@@ -34,6 +35,7 @@ mod samples;
 mod schedule;
 mod seccomp;
 mod signals;
+mod snapshots;
 mod stats;
 mod stops;
 mod syscalls;

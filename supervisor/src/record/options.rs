@@ -4,10 +4,12 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::parent::Arrangement;
+use super::snapshots::Policy;
 use crate::counter::{self, Counter, Unusable};
 use crate::cpu::{Level, Shown};
 use crate::points::DirtyTracking;
 use crate::trace::Settings;
+use crate::trace::snapshots::Keep;
 use crate::units;
 
 #[derive(Clone, clap::Args)]
@@ -42,6 +44,16 @@ pub struct Options {
     /// [default: 5GB, or half of what is free at the start if that is less]
     #[arg(long, value_name = "SIZE", value_parser = units::size_or_zero)]
     min_free: Option<u64>,
+    /// Keep only the end of the run: at least TIME of it, and at most three times as much
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    keep_last: Option<Duration>,
+    /// Keep only as much of the end of the run as fits in SIZE
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
+    keep_size: Option<u64>,
+    /// Take a snapshot, from which replay can start, this often; 0 takes none [default: every few
+    /// seconds, and less often for a large program]
+    #[arg(long, value_name = "TIME", value_parser = units::interval)]
+    snapshot_every: Option<Duration>,
     /// Vary the schedule to bring races out
     #[arg(long, value_name = "SEED", require_equals = true)]
     chaos: Option<Option<u64>>,
@@ -99,6 +111,35 @@ impl Options {
     }
 
     pub(super) fn trace_settings(&self) -> Settings {
-        Settings { cpu: self.cpu(), max_size: self.max_size, min_free: self.min_free }
+        Settings {
+            cpu: self.cpu(),
+            max_size: self.max_size,
+            min_free: self.min_free,
+            takes_snapshots: self.snapshot_policy().is_some(),
+            starts_with_snapshot: false,
+            keep: self.keep(),
+        }
+    }
+
+    /// Fails for options that contradict each other.
+    pub fn check(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            !self.keep().is_bounded() || self.snapshot_policy().is_some(),
+            "--keep-last and --keep-size need snapshots; leave out --snapshot-every 0"
+        );
+        Ok(())
+    }
+
+    /// `None` if no snapshots are to be taken.
+    pub(super) fn snapshot_policy(&self) -> Option<Policy> {
+        let (interval, keep) = (self.snapshot_every, self.keep());
+        // `--max-size` is for the events: snapshots that nobody has asked for must not use it up.
+        let by_default = self.max_size.is_none() || keep.is_bounded();
+        let is_wanted = interval.map_or(by_default, |interval| !interval.is_zero());
+        is_wanted.then_some(Policy { interval, keep, max_pause: self.max_pause })
+    }
+
+    fn keep(&self) -> Keep {
+        Keep { last: self.keep_last, size: self.keep_size, is_elastic: false }
     }
 }

@@ -85,6 +85,11 @@ impl Pauses {
         })
     }
 
+    /// Counts work for which the whole program was stopped.
+    pub fn note_work(&self, length: Duration, work: &'static str) {
+        self.note(length, Cause::Work(work));
+    }
+
     /// Fails once a pause has passed the limit, even if it is not over.
     pub fn check(&self) -> Result<()> {
         match self.longest() {

@@ -23,8 +23,16 @@ pub struct Stats {
     points_by_state: u64,
     points_by_count: u64,
     twins: u64,
+    snapshots: Tally,
     trace_bytes: u64,
     fallible_operations: u64,
+}
+
+#[derive(Default)]
+struct Tally {
+    taken: u64,
+    put_off: u64,
+    last_reason: String,
 }
 
 impl Counters {
@@ -53,6 +61,15 @@ impl Counters {
 
     pub fn count_twin(&self) {
         self.0.borrow_mut().twins += 1;
+    }
+
+    pub fn count_snapshot(&self) {
+        self.0.borrow_mut().snapshots.taken += 1;
+    }
+
+    pub fn count_snapshot_put_off(&self, reason: String) {
+        let tally = &mut self.0.borrow_mut().snapshots;
+        (tally.put_off, tally.last_reason) = (tally.put_off + 1, reason);
     }
 
     pub fn finish(
@@ -85,6 +102,7 @@ impl fmt::Display for Stats {
         writeln!(f, "points named by state: {}", self.points_by_state)?;
         writeln!(f, "points named by count: {}", self.points_by_count)?;
         writeln!(f, "twins: {}", self.twins)?;
+        writeln!(f, "{}", self.snapshots)?;
         writeln!(f, "longest pause: {}", self.longest_pause)?;
         if cfg!(debug_assertions) {
             writeln!(f, "fallible operations: {}", self.fallible_operations)?;
@@ -92,5 +110,12 @@ impl fmt::Display for Stats {
         let peak = ProcDir::own().peak_resident_bytes().unwrap_or(0);
         writeln!(f, "recorder's peak resident bytes: {peak}")?;
         writeln!(f, "trace bytes: {}", self.trace_bytes)
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "snapshots: {}\nsnapshots put off: {}", self.taken, self.put_off)?;
+        if self.put_off == 0 { Ok(()) } else { write!(f, " ({})", self.last_reason) }
     }
 }

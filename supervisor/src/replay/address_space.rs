@@ -10,8 +10,9 @@ use std::io;
 use std::rc::Rc;
 
 use anyhow::{Result, ensure};
-use trace_format::{Addr, Detour, Instruction, Span};
+use trace_format::{Addr, Bytes, Detour, Event, Instruction, Span};
 
+use super::effects;
 use super::error::damaged;
 use super::host::HostTask;
 use super::huge_pages::HugePages;
@@ -64,6 +65,16 @@ impl AddressSpace {
     pub(super) fn write(&mut self, address: Addr, bytes: &[u8]) -> Result<()> {
         let written = self.host_to_change()?.task().write(address, bytes);
         written.map_err(|error| unwritable(address, error))
+    }
+
+    /// Puts pages from a snapshot in place, whatever their protection.
+    pub(super) fn fill(&mut self, start: Addr, bytes: &[u8]) -> Result<()> {
+        effects::check_ranges(&Event::Poke { address: start, bytes: Bytes(bytes) })?;
+        self.invalidate(Span { start, length: bytes.len() as u64 });
+        let host = self.host_to_change()?;
+        // The first way is faster, and has only the program's rights.
+        let written = host.task().write(start, bytes).or_else(|_| host.memory().poke(start, bytes));
+        written.map_err(|error| unwritable(start, error))
     }
 
     /// Plays a `Poke`. Where that makes an instruction such as `cpuid` trap, it is noted as a patch.

@@ -5,10 +5,16 @@
 //! may run `cpuid` with no trap, and `cpuid` tells the cores apart. The recording was then bound to a
 //! core, and the replay moves to one that gives the same answers.
 
-use rustix::thread::CpuSet;
+use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::cpu::core_identity;
 use crate::sys::affinity::{Pinned, pin};
+
+/// The other cores that this thread may run on.
+pub fn cores_besides(own: usize) -> impl Iterator<Item = usize> {
+    let allowed = sched_getaffinity(None).unwrap_or_default();
+    (own + 1..CpuSet::MAX_CPU).chain(0..own).filter(move |core| allowed.is_set(*core))
+}
 
 pub struct Affinity {
     core: usize,

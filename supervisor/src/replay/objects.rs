@@ -87,6 +87,12 @@ impl Objects {
         written.map_err(|error| damaged(format_args!("object {}: {error}", id.0)))
     }
 
+    pub fn clear(&self, id: ObjectId, offset: u64, length: u64) -> Result<()> {
+        let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let cleared = fallocate(self.file(id, true)?, hole, offset, length);
+        cleared.map_err(|error| damaged(format_args!("object {}: {error}", id.0)))
+    }
+
     pub fn resize(&self, id: ObjectId, size: u64) -> Result<()> {
         resize(self.file(id, true)?, size)
     }

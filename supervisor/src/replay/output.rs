@@ -85,12 +85,16 @@ impl Output {
 
     fn show(&self, stream: Stream, bytes: &[u8]) {
         if self.is_shown() && self.gate.as_ref().is_none_or(|gate| gate(stream, bytes)) {
-            let _ = match stream {
-                Stream::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
-                Stream::Stderr => io::stderr().write_all(bytes),
-            };
+            write(stream, bytes);
         }
     }
+}
+
+pub fn write(stream: Stream, bytes: &[u8]) {
+    let _ = match stream {
+        Stream::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
+        Stream::Stderr => io::stderr().write_all(bytes),
+    };
 }
 
 /// Reads what the program sent from `source`, and checks it against the recorded digest.

@@ -50,6 +50,10 @@ impl PointFinder {
         }
     }
 
+    pub fn clear(&mut self) {
+        (self.hashes, self.branches, self.search) = Default::default();
+    }
+
     pub fn add_hashes(&mut self, pairs: Pairs) -> Result<()> {
         let count = self.hashes.count() + pairs.iter().len();
         ensure!(count <= MAX_PAGE_HASHES, damaged("a point has too many hashes"));

@@ -19,7 +19,11 @@ pub struct Position {
 
 impl Position {
     pub fn start_of(trace: &Trace) -> Self {
-        Self { cursor: trace.cursor(), index: 0, event_number: 0 }
+        Self {
+            cursor: trace.cursor(),
+            index: trace.first_index(),
+            event_number: trace.stops_before(),
+        }
     }
 
     /// The index of the next event.

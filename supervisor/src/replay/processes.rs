@@ -51,6 +51,14 @@ impl Processes {
         Self { current: ThreadId(1), threads, spaces, users, spaces_made: 0, blank, naming: None }
     }
 
+    pub(super) fn clear(&mut self) {
+        *self = Self::new(self.blank.clone());
+    }
+
+    pub fn threads(&self) -> impl Iterator<Item = (ThreadId, &ReplayedThread)> {
+        self.threads.iter().map(|(id, thread)| (*id, thread))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.threads.is_empty()
     }

@@ -7,7 +7,7 @@
 //! An owner that finds the program off its recorded course returns a [`Mismatch`]. Only the replayer
 //! knows the event and the thread, so it turns that into a [`Divergence`].
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use trace_format::{Event, ProcessId, Span, Stream, ThreadId};
 
@@ -16,10 +16,10 @@ use super::affinity::Affinity;
 use super::batch::{self, Batcher, Ended};
 use super::channel::Channel;
 use super::checkpoint::{self, Checkpoint};
-use super::error::{Divergence, Mismatch, mismatch};
+use super::error::{Divergence, Mismatch, damaged, mismatch};
 use super::host::HostTask;
 use super::objects::Objects;
-use super::observer::{Observer, Played};
+use super::observer::{Observer, Played, Unobserved};
 use super::output::{self, Author, Output, OutputOptions};
 use super::point_finder::PointFinder;
 use super::position::Position;
@@ -32,12 +32,12 @@ use crate::executor::{Outcome, Reason, Request};
 use crate::points::{self, Search};
 use crate::procfs::maps::Mapping;
 use crate::sys::affinity::Pinned;
+use crate::trace::snapshots::PageReader;
 use crate::trace::{Entry, Summary, Trace};
-use crate::tracee::Signal;
+use crate::tracee::{ExtendedState, Signal};
 
 pub struct Replayer {
     trace: Trace,
-    /// Converts `xsave` areas from the recording CPU's layout to this one's.
     relayout: Relayout,
     position: Position,
     processes: Processes,
@@ -46,6 +46,7 @@ pub struct Replayer {
     batcher: Batcher,
     output: Output,
     affinity: Affinity,
+    pages: PageReader,
 }
 
 impl Replayer {
@@ -77,7 +78,39 @@ impl Replayer {
             batcher: Batcher::new(channel),
             output: Output::new(output),
             affinity,
+            pages: PageReader::default(),
         })
+    }
+
+    pub fn trace(&self) -> &Trace {
+        &self.trace
+    }
+
+    /// Starts afresh where `start`, which is the same trace, does, and plays any snapshot there.
+    /// After an error, the replayer has to be restored or started again.
+    pub fn start_again(&mut self, start: &Trace) -> Result<()> {
+        self.position = Position::start_of(start);
+        self.objects = Objects::default();
+        self.processes.clear();
+        self.points.clear();
+        let end = start.start().map_or(0, |snapshot| snapshot.index);
+        while self.position.index() < end {
+            let is_effect = self.peek()?.is_some_and(|entry| !entry.event().is_stop());
+            ensure!(is_effect, damaged("a snapshot has too few events"));
+            self.play(&mut Unobserved)?;
+        }
+        Ok(())
+    }
+
+    /// Converts `xsave` areas from the recording CPU's layout to this one's.
+    pub(super) fn relayout(&self) -> &Relayout {
+        &self.relayout
+    }
+
+    /// An `xsave` area as the recording's CPU would have laid it out, less its trailing zeros.
+    pub(super) fn as_recorded(&self, state: &ExtendedState) -> Vec<u8> {
+        let area = Relayout::new(&this_cpu(), &self.trace.header().cpu).apply(state.trimmed());
+        ExtendedState::from_area(area).trimmed().into()
     }
 
     pub fn position(&self) -> &Position {
@@ -191,6 +224,26 @@ impl Replayer {
             }
             Event::Exit { .. } => processes.exit()?,
             Event::ThreadName(name) => processes.rename(name.0)?,
+            Event::ThreadPast(ref past) => {
+                let (thread, _) = processes.current_mut()?;
+                let (index, number) = past.last_stop.unzip();
+                thread.last_stop = index.and_then(|index| self.trace.index_of(index));
+                (thread.tid, thread.last_event) = (past.tid, number.unwrap_or(0));
+            }
+            Event::ProcessPast(ref past) => {
+                processes.current_mut()?.0.ignored_signals = past.ignored_signals
+            }
+            Event::Pages(ref pages) => {
+                self.pages.read(&self.trace, pages, &mut |start, bytes| match pages.object {
+                    Some(id) => objects.write(id, start.0, bytes),
+                    None => processes.current_mut()?.1.fill(start, bytes),
+                })?;
+                pages.object.inspect(|_| processes.invalidate_views());
+            }
+            Event::ObjectClear { id, offset, length } => {
+                objects.clear(id, offset, length)?;
+                processes.invalidate_views();
+            }
             Event::Return(result) => {
                 let (thread, space) = processes.current_mut()?;
                 if let Some(tap) = &self.output.tap {

@@ -154,7 +154,7 @@ fn describe_call(call: &Call) -> String {
     format!("{name}({}) returning to {resume}, register digest {digest:#010x}", args.join(", "))
 }
 
-fn differences(expected: &Registers, found: &Registers) -> String {
+pub fn differences(expected: &Registers, found: &Registers) -> String {
     let words = |registers: &Registers| {
         let words = registers.normalized().as_bytes().as_chunks().0.to_vec();
         words.into_iter().map(u64::from_ne_bytes)

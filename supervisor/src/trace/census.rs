@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use trace_format::{Event, ProcessId, ThreadId};
+use trace_format::{Event, ProcessId, ProcessPast, ThreadId};
 
 use super::Trace;
+use super::snapshots::Snapshot;
 use crate::progress::Progress;
 
 /// As much of a command line as is kept.
@@ -52,6 +53,8 @@ pub struct Census {
     pub processes: BTreeMap<ProcessId, Process>,
     /// The number of the last stop.
     pub events: u64,
+    /// The index of the first event that was not read.
+    pub end: u64,
     /// Of the stop that was asked for.
     pub position: Option<Position>,
     /// What kept the rest of the trace from being read.
@@ -68,6 +71,29 @@ impl Process {
 }
 
 impl Census {
+    /// Of no more than it takes to find the stop with this number: from the snapshot before it, and a
+    /// little past it. It may also end once `is_enough`.
+    pub fn around(trace: &Trace, event: u64, is_enough: &dyn Fn() -> bool) -> Self {
+        let rest = trace.starting_at(|snapshot| snapshot.stops() < event);
+        let mut census = Self { events: rest.stops_before(), ..Self::default() };
+        census.damage = census
+            .read(&rest, (Some(event), u64::MAX), &|it| it.events > event || is_enough())
+            .err();
+        census
+    }
+
+    /// Of the latest snapshot that has this process, which is then its position.
+    pub fn of_last_snapshot_with(trace: &Trace, process: ProcessId) -> Option<Self> {
+        trace.snapshots().iter().rev().find_map(|&Snapshot { index, .. }| {
+            let mut census =
+                Self { position: Some(Position { index, process }), ..Self::default() };
+            census
+                .read(&trace.starting_at(|it| it.index <= index), (None, index), &|_| false)
+                .ok()?;
+            census.processes.contains_key(&process).then_some(census)
+        })
+    }
+
     /// Also looks for the stop with the number `sought`.
     pub fn take(trace: &Trace, sought: Option<u64>) -> Self {
         Self::take_until(trace, sought, &|| false)
@@ -75,26 +101,28 @@ impl Census {
 
     /// The same, but only of as much as is read before `is_enough`.
     pub fn take_until(trace: &Trace, sought: Option<u64>, is_enough: &dyn Fn() -> bool) -> Self {
-        let mut census = Self::default();
-        census.damage = census.read(trace, sought, is_enough).err();
+        let mut census = Self { events: trace.stops_before(), ..Self::default() };
+        census.damage = census.read(trace, (sought, u64::MAX), &|_| is_enough()).err();
         census
     }
 
     fn read(
         &mut self,
         trace: &Trace,
-        sought: Option<u64>,
-        is_enough: &dyn Fn() -> bool,
+        (sought, last): (Option<u64>, u64),
+        is_enough: &dyn Fn(&Self) -> bool,
     ) -> Result<()> {
         let (progress, mut cursor) = (Progress::new("reading"), trace.cursor());
-        let (mut current, mut index, mut is_at_sought) = (ThreadId(1), 0, false);
+        let (mut current, mut index, mut is_at_sought) = (ThreadId(1), trace.first_index(), false);
         while let Some(entry) = cursor.read()? {
             let event = entry.event();
             match event {
                 Event::Switch(thread) => current = thread,
+                Event::ProcessPast(ref past) => self.resume(trace, past, current),
                 _ => self.note(&event, current, index),
             }
             index += 1;
+            self.end = index;
             self.events += u64::from(event.is_stop());
             is_at_sought = match event {
                 _ if event.is_stop() => Some(self.events) == sought,
@@ -107,7 +135,7 @@ impl Census {
                     self.owners.get(&current).map(|&process| Position { index, process });
             }
             cursor.report_to(&progress);
-            if index % 4096 == 0 && is_enough() {
+            if index == last || index % 4096 == 0 && is_enough(self) {
                 break;
             }
         }
@@ -135,6 +163,15 @@ impl Census {
                 }
             }
             _ => {}
+        }
+    }
+
+    /// For a process that a snapshot has brought in. It began before that.
+    fn resume(&mut self, trace: &Trace, past: &ProcessPast, current: ThreadId) {
+        if let Some(process) = self.owners.get(&current).and_then(|id| self.processes.get_mut(id)) {
+            (process.parent_pid, process.birth) =
+                (past.parent_pid, trace.index_of_start(past.birth));
+            process.programs.iter_mut().for_each(|it| it.index = trace.index_of_start(past.start));
         }
     }
 

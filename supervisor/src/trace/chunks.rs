@@ -17,6 +17,8 @@ const FRAME_SIZE: u64 = size_of::<ChunkFrame>() as u64;
 
 pub struct ChunkWriter {
     pub file: File,
+    /// The offset that the file's first byte has for its chunks, which is not zero in a segment.
+    origin: u64,
     length: u64,
     compressor: zstd::bulk::Compressor<'static>,
     compressed: Vec<u8>,
@@ -31,7 +33,18 @@ impl ChunkWriter {
             compressor.set_parameter(CParameter::MinMatch(7))?;
             compressor.set_parameter(CParameter::HashLog(12))?;
         }
-        Ok(Self { file, length: offset, compressor, compressed: Vec::new() })
+        Ok(Self { file, origin: 0, length: offset, compressor, compressed: Vec::new() })
+    }
+
+    /// Writes the next chunks to `file`, which is empty, and returns the old file.
+    pub fn go_on_in(&mut self, file: File) -> File {
+        (self.origin, self.length) = (self.offset(), 0);
+        std::mem::replace(&mut self.file, file)
+    }
+
+    /// Of the next chunk.
+    pub fn offset(&self) -> u64 {
+        self.origin + self.length
     }
 
     pub fn append(&mut self, contents: &[u8]) -> io::Result<()> {
@@ -59,14 +72,23 @@ impl ChunkWriter {
         let compressed_length =
             self.compressor.compress_to_buffer(contents, &mut self.compressed)?;
         let checksum = XxHash3_64::oneshot(&self.compressed);
-        let frame =
-            ChunkFrame::new(self.length, compressed_length as u32, contents.len() as u32, checksum);
+        let frame = ChunkFrame::new(
+            self.offset(),
+            compressed_length as u32,
+            contents.len() as u32,
+            checksum,
+        );
         let end = self.length + FRAME_SIZE + compressed_length as u64;
         admit(&self.file, end)?;
         self.file.write_all_at(frame.as_bytes(), self.length)?;
         self.file.write_all_at(&self.compressed, self.length + FRAME_SIZE)?;
         self.length = end;
         Ok(())
+    }
+
+    /// Appends bytes that are not chunks of this file's own.
+    pub fn append_raw(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.file.write_all_at(bytes, self.length).map(|()| self.length += bytes.len() as u64)
     }
 
     pub fn length(&self) -> u64 {
@@ -88,14 +110,19 @@ impl Chunk {
     }
 
     pub fn read(file: &File, offset: u64) -> Result<Self> {
+        Self::read_from(file, offset, offset)
+    }
+
+    /// For a chunk that lies at `place` in the file, and was written at `offset`.
+    pub fn read_from(file: &File, place: u64, offset: u64) -> Result<Self> {
         let bad = |what| Damaged::BadContents(format!("the chunk at byte {offset} {what}"));
         let mut frame = ChunkFrame::new_zeroed();
-        read_whole(file, frame.as_mut_bytes(), offset)?;
+        read_whole(file, frame.as_mut_bytes(), place)?;
         ensure!(frame.is_intact_at(offset), Damaged::BadChecksum { offset });
         ensure!(frame.is_within_limits(), bad("claims an impossible size"));
 
         let mut compressed = vec![0; frame.compressed_length.get() as usize];
-        read_whole(file, &mut compressed, offset + FRAME_SIZE)?;
+        read_whole(file, &mut compressed, place + FRAME_SIZE)?;
         ensure!(
             frame.checksum == XxHash3_64::oneshot(&compressed),
             Damaged::BadChecksum { offset }
@@ -106,7 +133,16 @@ impl Chunk {
             .ok()
             .filter(|contents| contents.len() == length)
             .ok_or_else(|| bad("does not decompress to its stated size"))?;
-        Ok(Self { offset, end: offset + FRAME_SIZE + compressed.len() as u64, contents })
+        Ok(Self {
+            offset,
+            end: offset.saturating_add(FRAME_SIZE + compressed.len() as u64),
+            contents,
+        })
+    }
+
+    /// What a cursor holds before it has read the chunk at `offset`.
+    pub fn before(offset: u64) -> Self {
+        Self { offset, end: offset, contents: Vec::new() }
     }
 }
 

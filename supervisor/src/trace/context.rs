@@ -48,14 +48,15 @@ pub struct Ids {
 
 impl Context {
     pub fn new(trace: &Trace) -> Self {
-        let started = trace.header().started;
+        let epoch = trace.header().started;
+        let started = epoch.saturating_add(trace.start().map_or(0, |it| it.landmark.nanoseconds));
         Self {
-            stops: 0,
+            stops: trace.stops_before(),
             thread: ThreadContext { time: started, ..ThreadContext::default() },
             latest: started,
             id: ThreadId(1),
             others: HashMap::new(),
-            epoch: started,
+            epoch,
             has_exited: false,
         }
     }
@@ -85,6 +86,10 @@ impl Context {
                 let ids = Some(Ids { process: spawn.process, pid: spawn.pid, tid: spawn.tid });
                 let born = ThreadContext { ids, time: self.thread.time, ..Default::default() };
                 self.others.insert(spawn.thread, born);
+            }
+            Event::ThreadPast(past) => {
+                self.thread.ids = self.thread.ids.map(|ids| Ids { tid: past.tid, ..ids });
+                self.thread.call = past.call.clone().zip(past.last_stop.map(|(_, number)| number));
             }
             Event::Exit { .. } => self.has_exited = true,
             _ => {}

@@ -1,13 +1,13 @@
 //! Reads events in order, a chunk at a time.
 
-use std::fs::File;
 use std::rc::Rc;
 
 use anyhow::Result;
 use trace_format::Event;
 
-use super::Damaged;
 use super::chunks::Chunk;
+use super::parts::PartName;
+use super::{Damaged, Trace};
 use crate::progress::Progress;
 
 /// A place between two events. Clones are cheap and move independently.
@@ -15,13 +15,14 @@ use crate::progress::Progress;
 /// A read that meets damage fails with [`Damaged`], and leaves the cursor where it was.
 #[derive(Clone)]
 pub struct Cursor {
-    file: Rc<File>,
+    trace: Rc<Trace>,
+    /// While it is among the events of the snapshot that the trace starts with, how many more chunks
+    /// that has.
+    chunks_of_snapshot: Option<u32>,
     chunk: Rc<Chunk>,
     /// How much of the chunk lies behind the cursor.
     consumed: usize,
     ended: bool,
-    /// Where the events started and ended in the file when it was opened.
-    extent: (u64, u64),
 }
 
 /// One event. It keeps its chunk alive, so it borrows nothing from the cursor.
@@ -46,19 +47,55 @@ impl Entry {
 }
 
 impl Cursor {
-    pub(super) fn after(file: Rc<File>, chunk: Rc<Chunk>) -> Self {
-        let extent = (chunk.end, file.metadata().map_or(0, |status| status.len()));
-        Self { file, consumed: chunk.contents.len(), chunk, ended: false, extent }
+    pub(super) fn start_of(trace: &Trace) -> Self {
+        let snapshot = trace.start();
+        let offset = snapshot.map_or(trace.header.end, |it| it.first_chunk);
+        Self {
+            trace: trace.clone().into(),
+            chunks_of_snapshot: snapshot.map(|it| it.landmark.chunks),
+            chunk: Chunk::before(offset).into(),
+            consumed: 0,
+            ended: false,
+        }
     }
 
     pub fn report_to(&self, progress: &Progress) {
-        let (Chunk { offset, end, contents }, (first, last)) = (&*self.chunk, self.extent);
-        let here = offset + (end - offset) * self.consumed as u64 / contents.len() as u64;
-        progress.show(here.saturating_sub(first), last.saturating_sub(first));
+        let (Chunk { offset, end, contents }, (first, last)) = (&*self.chunk, self.trace.extent());
+        let here = offset + (end - offset) * self.consumed as u64 / contents.len().max(1) as u64;
+        let done = if self.chunks_of_snapshot.is_some() { 0 } else { here.saturating_sub(first) };
+        progress.show(done, last.saturating_sub(first));
     }
 
+    /// The offset after the last chunk of recorded events that it has read.
     pub(super) fn end_of_chunk(&self) -> u64 {
-        self.chunk.end
+        let start = self.trace.start().filter(|_| self.chunks_of_snapshot.is_some());
+        start.map_or(self.chunk.end, |snapshot| snapshot.landmark.offset)
+    }
+
+    /// Whether it has passed all the events that lie before `offset`.
+    pub(super) fn has_passed(&self, offset: u64) -> bool {
+        let is_between_chunks = self.consumed == self.chunk.contents.len();
+        self.chunks_of_snapshot.is_none() && is_between_chunks && self.chunk.end >= offset
+    }
+
+    /// Passes the events of the snapshot that the trace starts with, if it is among them.
+    pub(super) fn skip_snapshot(&mut self) {
+        if self.chunks_of_snapshot.is_some() {
+            (self.chunk, self.consumed) = (Chunk::before(self.end_of_chunk()).into(), 0);
+            self.chunks_of_snapshot = None;
+        }
+    }
+
+    fn read_next_chunk(&mut self) -> Result<()> {
+        let chunk = match self.trace.start().zip(self.chunks_of_snapshot) {
+            Some((snapshot, 1..)) => {
+                self.trace.part(PartName::Snapshot(snapshot.number))?.chunk(self.chunk.end)?
+            }
+            _ => self.trace.segments.chunk(self.end_of_chunk())?,
+        };
+        self.chunks_of_snapshot = self.chunks_of_snapshot.and_then(|left| left.checked_sub(1));
+        (self.chunk, self.consumed) = (chunk.into(), 0);
+        Ok(())
     }
 
     /// The next event, without passing it. `None` comes only after [`Event::End`].
@@ -95,8 +132,7 @@ impl Cursor {
             return Ok(&[]);
         }
         if self.consumed == self.chunk.contents.len() {
-            self.chunk = Chunk::read(&self.file, self.chunk.end)?.into();
-            self.consumed = 0;
+            self.read_next_chunk()?;
         }
         Ok(&self.chunk.contents[self.consumed..])
     }

@@ -30,3 +30,15 @@ pub enum Damaged {
     )]
     UnsupportedLayout,
 }
+
+impl Damaged {
+    /// What is wrong, without the remedy.
+    pub(super) fn problem(&self) -> String {
+        match self {
+            Self::CutShort { offset } => format!("it is cut short at byte {offset}"),
+            Self::BadChecksum { offset } => format!("bad checksum at byte {offset}"),
+            Self::BadContents(problem) => problem.clone(),
+            other => other.to_string(),
+        }
+    }
+}

@@ -1,5 +1,6 @@
 //! The names in a trace directory, and careful ways to open them.
 
+use std::collections::BTreeMap;
 use std::fs::{File, TryLockError};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -7,9 +8,11 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use rustix::fs::{CWD, Mode, OFlags};
+use rustix::fs::{CWD, Dir, Mode, OFlags};
 use rustix::io::Errno;
 use trace_format::framing::Preamble;
+
+use super::parts::PartName;
 
 pub const EVENTS: &str = "events";
 pub const INDEX: &str = "index";
@@ -23,8 +26,13 @@ pub fn is_being_recorded(path: &Path) -> bool {
 
 /// When the trace at `path`, a directory or a packed file, last grew.
 pub fn last_written(path: &Path) -> Option<SystemTime> {
-    let events = if path.is_dir() { &path.join(EVENTS) } else { path };
-    events.metadata().ok()?.modified().ok()
+    let Ok(entries) = path.read_dir() else { return path.metadata().ok()?.modified().ok() };
+    let of_events = entries.flatten().filter(|entry| {
+        let name = entry.file_name();
+        name == EVENTS
+            || matches!(name.to_str().and_then(PartName::parse), Some(PartName::Segment(_)))
+    });
+    of_events.filter_map(|entry| entry.metadata().ok()?.modified().ok()).max()
 }
 
 /// An open trace directory. It stays the same one if it is renamed, or a link to it is changed.
@@ -32,16 +40,39 @@ pub struct Directory {
     handle: OwnedFd,
     /// Where it was when it was opened.
     pub path: PathBuf,
+    /// Files that can be read even after a recorder has deleted them.
+    held: BTreeMap<String, File>,
 }
 
 impl Directory {
     pub fn open(path: &Path) -> io::Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        Ok(Self { handle: rustix::fs::open(path, flags, Mode::empty())?, path: path.into() })
+        let handle = rustix::fs::open(path, flags, Mode::empty())?;
+        Ok(Self { handle, path: path.into(), held: BTreeMap::new() })
     }
 
     pub fn read(&self, name: &str) -> io::Result<File> {
-        open_regular(&self.handle, Path::new(name))
+        self.held
+            .get(name)
+            .map_or_else(|| open_regular(&self.handle, Path::new(name)), File::try_clone)
+    }
+
+    /// A directory that may only be searched has none to show.
+    pub fn names(&self) -> Vec<String> {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let entries =
+            rustix::fs::openat(&self.handle, ".", flags, Mode::empty()).and_then(Dir::new);
+        let entries = entries.into_iter().flatten().map_while(Result::ok);
+        entries.filter_map(|entry| Some(entry.file_name().to_str().ok()?.into())).collect()
+    }
+
+    /// Keeps these files open in place of any others. Says whether all of them were still there.
+    pub fn hold(&mut self, names: &[String]) -> bool {
+        self.held.clear();
+        names.iter().all(|name| match self.read(name) {
+            Ok(file) => self.held.insert(name.clone(), file).is_none(),
+            Err(error) => error.kind() != io::ErrorKind::NotFound,
+        })
     }
 
     pub fn create(&self, name: &str) -> io::Result<File> {

@@ -1,12 +1,14 @@
 //! The content-addressed copies of mapped files, and the index that finds them.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::{FallocateFlags, fallocate};
 use trace_format::ObjectId;
 use trace_format::framing::IndexEntry;
 use zerocopy::{FromZeros, IntoBytes};
@@ -45,30 +47,49 @@ pub fn is_index(file: &File) -> bool {
 }
 
 pub struct ObjectWriter {
-    directory: Directory,
+    directory: Arc<Directory>,
     index: File,
     /// The sizes of the copies so far. A file of another size cannot be a repeat.
     sizes: HashSet<u64>,
     neighbours: Neighbours,
     reserve: Reserve,
     length: u64,
+    /// Only where objects are ever [released](Self::release).
+    uses: Option<Uses>,
+}
+
+#[derive(Default)]
+struct Uses {
+    addresses: BTreeMap<ObjectId, blake3::Hash>,
+    /// How many objects have each copy, and its length.
+    copies: HashMap<blake3::Hash, (u32, u64)>,
+    added: u64,
 }
 
 impl ObjectWriter {
     /// It also copies the host's time zone.
-    pub fn create(directory: Directory, reserve: Reserve) -> io::Result<Self> {
+    pub fn create(directory: Arc<Directory>, reserve: Reserve, releases: bool) -> io::Result<Self> {
         let (index, zone) = (directory.create(INDEX)?, zone::of_this_host());
         // A trace replays without either of these, so their failure must not stop the program.
         let _ = index.try_lock();
         let _ = directory.create(TIME_ZONE).and_then(|mut file| file.write_all(&zone));
         let neighbours = Neighbours::of(&directory.path);
         let (sizes, length) = (HashSet::new(), zone.len() as u64);
-        Ok(Self { index, directory, neighbours, reserve, sizes, length })
+        Ok(Self {
+            index,
+            directory,
+            neighbours,
+            reserve,
+            sizes,
+            length,
+            uses: releases.then(Uses::default),
+        })
     }
 
     /// It adds no more than `room` bytes of data, and leaves no part of a copy that fails.
     pub fn store(&mut self, id: ObjectId, original: &mut Original, room: u64) -> io::Result<()> {
         let room = spend(room, size_of::<IndexEntry>())?;
+        let before = self.length;
         let address = match self.find(original, room)? {
             Some(address) => address,
             None => {
@@ -78,9 +99,50 @@ impl ObjectWriter {
                 copied.inspect_err(|_| drop(self.directory.remove(PARTIAL)))?
             }
         };
+        if let Some(uses) = &mut self.uses {
+            uses.addresses.insert(id, address);
+            uses.added += self.length - before;
+            uses.copies.entry(address).or_insert((0, self.length - before)).0 += 1;
+        }
         let entry = IndexEntry::new(id, original.size, address.into());
         self.length += size_of::<IndexEntry>() as u64;
         self.index.write_all_at(entry.as_bytes(), IndexEntry::offset(id))
+    }
+
+    /// The size of all the copies that there have been, where they are ever released.
+    pub fn added(&self) -> u64 {
+        self.uses.as_ref().map_or(0, |uses| uses.added)
+    }
+
+    /// The size of these objects' copies, likewise.
+    pub fn length_of(&self, ids: impl Iterator<Item = ObjectId>) -> u64 {
+        let Some(Uses { addresses, copies, .. }) = &self.uses else { return 0 };
+        let used: HashSet<_> = ids.filter_map(|id| addresses.get(&id)).collect();
+        used.into_iter().map(|address| copies[address].1).sum()
+    }
+
+    /// For an object that no event which is kept names. Its copy goes, unless another has the same.
+    pub fn release(&mut self, id: ObjectId) -> Option<()> {
+        /// So many entries of the index make whole pages.
+        const GROUP: u32 = 256;
+
+        let Uses { addresses, copies, .. } = self.uses.as_mut()?;
+        let address = addresses.remove(&id)?;
+        let [first, end] = [0, GROUP].map(|more| ObjectId(id.0 / GROUP * GROUP + more));
+        if addresses.range(first..end).next().is_none() {
+            let [start, end] = [first, end].map(IndexEntry::offset);
+            let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let _ = fallocate(&self.index, hole, start, end - start);
+        }
+        self.length -= size_of::<IndexEntry>() as u64;
+        let (users, length) = copies.get_mut(&address)?;
+        *users -= 1;
+        if *users == 0 {
+            self.length -= *length;
+            copies.remove(&address);
+            self.directory.remove(&name_of(address)).ok()?;
+        }
+        Some(())
     }
 
     /// The address of the file's contents, if the trace has them or can link to a neighbour's copy.

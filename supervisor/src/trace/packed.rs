@@ -2,11 +2,11 @@
 //!
 //! It is read in place. Nothing from it is ever written to disk, so no name in it can choose a path.
 
-use std::cell::RefCell;
 use std::collections::hash_map::{Entry, HashMap};
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Result, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -17,6 +17,8 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::chunks::{Chunk, check_preamble, read_whole};
 use super::contents::SparseHasher;
 use super::objects::write_to;
+use super::parts::{Part, PartName};
+use super::snapshots::Listed;
 use super::{Damaged, StoredObject, attachments};
 
 const TABLE: u64 = size_of::<Preamble>() as u64;
@@ -26,11 +28,25 @@ pub fn entry_offset(number: u64) -> u64 {
     TABLE + size_of::<PackedTable>() as u64 + number * size_of::<PackedEntry>() as u64
 }
 
+/// Snapshots and stores of pages are packed as they are. Their entries have their numbers added to
+/// these ids, which no recording reaches.
+const SNAPSHOTS: u32 = 0x6000_0000;
+const STORES: u32 = 0x7000_0000;
+
+pub fn id_of_part(name: PartName) -> ObjectId {
+    let number = |number: u32| number % (STORES - SNAPSHOTS);
+    match name {
+        PartName::Snapshot(it) => ObjectId(SNAPSHOTS + number(it)),
+        PartName::Pages(it) => ObjectId(STORES + number(it)),
+        PartName::Segment(_) => unreachable!("a pack has its events in one piece"),
+    }
+}
+
 pub struct Packed {
-    file: File,
+    file: Arc<File>,
     table: PackedTable,
     /// Copies that a debugger has asked for, which it may open by their paths at any time.
-    in_memory: RefCell<HashMap<ObjectId, File>>,
+    in_memory: Mutex<HashMap<ObjectId, File>>,
 }
 
 impl Packed {
@@ -41,7 +57,7 @@ impl Packed {
         ensure!(table.is_intact(), Damaged::BadChecksum { offset: TABLE });
         let length = file.metadata()?.len();
         ensure!(table.header.get() <= length, Damaged::CutShort { offset: length });
-        Ok(Self { file, table, in_memory: RefCell::default() })
+        Ok(Self { file: file.into(), table, in_memory: Mutex::default() })
     }
 
     pub fn header(&self) -> Result<Chunk> {
@@ -74,6 +90,34 @@ impl Packed {
     fn find(&self, id: ObjectId) -> Result<PackedEntry> {
         let problem = "is missing from the index".into();
         Ok(self.search(id)?.ok_or(Damaged::BadObject { id, problem })?)
+    }
+
+    pub fn part(&self, name: PartName) -> Result<Part> {
+        let entry =
+            self.search(id_of_part(name))?.ok_or_else(|| name.lost("it is not in the index"))?;
+        Ok(self.part_at(name, &entry))
+    }
+
+    fn part_at(&self, name: PartName, entry: &PackedEntry) -> Part {
+        let (place, length) = (entry.offset.get(), entry.data_length.get());
+        Part { name, file: self.file.clone(), place, offset: 0, length }
+    }
+
+    /// A damaged entry is left for whoever needs it to report.
+    pub fn snapshots(&self) -> Vec<Listed> {
+        let last_first = (0..self.table.objects.get().into()).rev();
+        let entries =
+            last_first.map_while(|number| self.read_entry(number, ObjectId(SNAPSHOTS)).ok());
+        let mut listed = Vec::new();
+        for entry in entries.take_while(|entry| entry.object.id().0 >= SNAPSHOTS) {
+            if let id @ ..STORES = entry.object.id().0 {
+                let (number, offset) = (id - SNAPSHOTS, Some(entry.object.size.get()));
+                let part = Ok(self.part_at(PartName::Snapshot(number), &entry));
+                listed.push(Listed { number, part, offset });
+            }
+        }
+        listed.reverse();
+        listed
     }
 
     pub fn attachment_ids(&self) -> Result<Vec<ObjectId>> {
@@ -135,7 +179,7 @@ impl Packed {
 
     pub fn stored_object(&self, id: ObjectId) -> Result<StoredObject> {
         let entry = self.entry(id)?;
-        let mut in_memory = self.in_memory.borrow_mut();
+        let mut in_memory = self.in_memory.lock().unwrap_or_else(PoisonError::into_inner);
         let file = match in_memory.entry(id) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(room) => {

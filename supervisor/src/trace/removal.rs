@@ -17,6 +17,7 @@ use zerocopy::IntoBytes;
 use super::NotATrace;
 use super::files::{self, EVENTS, INDEX, TIME_ZONE};
 use super::objects::{is_copy, is_index};
+use super::parts::{PARTIAL_SNAPSHOT, PartName};
 
 /// Deletes a trace that the user has named, even a damaged one. `path` is not a link.
 pub fn remove(path: &Path) -> Result<()> {
@@ -60,9 +61,14 @@ fn names_in(directory: &Path) -> io::Result<Vec<OsString>> {
     Ok(names)
 }
 
+fn is_part(name: &str) -> bool {
+    name == PARTIAL_SNAPSHOT || PartName::parse(name).is_some()
+}
+
 fn is_named_as_ours(directory: &Path, name: &OsStr) -> bool {
-    name.to_str().is_some_and(|name| [EVENTS, INDEX, TIME_ZONE].contains(&name) || is_copy(name))
-        && directory.join(name).symlink_metadata().is_ok_and(|status| status.is_file())
+    name.to_str().is_some_and(|name| {
+        [EVENTS, INDEX, TIME_ZONE].contains(&name) || is_copy(name) || is_part(name)
+    }) && directory.join(name).symlink_metadata().is_ok_and(|status| status.is_file())
 }
 
 /// Whether a file is as the recorder leaves it. The program may have put its own in its place.

@@ -35,8 +35,8 @@ pub struct Summary {
 
 impl Summary {
     pub fn of(trace: &Trace) -> Self {
-        let mut summary = Self::default();
-        summary.damage = summary.count(trace).err();
+        let mut summary = Self { events: trace.stops_before(), ..Self::default() };
+        summary.damage = summary.count(trace).err().or(trace.lost_snapshot().map(Into::into));
         summary
     }
 

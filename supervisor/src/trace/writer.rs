@@ -34,6 +34,7 @@ use super::objects::ObjectWriter;
 use super::original::Original;
 use super::reads::{Emit, Piece, Reader};
 use super::reserve::Reserve;
+use super::snapshots::{Keep, Keeper, Source, Urgency, Usage};
 use crate::cpu::{Level, Shown, this_cpu};
 use crate::sys::process::spawn_without_signals;
 use crate::sys::{heap, query};
@@ -61,6 +62,11 @@ pub struct Settings {
     pub max_size: Option<u64>,
     /// The bytes to leave free on the disk, in place of the default.
     pub min_free: Option<u64>,
+    /// Whether [`TraceWriter::snapshot`] may be called, for which every event has to be followed.
+    pub takes_snapshots: bool,
+    /// Whether the events before the first snapshot give only the program's layout, and are to go.
+    pub starts_with_snapshot: bool,
+    pub keep: Keep,
 }
 
 enum Job {
@@ -68,6 +74,10 @@ enum Job {
     Store(ObjectId, Original),
     /// Stands for the pieces of the reader's next read.
     Read,
+    /// It has a way to send [`Job::Settle`] once the snapshot is written.
+    Snapshot(Box<dyn Source + Send>, Sender<Job>),
+    /// Alone of these, it is not the recorder's, and is not in the backlog.
+    Settle,
     /// Takes the size of the trace.
     KeepReplayable(SyncSender<u64>),
 }
@@ -76,7 +86,7 @@ impl Job {
     fn cost(&self) -> Cost {
         match self {
             Self::Chunk(buffer) => Cost::Bytes(buffer.len()),
-            Self::KeepReplayable(_) => Cost::Bytes(0),
+            Self::Snapshot(..) | Self::Settle | Self::KeepReplayable(_) => Cost::Bytes(0),
             Self::Store(..) | Self::Read => Cost::Descriptor,
         }
     }
@@ -88,6 +98,7 @@ pub struct TraceWriter {
     reader: Reader,
     inboxes: (Inbox<Job>, Inbox<Piece>),
     backlog: Arc<Backlog>,
+    urgency: Urgency,
     /// Until the trace is closed.
     jobs: Option<Sender<Job>>,
     /// Until the trace is finished, when it gives the size.
@@ -98,7 +109,8 @@ pub struct TraceWriter {
 impl TraceWriter {
     /// `directory` exists and is empty.
     pub fn create(directory: &Path, command: &[OsString], settings: Settings) -> Result<Self> {
-        let files = Files::create(directory, settings).with_context(|| {
+        let urgency = Urgency::default();
+        let files = Files::create(directory, settings, urgency.clone()).with_context(|| {
             format!("cannot write a trace in {directory:?}; choose another place with -o")
         })?;
         let (jobs, queue) = Inbox::new();
@@ -112,7 +124,23 @@ impl TraceWriter {
         let thread = spawn_without_signals("trace-writer", work)
             .context("cannot start the thread that writes the trace")?;
         let (buffer, jobs, worker) = (Vec::new(), Some(jobs), Some(thread));
-        Ok(Self { buffer, spare_buffers, reader, inboxes, backlog, jobs, worker, size: 0 })
+        let mut writer = Self {
+            urgency,
+            buffer,
+            spare_buffers,
+            reader,
+            inboxes,
+            backlog,
+            jobs,
+            worker,
+            size: 0,
+        };
+        if settings.starts_with_snapshot {
+            writer.append(&Event::Unrecorded(
+                "the recording ended before its first snapshot was whole",
+            ));
+        }
+        Ok(writer)
     }
 
     pub fn append(&mut self, event: &Event) {
@@ -154,6 +182,19 @@ impl TraceWriter {
         let (errand, ticket) = self.backlog.errand();
         self.send(Job::Store(id, Original::new(file, size, part, errand)));
         ticket
+    }
+
+    /// Queues a snapshot of `source`, which stands where the events that were appended leave it.
+    pub fn snapshot(&mut self, source: Box<dyn Source + Send>) {
+        self.flush();
+        if let Some(jobs) = self.jobs.clone() {
+            self.send(Job::Snapshot(source, jobs));
+        }
+    }
+
+    /// Whether the trace cannot keep to its size without another snapshot.
+    pub fn needs_snapshot(&self) -> bool {
+        self.urgency.is_urgent()
     }
 
     /// Hands over what is buffered, so that it soon survives the recorder's death.
@@ -242,6 +283,7 @@ pub(super) fn spend(room: u64, bytes: usize) -> io::Result<u64> {
 struct Files {
     events: ChunkWriter,
     objects: ObjectWriter,
+    keeper: Option<Keeper>,
     /// What the files may hold, apart from a last event.
     limit: u64,
     reserve: Reserve,
@@ -251,14 +293,17 @@ struct Files {
 }
 
 impl Files {
-    fn create(path: &Path, settings: Settings) -> io::Result<Self> {
-        let directory = Directory::open(path)?;
+    fn create(path: &Path, settings: Settings, urgency: Urgency) -> io::Result<Self> {
+        let directory = Arc::new(Directory::open(path)?);
+        let Settings { takes_snapshots, starts_with_snapshot, keep, .. } = settings;
         let start = size_of::<Preamble>() as u64;
         let events = directory.create(EVENTS)?;
         let reserve = Reserve::new(&events, settings.min_free);
         Ok(Self {
             events: ChunkWriter::new(events, start, COMPRESSION_LEVEL)?,
-            objects: ObjectWriter::create(directory, reserve)?,
+            objects: ObjectWriter::create(directory.clone(), reserve, keep.is_bounded())?,
+            keeper: takes_snapshots
+                .then(|| Keeper::new(directory, keep, starts_with_snapshot, urgency)),
             limit: settings.max_size.unwrap_or(u64::MAX).saturating_sub(ROOM_FOR_END),
             reserve,
             allocated: 0,
@@ -268,12 +313,68 @@ impl Files {
 
     fn begin(&mut self, header: &[u8]) -> io::Result<()> {
         self.events.file.write_all_at(Preamble::CURRENT.as_bytes(), 0)?;
-        self.append(header)
+        self.append_chunk(header)?;
+        if self.keeper.as_ref().is_some_and(Keeper::has_segments) {
+            self.begin_segment()
+        } else {
+            Ok(())
+        }
     }
 
-    fn append(&mut self, contents: &[u8]) -> io::Result<()> {
+    fn append(&mut self, events: &[u8]) -> io::Result<()> {
+        self.make_room(events.len() as u64)?;
+        self.append_chunk(events)?;
+        self.keeper.iter_mut().for_each(|keeper| keeper.follow(events, self.events.offset()));
+        Ok(())
+    }
+
+    /// Drops the oldest part of a bounded trace, so that it can take this many more bytes.
+    fn make_room(&mut self, bytes: u64) -> io::Result<()> {
+        self.keeper_with_usage(bytes).map_or(Ok(()), |(keeper, usage)| keeper.make_room(usage))
+    }
+
+    fn keeper_with_usage(&mut self, more: u64) -> Option<(&mut Keeper, Usage<'_>)> {
+        let (offset, segment) = (self.events.offset(), self.events.length() + more + ROOM_FOR_END);
+        Some((self.keeper.as_mut()?, Usage { offset, segment, copies: &mut self.objects }))
+    }
+
+    /// If this fails, the events go on in their present file.
+    fn begin_segment(&mut self) -> io::Result<()> {
+        let Some(keeper) = &mut self.keeper else { return Ok(()) };
+        let file =
+            keeper.add_segment(self.events.offset(), &|file| allocate(file, 0, PAGE_SIZE))?;
+        let length = self.events.length();
+        self.allocated = PAGE_SIZE;
+        let old = self.events.go_on_in(file);
+        if self.has_provisional_end {
+            self.end_provisionally()?;
+        }
+        old.set_len(length)
+    }
+
+    fn begin_snapshot(
+        &mut self,
+        source: Box<dyn Source + Send>,
+        jobs: Sender<Job>,
+    ) -> io::Result<()> {
+        if self.keeper.as_ref().is_some_and(|keeper| keeper.wants_segment(self.events.offset())) {
+            let _ = self.begin_segment();
+        }
+        let limits = (self.limit.saturating_sub(self.length()), self.reserve);
+        let Some((keeper, usage)) = self.keeper_with_usage(0) else { return Ok(()) };
+        keeper.begin(source, usage, limits, move || drop(jobs.send(Job::Settle)))
+    }
+
+    /// Waits for any snapshot that is being written, and drops what that makes needless.
+    fn settle(&mut self) -> io::Result<()> {
+        self.keeper.as_mut().map_or(Ok(()), Keeper::settle)?;
+        self.make_room(0)
+    }
+
+    fn append_chunk(&mut self, contents: &[u8]) -> io::Result<()> {
+        let others = self.length() - self.events.length();
         self.events.append_if(contents, |file, length| {
-            spend(self.limit, (length + self.objects.length()) as usize)?;
+            spend(self.limit, (length + others) as usize)?;
             let wanted = (length + ROOM_FOR_END).next_multiple_of(PAGE_SIZE);
             if wanted > self.allocated {
                 let more = wanted - self.allocated;
@@ -281,11 +382,8 @@ impl Files {
                 if self.allocated != 0 {
                     self.reserve.admit(file, more)?;
                 }
-                match fallocate(file, FallocateFlags::KEEP_SIZE, self.allocated, more) {
-                    Err(full @ (Errno::NOSPC | Errno::DQUOT)) => return Err(full.into()),
-                    // Not every file system can do this.
-                    _ => self.allocated = wanted,
-                }
+                allocate(file, self.allocated, more)?;
+                self.allocated = wanted;
             }
             Ok(())
         })?;
@@ -300,6 +398,7 @@ impl Files {
     }
 
     fn store(&mut self, id: ObjectId, original: &mut Original) -> io::Result<()> {
+        self.make_room(original.most_data()?)?;
         self.objects.store(id, original, self.limit.saturating_sub(self.length()))?;
         if original.was_changed() {
             let gap =
@@ -311,7 +410,7 @@ impl Files {
 
     /// Makes the trace whole after a failure, in the room that was kept for that.
     fn end_early(&mut self, why: &str) -> Result<()> {
-        if self.events.length() > size_of::<Preamble>() as u64 {
+        if self.events.offset() > size_of::<Preamble>() as u64 {
             self.events.append(&postcard::to_stdvec(&Event::End { early: Some(why) })?)?;
             self.events.file.set_len(self.events.length())?;
         }
@@ -319,7 +418,16 @@ impl Files {
     }
 
     fn length(&self) -> u64 {
-        self.events.length() + self.objects.length()
+        self.events.length() + self.objects.length() + self.keeper.as_ref().map_or(0, Keeper::bytes)
+    }
+}
+
+/// Gives a part of the file its place on the disk.
+fn allocate(file: &File, offset: u64, length: u64) -> io::Result<()> {
+    match fallocate(file, FallocateFlags::KEEP_SIZE, offset, length) {
+        Err(full @ (Errno::NOSPC | Errno::DQUOT)) => Err(full.into()),
+        // Not every file system can do this.
+        _ => Ok(()),
     }
 }
 
@@ -346,6 +454,13 @@ impl Worker {
                     self.attempt(|files| files.store(id, &mut original))
                 }
                 Job::Read => self.append_read(),
+                Job::Snapshot(source, jobs) => {
+                    self.attempt(|files| files.begin_snapshot(source, jobs))
+                }
+                Job::Settle => {
+                    self.attempt(Files::settle);
+                    continue;
+                }
                 Job::KeepReplayable(size) => {
                     self.attempt(Files::end_provisionally);
                     let _ = size.send(self.files.length());

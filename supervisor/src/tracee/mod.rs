@@ -1,6 +1,7 @@
 //! A traced thread and its memory, as both the recorder and the replayer see them.
 
 mod child;
+pub mod contents;
 mod extended;
 mod facts;
 mod gpr;

@@ -36,6 +36,10 @@ impl Signal {
     pub const FAULTS: u64 =
         Self::mask(&[Self::SIGILL, Self::SIGTRAP, Self::SIGBUS, Self::SIGFPE, Self::SIGSEGV]);
 
+    /// The signals that, by default, leave a core file.
+    pub const DUMPING: u64 = Self::FAULTS
+        | Self::mask(&[Self::SIGQUIT, Self::SIGABRT, Self::SIGSYS, Self::SIGXCPU, Self::SIGXFSZ]);
+
     /// Its bit in a signal mask.
     pub const fn bit(self) -> u64 {
         1 << (self.0.wrapping_sub(1) % 64)

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use linux_raw_sys::general::{__NR_madvise, PROT_EXEC, PROT_READ, PROT_WRITE};
 use trace_format::syscalls::command_name;
-use trace_format::{Backing, Event, Instruction, Span, Spawn, Stream};
+use trace_format::{Backing, Event, Instruction, Span, Spawn, Stream, ThreadPast};
 
 use super::syscall;
 use super::text::{name, preview, words};
@@ -104,6 +104,22 @@ pub fn describe(event: &Event) -> String {
         Event::Chaos { seed } => format!("chaos with seed {seed}"),
         Event::ThreadName(bytes) => format!("named {}", name(bytes.0)),
         Event::BindToCore { core, .. } => format!("bound to core {core}"),
+        Event::ThreadPast(ThreadPast { call: Some(call), last_stop: Some((_, event)), .. }) => {
+            format!("in {} since event {event}", syscall::call(call))
+        }
+        Event::ThreadPast(_) => "between syscalls".into(),
+        Event::ProcessPast(past) => match past.parent_pid {
+            Some(parent) => format!("a process from before the snapshot, a child of {parent}"),
+            None => "a process from before the snapshot".into(),
+        },
+        Event::Pages(pages) => {
+            let count: u64 = pages.runs.iter().map(|(_, run)| run >> 32).sum();
+            let owner = pages.object.map_or("memory".into(), |id| format!("object {}", id.0));
+            format!("{count} pages of {owner} from the snapshot")
+        }
+        Event::ObjectClear { id, offset, length } => {
+            format!("object {} cleared at {offset:#x}, {length} bytes", id.0)
+        }
         Event::End { early: None } => "end of the recording".into(),
         Event::End { early: Some(reason) } => {
             format!("the recording ended early: {}", name(reason.as_bytes()))

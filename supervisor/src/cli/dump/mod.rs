@@ -37,7 +37,17 @@ impl Arguments {
             self.filter.ranges.push(range);
             self.trace.trace = None;
         }
-        match print(&self.trace.open()?, &self.filter, BufWriter::new(io::stdout().lock())) {
+        let trace = self.trace.open()?;
+        if !self.filter.ranges.is_empty() {
+            trace.check_kept(self.filter.last())?;
+        }
+        // A range that begins later needs nothing from before the snapshot that precedes it.
+        let first = self.filter.ranges.iter().map(|range| *range.start()).min().unwrap_or(0);
+        match print(
+            &trace.starting_at(|it| it.stops() < first),
+            &self.filter,
+            BufWriter::new(io::stdout().lock()),
+        ) {
             Err(error) if error.is::<ReaderLeft>() => Ok(0),
             outcome => outcome.map(|()| 0),
         }

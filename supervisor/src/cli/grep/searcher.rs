@@ -39,7 +39,7 @@ impl Searcher {
     pub fn new(trace: &Trace, direction: Direction, report: Report) -> Self {
         let first = Process { descriptors: Descriptors::of_first_process(), threads: 1 };
         Self {
-            index: 0,
+            index: trace.first_index(),
             context: Context::new(trace),
             direction,
             processes: [(ProcessId(1), first)].into(),
@@ -124,7 +124,10 @@ impl Searcher {
                 self.processes.insert(spawn.process, Process { descriptors, threads: 1 });
             }
             Event::Exec(_) => {
-                let descriptors = &mut self.processes.get_mut(&id)?.descriptors;
+                // One that a snapshot brings in has descriptors whose origins are unknown.
+                let unknown =
+                    || Process { descriptors: Descriptors::of_first_process(), threads: 1 };
+                let descriptors = &mut self.processes.entry(id).or_insert_with(unknown).descriptors;
                 descriptors.exec();
                 end_closed(descriptors, &mut self.report);
             }

@@ -39,8 +39,8 @@ impl At {
     pub fn apply_to(&self, options: &mut debugger::Options, trace: &Trace) -> Result<()> {
         let Some(spelling) = &self.at else { return Ok(()) };
         let zone = Zone::of(trace)?;
-        let (end, damage) = visit_stops(trace, None, |_| {});
-        let time = resolve(spelling, trace.header().started..=end, &zone);
+        let (end, damage) = visit_stops(&trace.starting_at(|_| true), None, |_| {});
+        let time = resolve(spelling, Context::new(trace).latest..=end, &zone);
         let time = time.map_err(|error| match damage {
             Some(damage) => damage.context(error),
             None => error,

@@ -103,12 +103,15 @@ struct Reader {
     threads: BTreeMap<ThreadId, OpenTrack>,
     processes: HashMap<ProcessId, Process>,
     stops: u64,
+    /// The time of the snapshot that the trace starts with, if it does.
+    began: u64,
 }
 
 /// Gives all that comes before any damage, and then the damage.
 pub fn read(trace: &Trace) -> (Vec<Track>, Result<()>) {
     let (progress, mut cursor) = (Progress::new("reading"), trace.cursor());
-    let (mut reader, mut current) = (Reader::default(), ThreadId(1));
+    let (mut reader, mut current) =
+        (Reader { stops: trace.stops_before(), ..Reader::default() }, ThreadId(1));
     let outcome = loop {
         match cursor.read() {
             Ok(Some(entry)) => match entry.event() {
@@ -126,8 +129,14 @@ impl Reader {
     fn add(&mut self, id: ThreadId, event: &Event) {
         self.stops += u64::from(event.is_stop());
         self.note_births(id, event);
+        if let Event::Clock(time) = event
+            && self.threads.is_empty()
+        {
+            self.began = *time;
+        }
         let Some(process) = self.threads.get(&id).map(|thread| thread.process) else { return };
         let clock = self.processes.entry(process).or_default();
+        clock.now = clock.now.max(self.began);
         if let Event::Clock(time) = event {
             clock.next = clock.next.max(*time);
             return;
@@ -148,6 +157,10 @@ impl Reader {
                 self.run(id);
             }
             Event::Enter(call) => self.enter(id, call, now),
+            Event::ThreadPast(past) => {
+                self.parts(id).0.track.tid = past.tid;
+                past.call.iter().for_each(|call| self.enter(id, call, now));
+            }
             Event::Delay(length) => self.begin_delay(id, now.saturating_add(*length)),
             Event::Point(_) => self.instant(id, Activity::Preempted),
             Event::Signal { signal, .. } => self.instant(id, Activity::Signal(Signal(*signal))),

@@ -70,6 +70,10 @@ impl Debugger {
         }
         let (_pinned, alarm) = (self.replayer.pin(), Alarm::new(interrupted)?);
         let mut run = Run::new(&mut self.replayer, &mut self.timeline, goal.process, alarm);
+        // A snapshot on the way is such a checkpoint.
+        if run.timeline().checkpoint_before(Moment::at(goal.index + 1)) > run.now() {
+            run.rewind(Moment::at(goal.index))?;
+        }
         travel::run_to_event(&mut run, goal.index)
     }
 }

@@ -65,7 +65,7 @@ fn before_start(nav: &mut Navigator, place: Place, span: Span, value: u64) -> Re
         let space = nav.space();
         let file = space.mapping_at(span.start).filter(|mapping| !mapping.path.is_empty());
         let file = file.map(|it| format!(", in memory from {}", String::from_utf8_lossy(&it.path)));
-        return Ok(Writer::Nothing(older_than_trace() + &file.unwrap_or_default()));
+        return Ok(Writer::Nothing(older_than_trace(nav) + &file.unwrap_or_default()));
     }
     Ok(match nav.read(place)? == Some(value) {
         true => Writer::Moved(place),

@@ -49,7 +49,15 @@ pub fn last(
     }
 }
 
-/// It holds for a trace that starts with the program, and for one that starts later.
-fn older_than_trace() -> String {
-    "it was already there at this program's first instruction in the trace".into()
+/// For a navigator that can go back no further.
+fn older_than_trace(nav: &Navigator) -> String {
+    let process = nav.census.processes.get(&nav.debugger.process());
+    let began = process.map_or(0, |it| it.program_start(nav.debugger.event_index()));
+    match nav.debugger.trace().start() {
+        Some(start) if began < start.index => format!(
+            "it is older than the trace, which starts in mid-run at event {}",
+            start.stops() + 1
+        ),
+        _ => "it was already there at this program's first instruction in the trace".into(),
+    }
 }

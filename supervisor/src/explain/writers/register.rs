@@ -43,7 +43,7 @@ pub fn last_writer(
     while steps < MOST_STEPS {
         steps += 1;
         if !nav.step_back()? {
-            return Ok(Writer::Nothing(older_than_trace()));
+            return Ok(Writer::Nothing(older_than_trace(nav)));
         }
         let ip = nav.registers()?.ip();
         if allocator.result_at(ip).is_some_and(|result| place.start == Cell::of(result, 0)) {

@@ -10,3 +10,4 @@ mod vectors;
 pub use self::expected::{PageHashes, verify_checksum};
 pub use self::present::search_for_present;
 pub use self::run::{Search, SearchError};
+pub use self::vectors::are_same_vectors;

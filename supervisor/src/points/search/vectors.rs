@@ -92,3 +92,8 @@ pub fn differences(expected: &[u8], found: &[u8]) -> Vec<Option<Test>> {
     let differing = FIELDS.iter().filter(|field| expected(field) != found(field));
     differing.map(|field| field.place.map(|place| Test { place, value: expected(field) })).collect()
 }
+
+/// Whether two `xsave` areas give every register the same value.
+pub fn are_same_vectors(expected: &[u8], found: &[u8]) -> bool {
+    differences(expected, found).is_empty()
+}

@@ -25,25 +25,11 @@ pub enum Abandoned {
 /// Ends the transaction of a thread that is stopped in `rrpage` with the registers `live`. The thread
 /// must not be resumed there.
 pub fn abandon(slot: &ThreadSlot, log: &Log, live: &Registers) -> Abandoned {
-    let ip = live.ip();
     if let Some(registers) = before_time_stamp(slot, live) {
         return Abandoned::Done(registers);
     }
-    // On the way in, the slot does not have the program's registers yet.
-    let is_entering =
-        ip == image::ENTRY || (image::RECORD_BYPASS..image::RECORD_SAVED).contains(&ip);
-    let mut registers = if is_entering {
-        let switched_stacks = ARENA.contains(Addr(live.rsp));
-        let rsp = if switched_stacks { slot.saved.get().rsp } else { live.rsp };
-        Registers { rip: live.rcx, rsp, ..*live }
-    } else {
-        let Registers { cs, ss, ds, es, fs, gs, fs_base, gs_base, .. } = *live;
-        Registers { cs, ss, ds, es, fs, gs, fs_base, gs_base, ..slot.saved.get() }
-    }
-    .normalized();
-    (registers.rcx, registers.r11, registers.orig_rax) = (registers.rip, registers.eflags, UNMOVED);
-
-    let (phase, rax) = if is_entering {
+    let (ip, registers) = (live.ip(), site_registers(slot, live));
+    let (phase, rax) = if is_entering(ip) {
         (Phase::Fresh, 0)
     } else if (image::RECORD_RETURNED..image::RECORD_STORED).contains(&ip) {
         (Phase::Returned, live.rax)
@@ -88,4 +74,24 @@ pub fn before_time_stamp(slot: &ThreadSlot, live: &Registers) -> Option<Register
 pub fn last_fast_call(slot: &ThreadSlot) -> Call {
     let saved = slot.saved.get();
     Call::new(saved.rax as u32, &saved)
+}
+
+/// The registers with which a thread that is stopped in `rrpage` made its call.
+pub fn site_registers(slot: &ThreadSlot, live: &Registers) -> Registers {
+    let mut registers = if is_entering(live.ip()) {
+        let switched_stacks = ARENA.contains(Addr(live.rsp));
+        let rsp = if switched_stacks { slot.saved.get().rsp } else { live.rsp };
+        Registers { rip: live.rcx, rsp, ..*live }
+    } else {
+        let Registers { cs, ss, ds, es, fs, gs, fs_base, gs_base, .. } = *live;
+        Registers { cs, ss, ds, es, fs, gs, fs_base, gs_base, ..slot.saved.get() }
+    }
+    .normalized();
+    (registers.rcx, registers.r11, registers.orig_rax) = (registers.rip, registers.eflags, UNMOVED);
+    registers
+}
+
+/// On the way in, the slot does not have the program's registers yet.
+fn is_entering(ip: Addr) -> bool {
+    ip == image::ENTRY || (image::RECORD_BYPASS..image::RECORD_SAVED).contains(&ip)
 }

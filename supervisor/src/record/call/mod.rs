@@ -12,7 +12,7 @@ mod scratch;
 pub mod sockets;
 
 pub use clone::CloneRequest;
-pub use fast::{Abandoned, abandon, before_time_stamp, last_fast_call};
+pub use fast::{Abandoned, abandon, before_time_stamp, last_fast_call, site_registers};
 pub use made::{Call, UNMOVED, VSYSCALL_PAGE, is_in_syscall, rewound};
 pub use memory::{HandleMemory, TaskMemory, writable_start};
 pub use remainder::Remainder;

@@ -101,6 +101,13 @@ impl ChaosTraps {
         Ok(Some(hits))
     }
 
+    /// In order.
+    pub fn all(&self, space: &Space) -> Vec<Addr> {
+        self.spaces
+            .get(space.id)
+            .map_or_else(Vec::new, |traps| traps.hits.keys().copied().collect())
+    }
+
     /// For code that is about to be read or patched.
     pub fn remove(&self, thread: &Thread, range: Span) -> io::Result<()> {
         let (space, undo) = (thread.space(), thread.undo.traps());

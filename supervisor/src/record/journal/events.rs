@@ -18,6 +18,7 @@ use crate::record::files;
 use crate::record::model::{Group, Halted, InStop, Thread, Threads, Turn};
 use crate::record::pending::Pending;
 use crate::record::table::Table;
+use crate::trace::snapshots::Source;
 use crate::trace::{Emit, Ticket, TraceWriter};
 use crate::tracee::{Task, is_gone};
 
@@ -254,6 +255,18 @@ impl Journal {
     /// Hands over what is buffered, so that it soon survives the recorder's death.
     pub fn flush(&self) {
         self.writer.borrow_mut().flush();
+    }
+
+    /// Has a snapshot written of `source`, whose threads are all still.
+    pub fn snapshot(&self, source: Box<dyn Source + Send>) {
+        self.drain_all();
+        self.append(&Event::Clock(self.began.elapsed().as_nanos() as u64));
+        self.writer.borrow_mut().snapshot(source);
+    }
+
+    /// Whether the trace cannot keep to its size without another snapshot.
+    pub fn needs_snapshot(&self) -> bool {
+        self.writer.borrow().needs_snapshot()
     }
 
     /// Whether the writer has all that it can take. It wakes the recorder when that is over.

@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::rc::Rc;
 
-use trace_format::ObjectId;
+use trace_format::{Addr, ObjectId};
 
 use super::origin::Origin;
 use super::ranges::Ranges;
@@ -16,6 +16,7 @@ use super::users::Users;
 use crate::cpu::Shown;
 use crate::faults;
 use crate::procfs::Namespace;
+use crate::record::files::FileId;
 use crate::record::pending::Pending;
 use crate::record::table::Table;
 use crate::rewrite::{self, Hazards};
@@ -42,6 +43,8 @@ struct State {
     missing: RefCell<Ranges>,
     /// How much of the file the trace does have.
     stored: Cell<u64>,
+    /// Whether any of that has come after its copy, in events.
+    has_later_parts: Cell<bool>,
     /// The jobs that read the file, at first the copying of its contents into the trace.
     reads: RefCell<Vec<Ticket>>,
     /// What views have shown since it was last idle.
@@ -132,9 +135,40 @@ impl Object {
         self.state.missing.borrow().overlaps(part)
     }
 
+    /// Whether replay may have other contents for it than its copy's.
+    pub fn differs_from_copy(&self) -> bool {
+        self.is_mutable() || self.state.has_later_parts.get()
+    }
+
+    /// The pages that the trace gets anew before they are mapped.
+    pub fn missing_pages(&self) -> Vec<Range<u64>> {
+        let mut missing = self.state.missing.borrow_mut();
+        let pages: Vec<_> = missing.iter().map(|it| it.start..Addr(it.end).page_up().0).collect();
+        pages.last().into_iter().for_each(|last| missing.insert(last.clone()));
+        pages
+    }
+
+    /// Its file, or else that file's identity. Memory that never was a file has neither.
+    pub fn reopen(&self) -> Option<Result<File, FileId>> {
+        let origin = self.origin.as_ref()?;
+        Some(origin.status().and_then(|_| origin.open()).ok_or(origin.file))
+    }
+
+    /// Whether its file, which has this status, is as it was mapped, and will show any change by its times.
+    pub fn is_steady(&self, status: &Metadata) -> bool {
+        !self.is_mutable() && self.origin.as_ref().is_some_and(|it| it.is_surely_unchanged(status))
+    }
+
+    /// For the part of its file that its copy has.
+    pub(super) fn note_copied(&self, part: Range<u64>) {
+        self.take_missing(part);
+        self.state.has_later_parts.set(false);
+    }
+
     /// What the trace lacks of `part`, which the caller is to give it.
     pub(super) fn take_missing(&self, part: Range<u64>) -> Vec<Range<u64>> {
         let parts = self.state.missing.borrow_mut().remove(part);
+        self.state.has_later_parts.update(|has| has || !parts.is_empty());
         parts.iter().for_each(|it| self.state.stored.update(|bytes| bytes + (it.end - it.start)));
         parts
     }

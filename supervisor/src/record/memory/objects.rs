@@ -126,7 +126,7 @@ impl Objects {
         let part = part.start.min(size)..part.end.min(size);
         let object =
             Object::new(self.next_id(), size, Some(Origin::new(name.clone(), &status)), None);
-        object.take_missing(part.clone());
+        object.note_copied(part.clone());
         if files::next_data(&file, part.start).is_some_and(|data| data < part.end) {
             object.note_read(self.journal.store(object.id, file, size, part));
         } else {
@@ -195,6 +195,19 @@ impl Objects {
     /// The same before a new mapping, as far as that is worth the time.
     pub fn make_room(&self) {
         self.retire_after(BYTES_PER_SWEEP);
+    }
+
+    /// Retires the idle files that a snapshot is to do without. Every log must have been drained.
+    pub fn retire_idle(&self, is_unwanted: &dyn Fn(&Object) -> bool) {
+        let must_go =
+            |it: &mut Rc<Object>| !it.is_in_use() && it.pending_copy().is_none() && is_unwanted(it);
+        self.idle.borrow_mut().extract_if(.., must_go).for_each(|it| self.forget_file(&it));
+        self.retire_after(u64::MAX);
+    }
+
+    /// The files that can be mapped with no new copy, and that differ from the one that they have.
+    pub fn changed_files(&self) -> Vec<Rc<Object>> {
+        self.files.select(|_, object| object.differs_from_copy().then(|| object.clone()))
     }
 
     fn retire_after(&self, unswept: u64) {

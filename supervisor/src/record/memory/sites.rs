@@ -55,6 +55,8 @@ struct Patches {
     origins: BTreeMap<Addr, Addr>,
     /// By the address of the jump.
     detours: BTreeMap<Addr, Rc<Reroute>>,
+    /// Those whose stubs differ between recording and replay. A stub outlasts its jump.
+    time_stamps: Vec<Rc<Reroute>>,
     /// The views in which anything has been patched, by their start.
     patched: BTreeMap<Addr, Span>,
     vdso: Option<Span>,
@@ -143,6 +145,17 @@ impl Sites {
         sites.detours.values().find(has_it).map(|detour| detour.end)
     }
 
+    /// The bytes that a replay has where the recording's stubs are its own.
+    pub fn stubs_in_replay(&self, space: &Space) -> Vec<(Addr, u8)> {
+        let mut bytes = Vec::new();
+        for plan in &self.spaces.row(space.id).time_stamps {
+            let length = plan.recording.as_ref().map_or(0, |it| it.code.len());
+            let byte = |at: usize| plan.code.get(at).copied().unwrap_or(0);
+            bytes.extend((0..length).map(|at| (plan.stub() + at as u64, byte(at))));
+        }
+        bytes
+    }
+
     fn patch(
         &self,
         turn: &mut Turn,
@@ -208,6 +221,7 @@ impl Sites {
         };
         self.journal.log(thread, &Event::Detour(detour));
         let plan = Rc::new(plan);
+        sites.time_stamps.extend(plan.recording.is_some().then(|| plan.clone()));
         sites.detours.insert(plan.address, plan.clone());
         sites.patched.insert(code.start, code);
         sites.publish(&space);
@@ -257,6 +271,7 @@ impl Sites {
             turn.inject(Sysno::munmap, &[area.start.0, area.length])?;
             self.journal.log(thread, &Event::Unmap(area));
             sites.origins.retain(|copy, _| !area.contains(*copy));
+            sites.time_stamps.retain(|it| !area.contains(it.stub()));
         }
         sites.publish(&space);
         Ok(())

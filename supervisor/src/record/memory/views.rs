@@ -87,6 +87,12 @@ impl Views {
         self.spaces.row(space.id).by_start.values().cloned().collect()
     }
 
+    /// Those whose objects [differ from their copies](Object::differs_from_copy).
+    pub fn of_changed_objects(&self, space: &Space) -> Vec<View> {
+        let views = self.spaces.row(space.id);
+        views.by_start.values().filter(|it| it.object.differs_from_copy()).cloned().collect()
+    }
+
     /// In order of address.
     pub fn overlapping(&self, space: &Space, range: Span) -> Vec<View> {
         self.spaces.row(space.id).overlapping(range)

@@ -59,7 +59,7 @@ impl Hashing {
         let resident = || faults::uncounted(|| task.private_resident_pages()).unwrap_or(0);
         if pages >= LEAST_PAGES_FOR_TWIN
             && (LEAST_PAGES_FOR_TWIN..pages * FORKED_PER_HASHED).contains(&resident())
-            && let Some(twin) = self.twins.make(halted)?
+            && let Some(twin) = self.twins.make(thread, halted)?
         {
             frozen =
                 Some((twin, draft.take_private(task, space.slot.has_fork_advice.load(Relaxed))?));
@@ -86,6 +86,11 @@ impl Hashing {
         let Some(Job { worker, frozen }) = self.jobs.remove(thread.id) else { return Ok(None) };
         let Some((draft, time)) = worker.take().map(join).transpose()? else { return Ok(None) };
         self.log(thread, draft, frozen).map(|()| Some(time))
+    }
+
+    /// Whether any thread waits for a point that has yet to be logged.
+    pub fn has_jobs(&self) -> bool {
+        !self.jobs.select(|_, _| Some(())).is_empty()
     }
 
     /// Whether a twin of this space is still being hashed.

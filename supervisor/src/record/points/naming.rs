@@ -201,6 +201,11 @@ impl Points {
         set_trap(&turn.thread(), address).map(drop)
     }
 
+    /// Whether a thread rests at a point that the trace does not have yet.
+    pub fn is_naming(&self) -> bool {
+        self.hashing.has_jobs()
+    }
+
     pub fn counts_branches(&self) -> bool {
         self.counter.is_some()
     }

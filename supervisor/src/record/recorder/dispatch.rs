@@ -83,7 +83,7 @@ impl<'a> Dispatch<'a> {
 
     /// For the stops that the thread did not ask for: the recorder's interrupts, and job control.
     fn on_pause(&self, halted: Halted, stop: Stop, before: State) -> Result<Next> {
-        let (Owners { syscalls, scheduler, signals, points, .. }, thread) =
+        let (Owners { syscalls, scheduler, signals, points, snapshots, .. }, thread) =
             (self.owners, &halted.thread());
         let job_stopped = stop != Stop::Interrupted;
         self.base.counters.count_stop(if job_stopped { "job control" } else { "interrupt" });
@@ -116,6 +116,8 @@ impl<'a> Dispatch<'a> {
             // It may hold the baton or an output lock, which other processes need.
             return if must_rest || is_tick_due {
                 syscalls.take_over(halted, &registers)
+            } else if snapshots.is_gathering() {
+                syscalls.take_over_undisturbed(halted, stop, registers)
             } else {
                 syscalls.resume_undisturbed(halted, stop, registers)
             };
@@ -135,7 +137,9 @@ impl<'a> Dispatch<'a> {
         let is_signal_due =
             !job_stopped && signals.deadline(thread).is_some_and(|due| due <= Instant::now());
         let is_due = scheduler.preempts(&turn, registers.ip()) || is_signal_due;
-        let is_urgent = scheduler.is_suspended(thread) || self.base.parent.has_timed_out();
+        let is_urgent = scheduler.is_suspended(thread)
+            || self.base.parent.has_timed_out()
+            || snapshots.is_gathering();
         if (is_urgent || is_due) && registers.is_in_32_bit_code() {
             points.await_64_bit_code(thread)?;
             return Next::resume(turn.keep());

@@ -58,6 +58,7 @@ impl<'a> Recorder<'a> {
             }
             self.keep_time(Instant::now())?;
             self.release_waiting()?;
+            self.take_snapshot()?;
             pauses.end_step(Cause::Work("the work between stops"));
             if has_work {
                 polling.expect_more(Instant::now());
@@ -84,7 +85,13 @@ impl<'a> Recorder<'a> {
         self.let_signals_go_first()?;
         self.follow_exec_to_leader()?;
         let Some((task, waited)) = stops.pop() else { return Ok(false) };
-        match (threads.get(task), waited) {
+        let thread = threads.get(task);
+        let waited = match &thread {
+            Some(thread) => self.owners.snapshots.intercept(thread, waited),
+            None => Some(waited),
+        };
+        let Some(waited) = waited else { return Ok(true) };
+        match (thread, waited) {
             (None, Waited::Dead(_)) => threads.forget_unadopted(task),
             // Its parent may have been killed too, and then will never report it.
             (None, Waited::Stopped(stopped, Stop::Exiting)) => {
@@ -152,6 +159,9 @@ impl<'a> Recorder<'a> {
         let turn = Turn::of_running(parent)?;
         let is_vfork = self.owners.births.expects(&turn.thread(), CLONE_VFORK);
         self.adopt(&turn, Task(turn.event_message()? as i32))?;
+        if is_vfork {
+            self.owners.snapshots.note_vfork(&turn)?;
+        }
         // After `vfork`, the parent sleeps in the kernel until its child has finished with the memory.
         if is_vfork { turn.release() } else { turn.keep() }.resume_in_call()?;
         Ok(Next::Resumed)
@@ -274,6 +284,10 @@ impl<'a> Recorder<'a> {
             Continue(turn) => turn,
             Break(next) => return Ok(next),
         };
+        let turn = match self.owners.snapshots.admit(turn) {
+            Continue(turn) => turn,
+            Break(next) => return Ok(next),
+        };
         if let Some(info) = signals.take_kept(thread) {
             return Ok(signals.deliver(turn, info)?);
         }
@@ -291,7 +305,7 @@ impl<'a> Recorder<'a> {
 
     fn release_waiting(&self) -> Result<()> {
         // One thread's turn can end in a handoff to another that waits.
-        while !self.base.journal.is_behind() {
+        while !self.base.journal.is_behind() && !self.owners.snapshots.is_holding() {
             let ready = self.waiting.take_ready();
             if ready.is_empty() {
                 break;
@@ -309,9 +323,21 @@ impl<'a> Recorder<'a> {
         Ok(())
     }
 
+    /// Takes any snapshot that is under way a step further.
+    fn take_snapshot(&self) -> Result<()> {
+        let snapshots = &self.owners.snapshots;
+        if snapshots.poll(Instant::now(), &|visit| self.waiting.visit(visit))? {
+            self.release_waiting()?;
+        }
+        if snapshots.is_in_the_way() {
+            self.clock.hurry();
+        }
+        Ok(())
+    }
+
     fn keep_time(&self, now: Instant) -> Result<()> {
         let Foundation { slots, journal, parent, threads, .. } = self.base;
-        let Owners { scheduler, signals, spaces, births, exits, .. } = &self.owners;
+        let Owners { scheduler, signals, spaces, births, exits, snapshots, .. } = &self.owners;
         slots.commons().clock.store(journal.elapsed(now).as_nanos() as u64, Relaxed);
         if !self.clock.is_tick_due(now) {
             return Ok(());
@@ -322,8 +348,8 @@ impl<'a> Recorder<'a> {
         }
         let mut is_urgent = self.waiting.has_pending();
         // Stops pile up while the writer is behind, and the rest would only add to them.
-        if !journal.is_behind() {
-            if self.clock.take_flush(now) {
+        if !journal.is_behind() && !snapshots.is_holding() {
+            if !snapshots.is_gathering() && self.clock.take_flush(now) {
                 journal.drain_all();
                 spaces.objects().retire_unused();
                 journal.flush();

@@ -21,6 +21,7 @@ use crate::record::points::Points;
 use crate::record::schedule::{Groups, Scheduler};
 use crate::record::seccomp::Filters;
 use crate::record::signals::Signals;
+use crate::record::snapshots::{Freezer, Snapshots};
 use crate::record::stats::Counters;
 use crate::record::stops::Stops;
 use crate::record::syscalls::{Families, Routing, ShownCores, SocketTimeouts, Syscalls};
@@ -54,6 +55,7 @@ pub struct Owners {
     pub(super) exits: Rc<Exits>,
     pub(super) kills: Rc<Kills>,
     pub(super) syscalls: Syscalls,
+    pub(super) snapshots: Snapshots,
 }
 
 impl Owners {
@@ -138,7 +140,7 @@ impl Owners {
         let families = Families::new(
             threads(),
             journal(),
-            twins,
+            twins.clone(),
             points.clone(),
             scheduler.clone(),
             signals.clone(),
@@ -161,6 +163,24 @@ impl Owners {
             outputs.clone(),
             counters(),
         );
+        let freezer = Freezer::new(
+            threads(),
+            twins,
+            points.clone(),
+            chaos_traps.clone(),
+            signals.clone(),
+            spaces.clone(),
+        );
+        let snapshots = Snapshots::new(
+            options.snapshot_policy(),
+            threads(),
+            stops(),
+            journal(),
+            signals.clone(),
+            counters(),
+            base.pauses.clone(),
+            freezer,
+        );
         Self {
             audit: Audit::new(slots(), threads()),
             points,
@@ -175,6 +195,7 @@ impl Owners {
             exits,
             kills,
             syscalls,
+            snapshots,
         }
     }
 }

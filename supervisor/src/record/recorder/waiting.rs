@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::io;
 use std::rc::Rc;
 
 use rrpage::record::Holder;
@@ -47,6 +48,15 @@ impl Waiting {
     pub fn for_baton(&self) -> Vec<Rc<Thread>> {
         let queues = self.for_baton.borrow();
         queues.iter().flat_map(|it| it.waiters.values()).map(|it| it.halted().thread()).collect()
+    }
+
+    pub fn visit(
+        &self,
+        visit: &mut dyn FnMut(&mut Continuation) -> io::Result<()>,
+    ) -> io::Result<()> {
+        self.for_operation.borrow_mut().iter_mut().try_for_each(|(_, it)| visit(it))?;
+        let mut queues = self.for_baton.borrow_mut();
+        queues.iter_mut().flat_map(|it| it.waiters.values_mut()).try_for_each(|it| visit(it))
     }
 
     pub fn has_pending(&self) -> bool {

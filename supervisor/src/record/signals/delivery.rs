@@ -37,6 +37,8 @@ pub struct Signals {
     arrived: Table<ThreadId, SignalInfo>,
     /// The threads that were given a fatal signal, and run no further.
     doomed: Table<ThreadId, ()>,
+    /// The threads that have been sent round once more with a fatal signal kept for them.
+    reprieved: Table<ThreadId, ()>,
     /// How many signals the threads of each process have stopped for, faults aside.
     taken: Table<ProcessId, u64>,
     stopped_timers: Table<ProcessId, StoppedTimers>,
@@ -49,7 +51,8 @@ impl Signals {
         journal: Rc<Journal>,
         points: Rc<Points>,
     ) -> Self {
-        let (deferrals, owed, arrived, doomed, taken, stopped_timers) = Default::default();
+        let (deferrals, owed, arrived, doomed, reprieved, taken, stopped_timers) =
+            Default::default();
         Self {
             threads,
             stops,
@@ -59,6 +62,7 @@ impl Signals {
             owed,
             arrived,
             doomed,
+            reprieved,
             taken,
             stopped_timers,
         }
@@ -95,6 +99,15 @@ impl Signals {
 
     pub fn take_kept(&self, thread: &Thread) -> Option<SignalInfo> {
         self.arrived.remove(thread.id)
+    }
+
+    pub fn has_kept(&self, thread: &Thread) -> bool {
+        self.arrived.get(thread.id).is_some()
+    }
+
+    /// The signal that is kept for the thread, if that is going to kill its process.
+    pub fn kept_fatal(&self, thread: &Thread) -> Option<Signal> {
+        self.reprieved.get(thread.id).and(self.arrived.get(thread.id)).map(|info| info.signal())
     }
 
     /// Whether a signal is waiting for the thread to come to rest.
@@ -184,6 +197,12 @@ impl Signals {
         }
 
         let fatal = disposition == Disposition::Kill;
+        if self.reprieved.remove(thread.id).is_none() && fatal {
+            // Other owners get a last look at the process.
+            self.reprieved.set(thread.id, ());
+            self.keep_for_rest(thread, info);
+            return Ok(Next::Proceed(turn));
+        }
         let registers = turn.registers()?;
         thread.space().note_resting_place(registers.ip());
         self.journal.log_registers(thread, &registers);
@@ -323,6 +342,7 @@ impl Owner for Signals {
         self.owed.remove(thread.id);
         self.arrived.remove(thread.id);
         self.doomed.remove(thread.id);
+        self.reprieved.remove(thread.id);
     }
 
     fn forget_process(&self, process: Process) {

@@ -228,6 +228,21 @@ impl Syscalls {
         }
     }
 
+    /// Like [`Self::take_over`], for a thread that the recorder has interrupted. A call that this has
+    /// cut short goes on afterwards.
+    pub fn take_over_undisturbed(
+        &self,
+        halted: Halted,
+        stop: Stop,
+        mut live: Registers,
+    ) -> Result<Next> {
+        if live.ip() == image::RECORD_RETURNED {
+            halted.thread().undo.note_woken();
+            restart::undo_eintr(halted.task(), stop, &mut live)?;
+        }
+        self.take_over(halted, &live)
+    }
+
     /// Lets a thread go on from a stop that it would not have had natively.
     pub fn resume_undisturbed(
         &self,

@@ -12,7 +12,7 @@ use super::twin::Twin;
 use crate::faults;
 use crate::procfs::{Cgroups, ProcDir, has_strict_overcommit};
 use crate::record::failure::refusable;
-use crate::record::model::{Halted, Owner, Process, Thread, Threads};
+use crate::record::model::{Owner, Process, Thread, Threads};
 use crate::record::stats::Counters;
 use crate::record::table::Table;
 use crate::tracee::{Child, Stopped, Task};
@@ -48,20 +48,19 @@ impl Twins {
 
     /// Freezes the private memory of a thread's address space, if that may be done. It
     /// [injects](Stopped::inject) syscalls.
-    pub fn make(&self, halted: &mut Halted) -> io::Result<Option<Twin>> {
-        let thread = halted.thread();
-        let Some((cgroups, size)) = faults::uncounted(|| self.room_for(&thread)) else {
+    pub fn make(&self, thread: &Thread, stopped: &mut Stopped) -> io::Result<Option<Twin>> {
+        let Some((cgroups, size)) = faults::uncounted(|| self.room_for(thread)) else {
             return Ok(None);
         };
         faults::as_one(|| {
             let flags = CLONE_VM | CLONE_FILES;
-            let Ok(pid) = refusable(halted.inject(Sysno::clone, &[flags.into()]))? else {
+            let Ok(pid) = refusable(stopped.inject(Sysno::clone, &[flags.into()]))? else {
                 return Ok(None);
             };
             let go_between = Child(Task(pid as i32));
             let twin = fork(go_between.0).and_then(|twin| Twin::new(twin, cgroups, size));
             drop(go_between);
-            refusable(halted.inject(Sysno::wait4, &[pid, 0, __WALL.into()]))?.ok();
+            refusable(stopped.inject(Sysno::wait4, &[pid, 0, __WALL.into()]))?.ok();
             Ok(twin.ok().inspect(|_| self.counters.count_twin()))
         })
     }

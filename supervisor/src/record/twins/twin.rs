@@ -81,7 +81,6 @@ impl Twin {
 
     /// For its files in `/proc`. The id may be another process's once the twin has been killed, so
     /// check with [`Self::is_alive`] after opening one.
-    #[allow(dead_code, reason = "points need only its memory")]
     pub fn task(&self) -> Task {
         self.task
     }

@@ -27,6 +27,11 @@ impl Traps {
             .map_or(Ok(()), |original| memory.poke(address, &original[..1]))
     }
 
+    /// The byte that a trap has replaced.
+    pub fn original(&self, address: Addr) -> Option<u8> {
+        self.0.borrow().get(&address).map(|original| original[0])
+    }
+
     /// For code that is no longer there.
     pub fn forget(&self, range: Span) {
         self.0.borrow_mut().extract_if(range.start..range.end(), |_, _| true).for_each(drop);

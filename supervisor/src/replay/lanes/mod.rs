@@ -7,27 +7,26 @@
 mod coordinator;
 mod merger;
 mod survey;
-mod watchdog;
 
 use std::collections::BTreeSet;
 use std::io::{self, IsTerminal};
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::SyncSender;
 use std::thread::{self, Scope};
 
 use anyhow::Result;
 use rrpage::replay::tap::Direction;
-use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu};
-use trace_format::{Event, Stream, ThreadId};
+use rustix::thread::sched_getcpu;
+use trace_format::{Event, Pages, Stream, ThreadId};
 
 use self::coordinator::{Coordinator, Lane, MAX_LANES};
 use self::merger::Merger;
-use self::watchdog::Watchdog;
+use super::affinity::cores_besides;
 use super::observer::Played;
 use super::output::{Gate, OutputOptions};
 use super::replayer::Replayer;
 use super::tap::{Tap, Tapped};
+use super::watchdog::Watchdog;
 use crate::sys::affinity::pin;
 use crate::trace::{Entry, Trace};
 
@@ -46,18 +45,10 @@ fn run_lanes(
     may_use_counter: bool,
     merger: Option<&Merger>,
 ) -> Result<()> {
-    let (allowed, own_core) = (sched_getaffinity(None).unwrap_or_default(), sched_getcpu());
-    let later_first = (own_core + 1..CpuSet::MAX_CPU).chain(0..own_core);
-    let spare = later_first.filter(|core| allowed.is_set(*core)).take(MAX_LANES - 1);
-    let (coordinator, started) = (Arc::new(Coordinator::new()), trace.header().started);
-    let setup = Setup {
-        coordinator: &coordinator,
-        path: trace.path(),
-        started,
-        output,
-        may_use_counter,
-        merger,
-    };
+    let own_core = sched_getcpu();
+    let spare = cores_besides(own_core).take(MAX_LANES - 1);
+    let coordinator = Arc::new(Coordinator::new());
+    let setup = Setup { coordinator: &coordinator, trace, output, may_use_counter, merger };
 
     let mut replayer = Replayer::on_core(trace, output, own_core, may_use_counter)?;
     let _pinned = replayer.pin();
@@ -74,9 +65,7 @@ fn run_lanes(
 #[derive(Clone, Copy)]
 struct Setup<'a> {
     coordinator: &'a Arc<Coordinator>,
-    path: &'a Path,
-    /// Tells the trace from another that has taken its place.
-    started: u64,
+    trace: &'a Trace,
     output: OutputOptions,
     may_use_counter: bool,
     merger: Option<&'a Merger>,
@@ -87,8 +76,7 @@ impl<'a> Setup<'a> {
     fn start(self, scope: &'a Scope<'a, '_>, cores: Vec<usize>) {
         let _ = thread::Builder::new().spawn_scoped(scope, move || {
             pin(None, cores[0]);
-            let programs =
-                survey::independent_programs(&self.open()?, || self.coordinator.is_over())?;
+            let programs = survey::independent_programs(self.trace, || self.coordinator.is_over())?;
             let useful = self.coordinator.offer(programs);
             for &core in cores.iter().take(useful).skip(1) {
                 let _ = thread::Builder::new().spawn_scoped(scope, move || self.run_lane(core));
@@ -100,7 +88,7 @@ impl<'a> Setup<'a> {
     fn run_lane(self, core: usize) -> Option<()> {
         pin(None, core);
         let mut replayer =
-            Replayer::on_core(&self.open()?, self.output, core, self.may_use_counter).ok()?;
+            Replayer::on_core(self.trace, self.output, core, self.may_use_counter).ok()?;
         self.drive(&mut replayer, &mut || {});
         Some(())
     }
@@ -112,10 +100,6 @@ impl<'a> Setup<'a> {
         replayer.output().set_gate(in_turn(lane.clone()));
         let outcome = play_share(self, replayer, &lane, at_later_exec);
         lane.finish(outcome);
-    }
-
-    fn open(self) -> Option<Trace> {
-        Trace::open(self.path).ok().filter(|trace| trace.header().started == self.started)
     }
 }
 
@@ -184,6 +168,8 @@ fn passes_over(
         | Event::Object { .. }
         | Event::ObjectWrite { .. }
         | Event::ObjectResize { .. }
+        | Event::ObjectClear { .. }
+        | Event::Pages(Pages { object: Some(_), .. })
         | Event::ObjectRetire(_) => false,
         Event::End { .. } => !lane.is_first(),
         _ if !foreign.contains(&current) => false,

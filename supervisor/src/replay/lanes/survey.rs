@@ -20,7 +20,7 @@ pub fn independent_programs(trace: &Trace, is_over: impl Fn() -> bool) -> Option
     let mut program_of = BTreeMap::new();
     let mut views = BTreeSet::<(ObjectId, u64)>::new();
     let mut shared = BTreeSet::new();
-    for (index, entry) in (0..).zip(std::iter::from_fn(|| cursor.read().ok()?)) {
+    for (index, entry) in (trace.first_index()..).zip(std::iter::from_fn(|| cursor.read().ok()?)) {
         match entry.event() {
             Event::Switch(thread) => current = thread,
             Event::Exec(_) => {

@@ -8,10 +8,10 @@ use std::time::Duration;
 use anyhow::Result;
 use trace_format::{Event, Registers};
 
-use crate::replay::error::mismatch;
-use crate::replay::observer::Observer;
-use crate::replay::replayer::Replayer;
-use crate::replay::stops;
+use super::error::mismatch;
+use super::observer::Observer;
+use super::replayer::Replayer;
+use super::stops;
 use crate::tracee::{Signal, Stop, Stopped};
 
 /// A thread may run this long to reach its next stop, plus `MAX_SLOWDOWN` times as long as the whole

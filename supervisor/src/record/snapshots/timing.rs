@@ -1,0 +1,179 @@
+//! When a snapshot is due, and how long it may hold the program.
+
+use std::time::{Duration, Instant};
+
+use trace_format::PAGE_SIZE;
+
+use crate::trace::snapshots::Keep;
+
+/// Replay takes about as long as recording did, so this bounds the way to any moment.
+const USUAL_INTERVAL: Duration = Duration::from_secs(3);
+/// Unless the user has chosen an interval, snapshots are this many times their own cost apart.
+const INTERVAL_PER_COST: u32 = 20;
+/// And this many times further while the program hardly runs, since replay skips all waiting.
+const IDLE_FACTOR: u32 = 10;
+const USUAL_PAUSE: Duration = Duration::from_millis(50);
+/// For a snapshot that the trace cannot do without, to wait for a thread that the kernel holds.
+const LONGEST_GATHERING: Duration = Duration::from_millis(500);
+/// It leaves time to end the trace within two seconds.
+pub const LONGEST_DYING: Duration = Duration::from_millis(1700);
+/// A run that is shorter than this replays to its end about as fast as gdb starts.
+const SHORT_RUN: Duration = Duration::from_secs(1);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+
+/// What each thread, each process and each page is taken to cost. They are those of a modest machine.
+const PER_THREAD: Duration = Duration::from_micros(25);
+const PER_SPACE: Duration = Duration::from_micros(300);
+const PER_PAGE_FORKED: Duration = Duration::from_nanos(80);
+const PER_PAGE_WRITTEN: Duration = Duration::from_nanos(6000);
+
+/// What the user has asked for.
+#[derive(Clone, Copy)]
+pub struct Policy {
+    pub interval: Option<Duration>,
+    pub keep: Keep,
+    pub max_pause: Option<Duration>,
+}
+
+/// What a snapshot would involve.
+#[derive(Clone, Copy, Default)]
+pub struct Extent {
+    pub threads: u32,
+    pub spaces: u32,
+    /// The bytes that twins would freeze, and those to be read while the program waits.
+    pub forked: u64,
+    pub held: u64,
+    /// Those of a dying process, which waits alone.
+    pub dying: u64,
+}
+
+impl Extent {
+    pub fn pause(self) -> Duration {
+        PER_THREAD * self.threads
+            + PER_SPACE * self.spaces
+            + per_page(PER_PAGE_FORKED, self.forked)
+            + per_page(PER_PAGE_WRITTEN, self.held)
+    }
+
+    pub fn work(self) -> Duration {
+        self.pause() + per_page(PER_PAGE_WRITTEN, self.forked + self.dying)
+    }
+}
+
+fn per_page(cost: Duration, bytes: u64) -> Duration {
+    cost * (bytes / PAGE_SIZE).min(u32::MAX.into()) as u32
+}
+
+pub struct Timing {
+    policy: Policy,
+    began: Instant,
+    /// When the last snapshot was taken, or else when the recording began.
+    last: Instant,
+    /// What that cost, or else what the first is expected to.
+    cost: Duration,
+    has_taken_one: bool,
+    /// Whether the program has been seen to run since.
+    was_busy: bool,
+    /// No attempt is made before this, and the wait after the next that fails.
+    retry: (Instant, Duration),
+    /// None is due before this, so that the one at the program's crash is the last.
+    aftermath: Instant,
+}
+
+impl Timing {
+    pub fn new(policy: Policy, now: Instant) -> Self {
+        let (cost, retry) = (Duration::ZERO, (now, Duration::ZERO));
+        Self {
+            policy,
+            aftermath: now,
+            began: now,
+            last: now,
+            cost,
+            has_taken_one: false,
+            was_busy: true,
+            retry,
+        }
+    }
+
+    /// Whether the trace keeps only its end.
+    pub fn is_bounded(&self) -> bool {
+        self.policy.keep.is_bounded()
+    }
+
+    pub fn is_due(&self, now: Instant, is_needed: bool) -> bool {
+        now >= self.retry.0.max(self.aftermath) && (is_needed || now >= self.last + self.interval())
+    }
+
+    /// Whether `--keep-last` would soon keep too much without another.
+    pub fn is_overdue(&self, now: Instant) -> bool {
+        self.policy.keep.last.is_some_and(|window| now >= self.last + window)
+    }
+
+    /// Whether the death of a process is worth a snapshot. That of the first always is, in a long run.
+    pub fn wants_last(&self, now: Instant, is_first_process: bool) -> bool {
+        let short = self.policy.interval.unwrap_or(SHORT_RUN).min(SHORT_RUN);
+        now >= self.began + short
+            && (is_first_process || now >= self.last + 2 * self.cost.max(short / 4))
+    }
+
+    /// The longest that a snapshot which can be put off may hold the program.
+    pub fn allowed_pause(&self) -> Duration {
+        self.policy.max_pause.map_or(USUAL_PAUSE, |limit| USUAL_PAUSE.min(limit / 2))
+    }
+
+    /// The same for one that is needed. Only `--max-pause` limits that.
+    pub fn utmost_pause(&self) -> Option<Duration> {
+        self.policy.max_pause.map(|limit| limit * 3 / 4)
+    }
+
+    pub fn utmost_gathering(&self) -> Duration {
+        self.utmost_pause().map_or(LONGEST_GATHERING, |limit| limit.min(LONGEST_GATHERING))
+    }
+
+    /// How long to wait for a syscall before a point is named instead.
+    pub fn patience(&self) -> Duration {
+        self.interval().min(USUAL_INTERVAL) / 10
+    }
+
+    pub fn was_busy(&self) -> bool {
+        self.was_busy
+    }
+
+    pub fn note_busy(&mut self) {
+        self.was_busy = true;
+    }
+
+    /// A program that has grown large before its first snapshot gets that later.
+    pub fn note_estimate(&mut self, extent: Extent) {
+        if !self.has_taken_one {
+            self.cost = extent.work();
+        }
+    }
+
+    pub fn note_taken(&mut self, moment: Instant, cost: Duration) {
+        (self.last, self.cost, self.has_taken_one) = (moment, cost, true);
+        (self.was_busy, self.retry.1) = (false, Duration::ZERO);
+        // The program gets to run between two snapshots, however short the interval.
+        self.retry.0 = Instant::now() + self.interval().min(USUAL_INTERVAL) / 4;
+    }
+
+    /// For when the first process is about to die of a signal, and others may soon follow it.
+    pub fn note_crash(&mut self, now: Instant) {
+        self.aftermath = now + LONGEST_DYING + SHORT_RUN;
+    }
+
+    pub fn note_put_off(&mut self, now: Instant) {
+        let longest = self.policy.keep.last.map_or(LONGEST_BACKOFF, |window| window / 4);
+        let longest =
+            if self.policy.keep.size.is_some() { longest.min(SHORT_RUN) } else { longest };
+        let wait = (2 * self.retry.1).max(self.interval().min(USUAL_INTERVAL) / 16).min(longest);
+        self.retry = (now + wait, wait);
+    }
+
+    fn interval(&self) -> Duration {
+        let usual = USUAL_INTERVAL.max(self.cost * INTERVAL_PER_COST);
+        let usual = if self.was_busy { usual } else { usual * IDLE_FACTOR };
+        let wanted = self.policy.interval.unwrap_or(usual);
+        self.policy.keep.last.map_or(wanted, |window| wanted.min(window / 2))
+    }
+}
