@@ -71,6 +71,14 @@ static void counting(void) {
     CHECK(read(fd, &count, 8) == 8 && count >= 20);
 }
 
+static void faulting_is_hidden(void) {
+    enum { GET_CPUID = 0x1011 };
+    int mode;
+    CHECK(prctl(PR_SET_TSC, PR_TSC_ENABLE) == 0 && prctl(PR_GET_TSC, &mode) == 0 && mode == PR_TSC_ENABLE);
+    FAILS_WITH(EFAULT, prctl(PR_GET_TSC, NULL));
+    CHECK(syscall(SYS_arch_prctl, GET_CPUID, 0) == 1 && __builtin_ia32_rdtsc() != 0);
+}
+
 static void no_writable_code(void) {
     if (prctl(SET_MDWE, 1, 0, 0, 0))
         SAY("no MDWE"), _exit(0);
@@ -125,6 +133,7 @@ int main(int argc, char **argv) {
     CASE(bad_selector);
     CASE(ethtool);
     CASE(counting);
+    CASE(faulting_is_hidden);
     CASE(no_writable_code);
     CASE(least_reads);
     if (argc > 1)

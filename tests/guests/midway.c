@@ -52,6 +52,19 @@ static void spliced_into_a_mapping(void) {
     SAY("%c%c", bytes[0], bytes[1]);
 }
 
+static void do_nothing(int signal, siginfo_t *info, void *context) {}
+
+static void splice_interrupted(void) {
+    int file = new_file(1);
+    volatile char *bytes = map(PAGE, MAP_SHARED, file);
+    CHECK(pipe(ends) == 0);
+    handle(SIGALRM, do_nothing, 0), ualarm(5000, 5000);
+    FAILS_WITH(EINTR, splice(ends[0], NULL, file, &(loff_t){0}, 1, 0));
+    handle(SIGALRM, do_nothing, SA_RESTART);
+    start_thread(feed, NULL);
+    CHECK(splice(ends[0], NULL, file, &(loff_t){0}, 1, 0) == 1 && bytes[0] == 's');
+}
+
 /* Each change of mask makes it look for signals, so it takes those that woke its sibling. */
 static void *change_masks(void *unused) {
     sigset_t all, old;
@@ -95,6 +108,7 @@ int main(int argc, char **argv) {
     CASE(shared_during_a_read);
     CASE(mapped_during_a_write);
     CASE(spliced_into_a_mapping);
+    CASE(splice_interrupted);
     CASE(ignored_by_a_sibling);
     CASE(fault_sent_again);
     CASE(pending_at_a_trap);

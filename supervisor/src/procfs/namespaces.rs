@@ -46,6 +46,11 @@ impl ProcDir {
         Ok(ids(&self.status()?, "NSpid").len())
     }
 
+    /// Its id in the PID namespace at this depth.
+    pub fn id_at_depth(self, depth: usize) -> io::Result<i32> {
+        Ok(ids(&self.status()?, "NSpid").get(depth.wrapping_sub(1)).copied().unwrap_or(self.0))
+    }
+
     /// Whether `id` names it or its process in the PID namespace `namespace`, which is at this depth.
     pub fn has_id_in(self, namespace: Namespace, depth: usize, id: i32) -> io::Result<bool> {
         let (mut member, mut status) = (self, self.status()?);

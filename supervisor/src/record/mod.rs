@@ -5,7 +5,7 @@
 //! 1. [`call`], [`undo`] and [`arena`] know single tasks, and nothing of the trace.
 //! 2. [`model`] has the threads, and the types that say what state a stopped one is in.
 //! 3. The owners: [`journal`], [`samples`], [`twins`], [`points`], [`schedule`], [`instructions`],
-//!    [`signals`], [`outputs`], [`memory`], [`seccomp`], [`lifecycle`], [`syscalls`] and
+//!    [`signals`], [`outputs`], [`memory`], [`seccomp`], [`ptrace`], [`lifecycle`], [`syscalls`] and
 //!    [`snapshots`].
 //! 4. [`recorder`] waits and dispatches. If it fails, [`pass_through`] takes over.
 
@@ -29,6 +29,7 @@ mod pass_through;
 mod pauses;
 mod pending;
 mod points;
+mod ptrace;
 mod recorder;
 mod run;
 mod samples;

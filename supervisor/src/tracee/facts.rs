@@ -24,6 +24,12 @@ impl Task {
         self.proc().stat_field(number)
     }
 
+    /// The id of its process's real parent.
+    pub fn parent(self) -> io::Result<i32> {
+        const PARENT_FIELD: usize = 4;
+        Ok(self.stat_field(PARENT_FIELD)? as i32)
+    }
+
     pub fn is_zombie(self) -> bool {
         self.proc().is_zombie()
     }

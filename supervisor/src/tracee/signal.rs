@@ -58,6 +58,19 @@ impl Signal {
 pub struct SignalInfo(pub [u8; 128]);
 
 impl SignalInfo {
+    /// With no details.
+    pub fn new(signal: Signal, code: u32) -> Self {
+        let mut info = [0; 128];
+        info[0] = signal.0;
+        info[8..12].copy_from_slice(&code.to_ne_bytes());
+        Self(info)
+    }
+
+    /// Whether it is the kernel's report of a single step, over an instruction or out of a call.
+    pub fn ends_step(&self) -> bool {
+        self.signal() == Signal::SIGTRAP && matches!(self.code() as u32, kernel::TRAP_TRACE | kernel::TRAP_BRKPT)
+    }
+
     fn field<const N: usize>(&self, offset: usize) -> [u8; N] {
         std::array::from_fn(|index| self.0[offset + index])
     }

@@ -23,7 +23,7 @@ pub enum Handler {
     Plain,
     /// A `futex` operation that wakes other threads.
     Wake,
-    /// `wait4`, by which a tracer also learns that a thread has stopped.
+    /// `wait4` and `waitid`, by which a tracer also learns that a thread has stopped.
     Wait4,
     File(FileCall),
     Descriptor(DescriptorCall),
@@ -104,6 +104,8 @@ pub enum SlowCall {
     SetCredentials,
     /// `PR_SET_DUMPABLE` and `PR_GET_DUMPABLE`: a process that is not dumpable cannot be read.
     Dumpable,
+    /// Asks or says whether `rdtsc` or `cpuid` faults, which the recorder has set for itself.
+    Faulting,
     /// `PR_SET_CHILD_SUBREAPER`: the process would inherit the recorder's own orphans too.
     SetSubreaper,
     /// `setrlimit`, and `prlimit64` with a new limit.

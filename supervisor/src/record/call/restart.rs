@@ -23,12 +23,22 @@ use crate::tracee::{Stop, Task};
 pub const ERESTARTSYS: i64 = -512;
 pub const ERESTARTNOINTR: i64 = -513;
 const ERESTARTNOHAND: i64 = -514;
+const ERESTART_RESTARTBLOCK: i64 = -516;
 /// The results with which the kernel asks itself to restart a call once signals are dealt with.
-pub const RESTART_CODES: [i64; 4] = [ERESTARTSYS, ERESTARTNOINTR, ERESTARTNOHAND, -516];
+pub const RESTART_CODES: [i64; 4] = [ERESTARTSYS, ERESTARTNOINTR, ERESTARTNOHAND, ERESTART_RESTARTBLOCK];
 
 /// Whether the kernel is going to restart the call, unless a handler runs.
 pub fn is_due(registers: &Registers) -> bool {
     is_in_syscall(registers) && RESTART_CODES.contains(&(registers.rax as i64))
+}
+
+/// For a thread whose restart is brought back after it has made other calls. What `restart_syscall` would
+/// go on from may lie in scratch space that they have used, so the call is made anew, or else fails.
+pub fn start_afresh(registers: &mut Registers) {
+    if is_in_syscall(registers) && registers.rax as i64 == ERESTART_RESTARTBLOCK {
+        let is_known = registers.orig_rax as u32 != __NR_restart_syscall;
+        registers.rax = if is_known { ERESTARTNOHAND } else { -i64::from(EINTR) } as u64;
+    }
 }
 
 /// Whether a call has failed with an `EINTR` that could be undone.

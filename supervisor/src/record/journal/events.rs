@@ -274,6 +274,11 @@ impl Journal {
         self.writer.borrow().is_behind()
     }
 
+    /// Whether the trace has been ended by its writer, which drops all that is logged from then on.
+    pub fn has_failed(&self) -> bool {
+        self.writer.borrow().failure().is_some()
+    }
+
     /// Fails once the trace can no longer grow.
     pub fn check(&self) -> Result<()> {
         const SLOW: &str = "the disk stays slower than the program";

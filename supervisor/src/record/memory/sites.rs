@@ -261,11 +261,8 @@ impl Sites {
             (changes_code && it.moved().overlaps(range))
                 || areas.iter().any(|area| area.contains(it.stub()))
         };
-        for (address, detour) in sites.detours.extract_if(.., must_go) {
-            if holds(&space, address, &detour.jump) {
-                self.journal.poke(thread, address, &detour.original)?;
-            }
-            sites.tried.remove(&detour.site);
+        for (_, detour) in sites.detours.extract_if(.., must_go) {
+            self.take_back(thread, &mut sites.tried, &detour)?;
         }
         for area in areas {
             turn.inject(Sysno::munmap, &[area.start.0, area.length])?;
@@ -274,6 +271,21 @@ impl Sites {
             sites.time_stamps.retain(|it| !area.contains(it.stub()));
         }
         sites.publish(&space);
+        Ok(())
+    }
+
+    /// For an address space that runs no code meanwhile. Its sites may be rerouted again later.
+    pub fn take_back_jumps(&self, thread: &Thread) -> io::Result<()> {
+        let sites = &mut *self.spaces.row(thread.space().id);
+        let all = std::mem::take(&mut sites.detours);
+        all.values().try_for_each(|detour| self.take_back(thread, &mut sites.tried, detour))
+    }
+
+    fn take_back(&self, thread: &Thread, tried: &mut BTreeSet<Addr>, detour: &Reroute) -> io::Result<()> {
+        tried.remove(&detour.site);
+        if holds(&thread.space(), detour.address, &detour.jump) {
+            self.journal.poke(thread, detour.address, &detour.original)?;
+        }
         Ok(())
     }
 

@@ -111,6 +111,8 @@ impl Halted {
         signal: Signal,
         position: Option<Position>,
     ) -> io::Result<Rc<Thread>> {
+        let is_step = how == Resume::Continue && self.thread.undo.is_stepping();
+        let how = if is_step { Resume::Step } else { how };
         let stops_at_calls = self.thread.undo.trap_method() == TrapMethod::SyscallStops;
         let how =
             if how == Resume::Continue && stops_at_calls { Resume::ToSyscallExit } else { how };

@@ -46,8 +46,10 @@ pub enum State {
 pub enum SlowPath {
     /// The user has asked for that, or the way of trapping needs it.
     Always,
-    /// It has attached to other threads, so the recorder answers its waits.
+    /// Its process has attached to other threads, so the recorder answers its waits.
     Tracing,
+    /// Another thread has attached to it.
+    Traced,
     /// It has to come to rest, for its `cpuid` to be made to fault.
     LacksCpuidFaulting,
     /// Its signal mask is the recorder's, which the program must not see.
@@ -198,6 +200,10 @@ impl Thread {
 
     pub fn may_use_fast_path(&self) -> bool {
         self.slow_paths.get() == 0
+    }
+
+    pub fn is_traced(&self) -> bool {
+        self.slow_paths.get() & 1 << SlowPath::Traced as u8 != 0
     }
 
     pub fn holds_baton(&self) -> bool {

@@ -71,6 +71,11 @@ impl Turn {
 }
 
 impl Turn<AtRest> {
+    /// For a thread that is to be given other registers.
+    pub fn into_halted(self) -> Turn {
+        Turn(self.0.into_halted())
+    }
+
     /// Lets it run, with the baton.
     pub fn run(self) -> Halted {
         let thread = self.thread();

@@ -165,7 +165,7 @@ impl<'a> Release<'a> {
             }
             return Ok(None);
         }
-        if info.is_handler_entry() {
+        if info.is_handler_entry() || self.entry.is_stepping() && info.ends_step() {
             return Ok(None);
         }
         let info = held.unload_carrier(stopped, &info)?.unwrap_or(info);

@@ -148,15 +148,14 @@ impl Points {
 
     /// Names the moment at which a thread has stopped at `ip`, or else lets it run on to a place that
     /// can be named.
-    pub fn name(&self, mut turn: Turn, ip: Addr) -> Result<Next> {
-        let (thread, began) = (&turn.thread(), Instant::now());
-        let (space, quiet) = (thread.space(), thread.group().quiet_for().as_nanos() as u64);
+    pub fn name(&self, turn: Turn, ip: Addr) -> Result<Next> {
+        let thread = &turn.thread();
         let is_free = self.strings.remove(thread.id).is_some();
         // `rrpage` may have just declined this call, leaving registers that replay never has.
         if refusable(turn.read_value(ip))? == Ok(SYSCALL) {
             return Next::resume(turn.keep());
         }
-        let is_in_string = repeated_at(&space.memory, ip).is_some();
+        let is_in_string = repeated_at(&thread.space().memory, ip).is_some();
         if is_in_string && !self.settle_string(&turn)? {
             trap_after_string(thread, ip)?;
             if is_free {
@@ -164,7 +163,18 @@ impl Points {
             }
             return Next::resume(turn.keep());
         }
+        self.name_here(turn, ip, is_free, is_in_string)
+    }
 
+    /// For a thread that a single step has brought to `ip`, and that has yet to begin that instruction.
+    pub fn name_step(&self, turn: Turn, ip: Addr) -> Result<Next> {
+        self.strings.remove(turn.thread().id);
+        self.name_here(turn, ip, false, false)
+    }
+
+    fn name_here(&self, mut turn: Turn, ip: Addr, is_free: bool, is_in_string: bool) -> Result<Next> {
+        let (thread, began) = (&turn.thread(), Instant::now());
+        let (space, quiet) = (thread.space(), thread.group().quiet_for().as_nanos() as u64);
         let mut pending = None;
         if let Some(branches) = self.branches_to(&turn, ip) {
             name_by_count(&turn, branches, quiet, &mut |event| self.journal.log(thread, event))?;

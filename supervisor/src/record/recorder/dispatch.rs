@@ -75,6 +75,7 @@ impl<'a> Dispatch<'a> {
             Stop::Exec => {
                 self.base.counters.count_stop("execve");
                 syscalls.note_exec(thread);
+                self.owners.tracers.note_exec(thread)?;
                 execs.on_exec(halted)
             }
             _ => self.on_signal(halted, stop, before, string_end),
@@ -98,7 +99,7 @@ impl<'a> Dispatch<'a> {
         if before == State::JobStopped {
             let moved = || Failure::must_end("it moved while job control had stopped it");
             let at_rest = halted.still_at_rest(&registers).map_err(|_| moved())?;
-            if job_stopped {
+            if job_stopped && !scheduler.is_suspended(thread) {
                 at_rest.listen()?;
                 return Ok(Next::Resumed);
             }
@@ -196,6 +197,10 @@ impl<'a> Dispatch<'a> {
         // A thread that was to enter a handler has had no room for the frame.
         let has_run = !matches!(before, State::EnteringHandler(_) | State::InCall)
             && !thread.undo.has_not_run(&registers);
+        // A step from a stop within a call, such as an injected one, first reports that call's end.
+        if thread.undo.is_stepping() && info.ends_step() && !has_run {
+            return Next::resume(halted);
+        }
         // A crash handler may queue itself a signal that looks like a fault. That comes in a syscall.
         if info.is_fault() && has_run && !is_in_syscall(&registers) {
             return self.on_fault(halted, info, registers, string_end);
@@ -219,7 +224,9 @@ impl<'a> Dispatch<'a> {
                 info,
             )?);
         }
-        match signals.note_arrival(thread, &info)? {
+        let disposition = signals.note_arrival(thread, &info)?;
+        // A tracer is to see every signal, and may put another in its place.
+        match if thread.is_traced() { Disposition::Handle } else { disposition } {
             Disposition::Ignore if syscalls.is_finishing_write(thread) => Next::resume(halted),
             Disposition::Ignore => syscalls.resume_undisturbed(halted, stop, registers),
             _ if syscalls.is_finishing_write(thread) => {
@@ -251,7 +258,15 @@ impl<'a> Dispatch<'a> {
             (self.owners, &halted.thread());
         let (signal, ip, counters) = (info.signal(), registers.ip(), &self.base.counters);
         if signal == Signal::SIGTRAP && info.code() == TRAP_TRACE as i32 {
-            return Err(Failure::must_end("it sets the trap flag"));
+            if !thread.undo.is_stepping() {
+                return Err(Failure::must_end("it sets the trap flag"));
+            }
+            counters.count_stop("step");
+            thread.undo.signals().note_trap();
+            if !self.owners.tracers.ends_step(&halted, &registers)? {
+                return Next::resume(halted);
+            }
+            return self.owners.points.name_step(Turn::of_running(halted)?, ip);
         }
         if registers.is_in_32_bit_code() {
             return Err(Failure::must_end("it faults in 32-bit code"));

@@ -43,7 +43,7 @@ impl<'a> Recorder<'a> {
             .map_err(|failure| failure.context("cannot prepare the program for recording"))?;
         self.release_waiting()?;
         while stops.collect()? {
-            journal.check()?;
+            self.check_journal()?;
             pauses.check()?;
             if parent.is_outlived() {
                 when_outlived()?;
@@ -65,6 +65,21 @@ impl<'a> Recorder<'a> {
             }
         }
         Ok(())
+    }
+
+    /// A tracer within the recording needs the recorder, which therefore outlasts a trace that cannot grow.
+    fn check_journal(&self) -> Result<()> {
+        let journal = &self.base.journal;
+        match journal.check() {
+            Err(failure) if journal.has_failed() && self.owners.tracers.has_tracees() => {
+                journal.warn(format!(
+                    "{}. The program's threads still take turns while it uses ptrace",
+                    failure.reason()
+                ));
+                Ok(())
+            }
+            outcome => outcome,
+        }
     }
 
     fn adopt_root(&self) -> Result<()> {
@@ -284,12 +299,17 @@ impl<'a> Recorder<'a> {
             Continue(turn) => turn,
             Break(next) => return Ok(next),
         };
+        let turn = match self.owners.tracers.admit(turn)? {
+            Continue(turn) => turn,
+            Break(next) => return Ok(next),
+        };
         let turn = match self.owners.snapshots.admit(turn) {
             Continue(turn) => turn,
             Break(next) => return Ok(next),
         };
         if let Some(info) = signals.take_kept(thread) {
-            return Ok(signals.deliver(turn, info)?);
+            self.owners.tracers.note_delivery(thread);
+            return Ok(signals.deliver_now(turn, info)?);
         }
         let mut turn = match scheduler.admit(turn)? {
             Continue(turn) => turn,
@@ -382,6 +402,7 @@ impl<'a> Recorder<'a> {
     fn bury(&self, thread: &Thread, status: i32) {
         self.waiting.remove(thread);
         self.owners.births.expect_no_more(thread);
+        self.owners.tracers.note_death(thread, status);
         self.owners.exits.bury(thread, status);
         self.owners.syscalls.forget(thread);
     }

@@ -18,6 +18,7 @@ use crate::record::outputs::{Outputs, Streams};
 use crate::record::parent::Parent;
 use crate::record::pauses::Pauses;
 use crate::record::points::Points;
+use crate::record::ptrace::Tracers;
 use crate::record::schedule::{Groups, Scheduler};
 use crate::record::seccomp::Filters;
 use crate::record::signals::Signals;
@@ -50,6 +51,7 @@ pub struct Owners {
     pub(super) signals: Rc<Signals>,
     pub(super) spaces: Rc<AddressSpaces>,
     pub(super) outputs: Rc<Outputs>,
+    pub(super) tracers: Rc<Tracers>,
     pub(super) births: Rc<Births>,
     pub(super) execs: Execs,
     pub(super) exits: Rc<Exits>,
@@ -97,6 +99,7 @@ impl Owners {
         let filters =
             Rc::new(Filters::new(threads(), twins.clone(), signals.clone(), spaces.clone()));
 
+        let tracers = Rc::new(Tracers::new(threads(), journal(), scheduler.clone(), signals.clone(), spaces.clone()));
         let kills = Rc::new(Kills::new(threads(), points.clone(), spaces.clone()));
 
         let all: Vec<Rc<dyn Owner>> = vec![
@@ -108,6 +111,7 @@ impl Owners {
             signals.clone(),
             spaces.clone(),
             filters.clone(),
+            tracers.clone(),
         ];
         let exits =
             Rc::new(Exits::new(threads(), journal(), spaces.clone(), counters(), all.clone()));
@@ -149,6 +153,7 @@ impl Owners {
             filters.clone(),
             births.clone(),
             exits.clone(),
+            tracers.clone(),
             cores,
         );
         let syscalls = Syscalls::new(
@@ -160,6 +165,7 @@ impl Owners {
             scheduler.clone(),
             signals.clone(),
             filters,
+            tracers.clone(),
             outputs.clone(),
             counters(),
         );
@@ -190,6 +196,7 @@ impl Owners {
             signals,
             spaces,
             outputs,
+            tracers,
             births,
             execs,
             exits,

@@ -16,7 +16,7 @@ use super::spinning::spins_at;
 use crate::record::chaos::{Chaos, LOWEST_PRIORITY};
 use crate::record::journal::Journal;
 use crate::record::model::{
-    AtRest, Continuation, Group, Halted, Next, Owner, State, Thread, Threads, Turn,
+    AtRest, Continuation, Group, Halted, Next, Owner, Thread, Threads, Turn,
 };
 use crate::record::pending::Pending;
 use crate::record::points::Points;
@@ -161,12 +161,6 @@ impl Scheduler {
 
     pub fn is_suspended(&self, thread: &Thread) -> bool {
         self.suspended.get(thread.id).is_some()
-    }
-
-    /// Whether it is at rest, and stays so until it is resumed or continued.
-    pub fn holds_still(&self, thread: &Thread) -> bool {
-        thread.state() == State::JobStopped
-            || self.suspended.get(thread.id).is_some_and(|it| *it == Suspension::AtRest)
     }
 
     /// Holds the thread up, without the baton, when it is next at rest.

@@ -97,6 +97,12 @@ impl Signals {
         self.arrived.set(thread.id, info);
     }
 
+    /// The signal that is kept, unless the thread has blocked it since it arrived.
+    pub fn kept_unblocked(&self, thread: &Thread) -> Option<Signal> {
+        let blocked = thread.undo.signals().program_mask().unwrap_or(0);
+        Some(self.arrived.get(thread.id)?.signal()).filter(|signal| signal.bit() & blocked == 0)
+    }
+
     pub fn take_kept(&self, thread: &Thread) -> Option<SignalInfo> {
         self.arrived.remove(thread.id)
     }
@@ -178,9 +184,21 @@ impl Signals {
         Ok(real)
     }
 
-    /// Gives a thread the signal of the delivery stop that it is in.
+    /// Gives a thread the signal of the delivery stop that it is in, once any tracer has seen it.
     pub fn deliver(&self, turn: Turn<AtRest>, info: SignalInfo) -> io::Result<Next> {
+        if !turn.thread().is_traced() {
+            return self.deliver_now(turn, info);
+        }
+        self.keep_for_rest(&turn.thread(), info);
+        Ok(Next::Proceed(turn))
+    }
+
+    pub fn deliver_now(&self, turn: Turn<AtRest>, info: SignalInfo) -> io::Result<Next> {
         let (thread, signal) = (&turn.thread(), info.signal());
+        // A tracer may have changed it.
+        if turn.signal_info()? != info {
+            turn.set_signal_info(&info)?;
+        }
         let mask = thread.undo.signals().restore_mask(&turn)?;
         let is_blocked = mask.is_some_and(|mask| mask & signal.bit() != 0);
         // Only now is the disposition sure to stay as it is.

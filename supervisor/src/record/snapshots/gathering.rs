@@ -89,6 +89,10 @@ impl Still<'_> {
                 if restart::has_eintr(&at_rest.registers()?) {
                     return Ok(());
                 }
+                // Its tracer may yet pass on the signal of this stop.
+                if thread.is_traced() && matches!(at_rest.reason()?, Stop::Signal(_)) {
+                    return Ok(());
+                }
                 at_rest
             }
             Self::Withheld(..) | Self::Waiting(_) | Self::InVfork(_) => return Ok(()),

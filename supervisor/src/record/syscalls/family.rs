@@ -46,7 +46,7 @@ pub enum Verdict {
     Join(Rc<Group>),
     /// The thread first waits for this, without the baton.
     Await(Pending),
-    /// It would block with the baton held, so the thread is to make it again in a while.
+    /// It would block with the baton held, so the thread sleeps for a while and makes it again.
     Later,
     /// The supervisor plays the kernel's part, so the thread sleeps in the call's place. A signal or an
     /// interrupt ends that with a code for a restart, and the deadline ends it with zero. The family then

@@ -4,7 +4,7 @@
 //! thread sent on to `rrpage`. Otherwise `Enter` is logged, and the call goes through these steps:
 //!
 //! 1. Deferred signals that are due go first, and the call is made again afterwards.
-//! 2. The program's own seccomp filters judge it.
+//! 2. The program's own Syscall User Dispatch, tracer and seccomp filters have their say.
 //! 3. Its [family](family::Family) does what it needs beforehand. That may answer the call, or keep the
 //!    thread waiting, after which the family is asked again.
 //! 4. If other threads may run meanwhile, its outputs are sent to scratch space. The kernel runs it.
@@ -18,6 +18,7 @@
 mod families;
 mod family;
 mod legacy;
+mod retry;
 mod routing;
 mod slow_path;
 mod stages;

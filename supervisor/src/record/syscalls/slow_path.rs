@@ -3,7 +3,7 @@
 use std::io;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use linux_raw_sys::errno::{EFAULT, EINTR};
 use linux_raw_sys::general::{
@@ -16,6 +16,7 @@ use trace_format::{Addr, Event, Registers, ThreadId};
 use super::families::Families;
 use super::family::{Deadline, Ending, Verdict};
 use super::legacy;
+use super::retry::Retry;
 use super::routing::Routing;
 use super::stages::{Stage, Syscall};
 use super::timeouts::SocketTimeouts;
@@ -29,6 +30,7 @@ use crate::record::journal::Journal;
 use crate::record::model::{Continuation, Halted, Next, SlowPath, Thread, Turn};
 use crate::record::outputs::Outputs;
 use crate::record::points::Points;
+use crate::record::ptrace::Tracers;
 use crate::record::schedule::Scheduler;
 use crate::record::seccomp::{Filters, Objection, vouch_for};
 use crate::record::signals::{Disposition, Signals};
@@ -36,8 +38,6 @@ use crate::record::stats::Counters;
 use crate::record::table::Table;
 use crate::record::undo::Position;
 use crate::tracee::{Resume, Stop, image};
-
-const RETRY_DELAY: Duration = Duration::from_millis(2);
 
 pub struct Syscalls {
     families: Families,
@@ -48,6 +48,7 @@ pub struct Syscalls {
     scheduler: Rc<Scheduler>,
     signals: Rc<Signals>,
     filters: Rc<Filters>,
+    tracers: Rc<Tracers>,
     outputs: Rc<Outputs>,
     counters: Rc<Counters>,
     stages: Table<ThreadId, Stage>,
@@ -64,6 +65,7 @@ impl Syscalls {
         scheduler: Rc<Scheduler>,
         signals: Rc<Signals>,
         filters: Rc<Filters>,
+        tracers: Rc<Tracers>,
         outputs: Rc<Outputs>,
         counters: Rc<Counters>,
     ) -> Self {
@@ -77,6 +79,7 @@ impl Syscalls {
             scheduler,
             signals,
             filters,
+            tracers,
             outputs,
             counters,
             stages,
@@ -129,7 +132,7 @@ impl Syscalls {
         if self.signals.go_before_call(thread) {
             return self.rewind(turn, &registers);
         }
-        self.judge(turn, call)
+        self.announce(turn, call)
     }
 
     /// For a thread in a syscall-exit stop.
@@ -177,6 +180,7 @@ impl Syscalls {
     /// For a thread that has waited in the middle of a call, and now has the baton.
     pub fn go_on(&self, turn: Turn) -> Result<Next> {
         match self.stages.remove(turn.thread().id) {
+            Some(Stage::Traced(call)) => self.obey_tracer(turn, *call),
             Some(Stage::Entered(syscall)) => self.begin(turn, syscall),
             Some(Stage::Returned(syscall, registers)) => self.complete(turn, *syscall, &registers),
             Some(Stage::Abandoned(registers)) => self.rewind(turn, &registers),
@@ -317,7 +321,7 @@ impl Syscalls {
                 Some((syscall, rest.with_piece(&live)))
             }
             Some(Stage::Remainder(syscall, rest)) => Some((syscall, rest.without_piece())),
-            Some(Stage::Entered(_) | Stage::Abandoned(_)) => None,
+            Some(Stage::Traced(_) | Stage::Entered(_) | Stage::Abandoned(_)) => None,
             None => {
                 let returned = match &*thread.undo.position() {
                     // It was killed while the recorder was dealing with the call's end.
@@ -391,14 +395,14 @@ impl Syscalls {
         if made.registers.ip() >= VSYSCALL_PAGE {
             self.journal.log(&turn.thread(), &made.enter_event());
             let call = legacy::leave_vsyscall_page(&mut turn, &made.registers)?;
-            return self.judge(turn, call);
+            return self.announce(turn, call);
         }
         let call = legacy::translate(&self.journal, &turn, &made.registers)?;
         if self.signals.go_before_call(&turn.thread()) {
             return self.rewind(turn, &made.registers);
         }
         legacy::enter_equivalent(&mut turn, &call)?;
-        self.judge(turn, call)
+        self.announce(turn, call)
     }
 
     /// Puts a thread back before the call that it has entered with `registers`.
@@ -420,14 +424,42 @@ impl Syscalls {
         Ok(Next::Proceed(turn))
     }
 
+    fn announce(&self, mut turn: Turn, call: Call) -> Result<Next> {
+        if let Some(result) = self.filters.dispatch_to_user(&mut turn, &call)? {
+            return self.skip(turn, &call.registers, result);
+        }
+        self.tracers.note_call(&turn.thread(), &call);
+        self.show_to_tracer(turn, call)
+    }
+
+    fn show_to_tracer(&self, turn: Turn, call: Call) -> Result<Next> {
+        let thread = &turn.thread();
+        let Some(resumed) = self.tracers.hold_at_call(thread, &call) else {
+            return self.judge(turn, call);
+        };
+        self.stages.set(thread.id, Stage::Traced(call.into()));
+        Ok(Next::After(resumed, Continuation::Syscall(turn.release())))
+    }
+
+    /// The tracer may have put another call in this one's place, or none.
+    fn obey_tracer(&self, turn: Turn, call: Call) -> Result<Next> {
+        let Some(changed) = self.tracers.take_changes(&turn)? else {
+            return self.show_to_tracer(turn, call);
+        };
+        if !is_in_syscall(&changed) {
+            return self.skip(turn, &changed, changed.rax as i64);
+        }
+        let registers = Registers { rax: changed.orig_rax, ..changed };
+        turn.thread().undo.note(Position::At(rewound(&registers).into()));
+        turn.set_registers(&registers)?;
+        self.show_to_tracer(turn, Call::new(registers.rax as u32, &registers))
+    }
+
     fn judge(&self, mut turn: Turn, mut call: Call) -> Result<Next> {
         let thread = &turn.thread();
         if matches!(call.wait, Wait::Always | Wait::UntilReadable) {
             // A signal must be able to end the wait.
             thread.undo.signals().restore_mask(&turn)?;
-        }
-        if let Some(result) = self.filters.dispatch_to_user(&mut turn, &call)? {
-            return self.skip(turn, &call.registers, result);
         }
         // The filters have allowed the call that this resumes.
         if call.number == __NR_restart_syscall {
@@ -469,8 +501,10 @@ impl Syscalls {
             }
             Verdict::Sleep(deadline) => return self.sleep(turn, syscall, deadline),
             Verdict::Later => {
-                self.scheduler.delay(thread, RETRY_DELAY);
-                return self.rewind(turn, &call.registers);
+                self.outputs.unlock(thread);
+                let deadline = Retry::deadline(&turn)?;
+                syscall.family = Box::new(Retry);
+                return self.sleep(turn, syscall, Some(deadline));
             }
         }
         let space = thread.space();

@@ -13,6 +13,8 @@ pub struct Syscall {
 }
 
 pub enum Stage {
+    /// The thread is held for its tracer, which may yet change the call.
+    Traced(Box<Call>),
     /// The thread waits to begin it.
     Entered(Box<Syscall>),
     InKernel(Box<Syscall>),

@@ -62,6 +62,8 @@ pub struct Entry {
     promised: Cell<Option<i64>>,
     /// The program's own setting, which the kernel is not given while the trace lasts.
     user_dispatch: Cell<Option<UserDispatch>>,
+    /// It is resumed for one instruction at a time, for a tracer within the recording.
+    is_stepping: Cell<bool>,
     signals: HeldSignals,
     /// The affinity that the program sees, while the real one is a single core.
     affinity: Cell<Option<CpuSet>>,
@@ -189,6 +191,14 @@ impl Entry {
             registers.orig_rax = UNMOVED;
         }
         registers
+    }
+
+    pub fn is_stepping(&self) -> bool {
+        self.is_stepping.get()
+    }
+
+    pub fn set_stepping(&self, is_stepping: bool) {
+        self.is_stepping.set(is_stepping);
     }
 
     pub fn promise(&self, result: i64) {

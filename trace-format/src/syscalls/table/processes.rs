@@ -28,7 +28,7 @@ pub const ROWS: &[Syscall] = &[
     instant(unshare, &[Flags]).descriptor(DescriptorCall::Unshare),
     call(setns, &[Fd, Flags]),
     blocking(wait4, &[Int, out_if_positive(4), Flags, out_if_positive(USAGE)]).unless_flag(2, WNOHANG).by(Handler::Wait4),
-    blocking(waitid, &[Int, Int, edit(size_of::<kernel::siginfo>()), Flags, edit(USAGE)]).unless_flag(3, WNOHANG),
+    blocking(waitid, &[Int, Int, edit(size_of::<kernel::siginfo>()), Flags, edit(USAGE)]).unless_flag(3, WNOHANG).by(Handler::Wait4),
     instant(ptrace, &[Long, Int, Pointer, Pointer]).slow(SlowCall::Ptrace),
     PERSONALITY.except(&[choice!(0 & READ_IMPLIES_EXEC { READ_IMPLIES_EXEC => PERSONALITY.slow(SlowCall::ReadImpliesExec) })]),
     instant(pidfd_open, &[Int, Flags]),

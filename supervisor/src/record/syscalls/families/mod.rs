@@ -32,6 +32,7 @@ mod seccomp;
 mod settings;
 mod shm;
 mod signal;
+mod wait;
 
 pub use cores::ShownCores;
 pub use registry::Families;

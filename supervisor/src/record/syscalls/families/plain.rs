@@ -1,14 +1,15 @@
 //! Calls that need nothing but their row, calls that no row can describe, and calls that are refused.
 
+use std::io;
 use std::rc::Rc;
 
-use trace_format::Addr;
+use trace_format::{Addr, Span};
 
 use crate::points::Baseline;
-use crate::record::call::Call;
+use crate::record::call::{Call, writable_start};
 use crate::record::failure::{Failure, Result, refusable};
 use crate::record::journal::Journal;
-use crate::record::model::Turn;
+use crate::record::model::{Thread, Turn};
 use crate::record::points::Points;
 use crate::record::syscalls::family::{Family, Verdict};
 
@@ -85,4 +86,12 @@ impl Family for PerfEventOpen {
         }
         Ok(Verdict::Run)
     }
+}
+
+/// Writes an output of a call that the supervisor answers itself, and fails as the kernel would.
+pub fn give(journal: &Journal, thread: &Thread, start: Addr, bytes: &[u8]) -> io::Result<()> {
+    let written = thread.task().write(start, bytes);
+    let span = Span { start, length: bytes.len() as u64 };
+    let span = if written.is_ok() { span } else { writable_start(thread.task(), span)? };
+    journal.log_memory(thread, span).and(written)
 }

@@ -1,192 +1,340 @@
-//! As much of `ptrace` as it takes to stop one's own threads and read their registers, which is
-//! what LeakSanitizer's helper does.
-//!
-//! A thread can have only one tracer, so the supervisor plays the kernel's part: an attached thread
-//! is brought to rest, and held there without the baton.
+//! A tracer's requests. The kernel gets only those about a thread outside the recording.
 
+use std::cell::RefCell;
 use std::io;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 
-use linux_raw_sys::elf_uapi::{NT_PRFPREG, NT_PRSTATUS};
-use linux_raw_sys::errno::{EFAULT, EINVAL, EPERM, ESRCH};
-use linux_raw_sys::general::WNOHANG;
-use linux_raw_sys::ptrace::{PTRACE_ATTACH, PTRACE_DETACH, PTRACE_GETREGSET};
-use trace_format::{Addr, Registers, Span, ThreadId};
-use zerocopy::{FromZeros, IntoBytes};
+use linux_raw_sys::elf_uapi::{NT_PRFPREG, NT_PRSTATUS, NT_X86_XSTATE};
+use linux_raw_sys::errno::{EIO, EPERM};
+use linux_raw_sys::general::{CAP_SYS_PTRACE, _NSIG};
+use linux_raw_sys::ptrace::*;
+use rrpage::layout::RESERVED;
+use rustix::io::Errno;
+use syscalls::Sysno;
+use trace_format::{Addr, Registers, Span};
+use zerocopy::{FromBytes, IntoBytes};
 
-use super::plain::refuse;
-use crate::record::call::{Call, writable_start};
+use super::plain::{Undescribed, give, refuse};
+use crate::procfs::ProcDir;
+use crate::record::call::Call;
 use crate::record::failure::{Result, refusable};
 use crate::record::journal::Journal;
-use crate::record::model::{SlowPath, Thread, Threads, Turn};
-use crate::record::pending::Pending;
-use crate::record::schedule::Scheduler;
+use crate::record::model::{Thread, Threads, Turn};
+use crate::record::ptrace::{Cause, Mode, Stop, Tracee, Tracers};
 use crate::record::syscalls::family::{Family, Verdict};
-use crate::record::table::Table;
-use crate::sys;
-use crate::tracee::{ExtendedState, Signal, Task};
+use crate::sys::ptrace::{self as kernel, PTRACE_GETREGS, PTRACE_SETREGS};
+use crate::tracee::{ExtendedState, Signal, SignalInfo, Task};
 
-const PTRACE_GETREGS: u32 = 12;
 const PTRACE_GETFPREGS: u32 = 14;
-/// What `wait` gives for a thread that attaching has stopped.
-const STOPPED: u32 = (Signal::SIGSTOP.0 as u32) << 8 | 0x7f;
+const PTRACE_SETFPREGS: u32 = 15;
+const FXSAVE_SIZE: usize = 512;
+/// Where `struct user` has the debug registers, which end it.
+const DEBUG_REGISTERS: std::ops::Range<u64> = 848..912;
+/// The program's filters have no say in its tracees' stops.
+const OPTIONS: u32 = PTRACE_O_MASK & !(PTRACE_O_TRACESECCOMP | PTRACE_O_SUSPEND_SECCOMP);
+/// The bits of `eflags` that the kernel lets a tracer change.
+const OPEN_FLAGS: u64 = 0x5_4dd5;
 
-/// Who has attached to whom.
-pub struct Tracers {
-    threads: Rc<Threads>,
-    journal: Rc<Journal>,
-    scheduler: Rc<Scheduler>,
-    attached: Table<ThreadId, Vec<Attached>>,
+pub struct Ptrace {
+    pub threads: Rc<Threads>,
+    pub journal: Rc<Journal>,
+    pub tracers: Rc<Tracers>,
+    pub outside: Undescribed,
 }
-
-struct Attached {
-    thread: Weak<Thread>,
-    /// As the tracer knows it.
-    tid: i32,
-    /// The tracer has waited for its stop.
-    reported: bool,
-}
-
-pub struct Ptrace(pub Rc<Tracers>);
 
 impl Family for Ptrace {
     fn before(&mut self, turn: &mut Turn, call: &mut Call) -> Result<Verdict> {
-        let (Self(tracers), tracer, [request, tid, address, data, ..]) =
-            (self, &turn.thread(), call.args);
-        let (request, tid) = (request as u32, tid as i32);
-        let target = tracers
-            .attached
-            .row(tracer.id)
-            .iter()
-            .find(|it| it.tid == tid)
-            .and_then(|it| it.thread.upgrade());
-        Ok(match (request, target.filter(|target| tracers.scheduler.holds_still(target))) {
-            (PTRACE_ATTACH, _) => tracers.attach(tracer, call, tid)?,
-            (PTRACE_DETACH | PTRACE_GETREGS | PTRACE_GETFPREGS | PTRACE_GETREGSET, None) => {
-                Verdict::fail(ESRCH)
+        let (caller, request, tid) = (&turn.thread(), call.args[0] as u32, call.args[1] as i32);
+        let verdict = if request == PTRACE_TRACEME {
+            self.trace_me(caller, call)
+        } else if let Some(tracee) = self.tracers.find(caller, tid)
+            && !matches!(request, PTRACE_ATTACH | PTRACE_SEIZE)
+        {
+            let thread = tracee.borrow().thread.upgrade();
+            thread.ok_or(Errno::SRCH.into()).and_then(|it| self.answer(caller, call, &tracee, &it))
+        } else if let Some(target) = self.threads.known_as(caller, tid)? {
+            self.attach(turn, call, &target)
+        } else if ProcDir(tid).thread_group().is_ok_and(|pid| pid == ProcDir::own().0)
+            && caller.task().proc().namespace_depth()? <= 1
+        {
+            Err(Errno::PERM.into())
+        } else {
+            return self.outside.before(turn, call);
+        };
+        // The tracee may have been killed, which is the tracer's to hear.
+        match verdict.map_err(|error| (Errno::from_io_error(&error), error)) {
+            Ok(verdict) => Ok(verdict),
+            Err((Some(errno), _)) if !turn.is_exiting() => {
+                let errno = if errno == Errno::NOENT { Errno::SRCH } else { errno };
+                Ok(Verdict::fail(errno.raw_os_error() as u32))
             }
-            (PTRACE_DETACH, Some(target)) => {
-                let mut attached = tracers.attached.row(tracer.id);
-                attached.retain(|it| it.tid != tid);
-                tracer.set_slow_path(SlowPath::Tracing, !attached.is_empty());
-                tracers.scheduler.resume(&target);
-                Verdict::Return(0)
+            Err((_, error)) => Err(error.into()),
+        }
+    }
+
+    fn after(&mut self, turn: &mut Turn, call: &Call, result: i64) -> Result<()> {
+        self.outside.after(turn, call, result)
+    }
+}
+
+impl Ptrace {
+    fn trace_me(&self, caller: &Rc<Thread>, call: &Call) -> io::Result<Verdict> {
+        let parents = self.threads.of_pid(caller.task().parent()?);
+        let child = Task(caller.process.pid);
+        let is_maker = |it: &&Rc<Thread>| it.task().children().is_ok_and(|it| it.contains(&child));
+        let Some(parent) = parents.iter().find(is_maker).or(parents.first()) else {
+            return Ok(refuse(&self.journal, call, EPERM, "its parent is not being recorded"));
+        };
+        if caller.is_traced() {
+            return Err(Errno::PERM.into());
+        }
+        if !caller.is_in(&parent.group()) {
+            return Ok(Verdict::Join(parent.group()));
+        }
+        self.tracers.attach(parent, caller).map(|_| Verdict::Return(0))
+    }
+
+    fn attach(&self, turn: &mut Turn, call: &Call, target: &Rc<Thread>) -> io::Result<Verdict> {
+        let (caller, [request, tid, address, options, ..]) = (&turn.thread(), call.args);
+        let is_seized = request as u32 == PTRACE_SEIZE;
+        if !is_seized && request as u32 != PTRACE_ATTACH {
+            return Err(Errno::SRCH.into());
+        }
+        if is_seized && (address != 0 || options & !u64::from(OPTIONS) != 0) {
+            return Err(Errno::IO.into());
+        }
+        if target.is_traced() || target.process == caller.process || !may_attach(turn, target, tid)?
+        {
+            return Err(Errno::PERM.into());
+        }
+        if !caller.is_in(&target.group()) {
+            return Ok(Verdict::Join(target.group()));
+        }
+        let tracee = self.tracers.attach(caller, target)?;
+        let mut tracee = tracee.borrow_mut();
+        if is_seized {
+            (tracee.is_seized, tracee.options) = (true, options as u32);
+        } else {
+            self.tracers.interrupt(&mut tracee);
+        }
+        Ok(Verdict::Return(0))
+    }
+
+    fn answer(
+        &self,
+        caller: &Thread,
+        call: &Call,
+        shared: &Rc<RefCell<Tracee>>,
+        target: &Thread,
+    ) -> io::Result<Verdict> {
+        let (request, [_, _, address, data, ..]) = (call.args[0] as u32, call.args);
+        let mut tracee = shared.borrow_mut();
+        let is_job_stop = matches!(tracee.stop, Some(Stop { cause: Cause::Job(_), .. }));
+        let mode = match request {
+            PTRACE_KILL => return target.task().send(Signal::SIGKILL).map(|()| Verdict::Return(0)),
+            PTRACE_INTERRUPT if tracee.is_seized => {
+                self.tracers.interrupt(&mut tracee);
+                return Ok(Verdict::Return(0));
             }
-            (PTRACE_GETREGS | PTRACE_GETFPREGS, Some(target)) => {
-                let set = if request == PTRACE_GETREGS { NT_PRSTATUS } else { NT_PRFPREG };
-                tracers.give(tracer, Addr(data), &register_set(target.task(), set)?)?
+            PTRACE_INTERRUPT => return Err(Errno::IO.into()),
+            _ if tracee.stop.is_none() => return Err(Errno::SRCH.into()),
+            PTRACE_CONT => Mode::Continue,
+            PTRACE_SYSCALL => Mode::Syscall,
+            PTRACE_SINGLESTEP => Mode::Step,
+            PTRACE_DETACH => Mode::Detached,
+            PTRACE_LISTEN if tracee.is_seized && is_job_stop => Mode::Listen,
+            PTRACE_LISTEN => return Err(Errno::IO.into()),
+            PTRACE_SETOPTIONS if data & !u64::from(OPTIONS) != 0 => return Err(Errno::INVAL.into()),
+            PTRACE_SETOPTIONS => {
+                tracee.options = data as u32;
+                return Ok(Verdict::Return(0));
             }
-            (PTRACE_GETREGSET, Some(target)) => {
-                let Ok([buffer, room]) = refusable(turn.read_value::<[u64; 2]>(Addr(data)))? else {
-                    return Ok(Verdict::fail(EFAULT));
-                };
-                let Ok(mut bytes) = register_set(target.task(), address as u32) else {
-                    return Ok(Verdict::fail(EINVAL));
-                };
+            PTRACE_POKETEXT | PTRACE_POKEDATA => return self.poke(caller, target, address, data),
+            _ => return self.access(caller, call, &mut tracee, target).map(Verdict::Return),
+        };
+        if data > u64::from(_NSIG) {
+            return Err(Errno::IO.into());
+        }
+        drop(tracee);
+        self.tracers.resume(shared, mode, Signal(data as u8));
+        Ok(Verdict::Return(0))
+    }
+
+    fn poke(&self, caller: &Thread, target: &Thread, at: u64, word: u64) -> io::Result<Verdict> {
+        let span = Span { start: Addr(at), length: 8 };
+        if !caller.is_in(&target.group()) {
+            return Ok(Verdict::Join(target.group()));
+        }
+        // A write that failed halfway would be missing from the trace.
+        if span.overlaps(RESERVED) || target.space().memory.peek(span.start, &mut [0; 8]) != 8 {
+            return Err(Errno::IO.into());
+        }
+        self.tracers.poke(target, span.start, word.as_bytes()).map_err(|_| Errno::IO)?;
+        Ok(Verdict::Return(0))
+    }
+
+    /// The requests that read or change a stop.
+    fn access(
+        &self,
+        caller: &Thread,
+        call: &Call,
+        tracee: &mut Tracee,
+        target: &Thread,
+    ) -> io::Result<i64> {
+        let (request, address, data) = (call.args[0] as u32, call.args[2], Addr(call.args[3]));
+        let (options, is_seized) = (tracee.options, tracee.is_seized);
+        let stop = tracee.stop.as_mut().ok_or(Errno::SRCH)?;
+        let give = |at, bytes: &[u8]| give(&self.journal, caller, at, bytes);
+        let take = |at, length: usize| {
+            let mut bytes = vec![0; length.min(ExtendedState::MAX_SIZE)];
+            caller.task().read(at, &mut bytes).map(|()| bytes)
+        };
+        let is_user_word = address.is_multiple_of(8) && address < DEBUG_REGISTERS.end;
+        let (word, mut general) = (address as usize..address.saturating_add(8) as usize, stop.registers);
+        match request {
+            PTRACE_PEEKTEXT | PTRACE_PEEKDATA => {
+                let mut bytes = [0; 8];
+                if target.space().memory.peek(Addr(address), &mut bytes) != bytes.len() {
+                    return Err(Errno::IO.into());
+                }
+                give(data, &bytes)?;
+            }
+            PTRACE_PEEKUSR if is_user_word => {
+                give(data, general.as_bytes().get(word).unwrap_or(&[0; 8]))?;
+            }
+            // No debug register is to be had, so a debugger falls back or says so.
+            PTRACE_POKEUSR if is_user_word && DEBUG_REGISTERS.contains(&address) => {
+                return if data.is_null() { Ok(0) } else { Err(Errno::NOSPC.into()) };
+            }
+            PTRACE_POKEUSR if is_user_word => {
+                let place = general.as_mut_bytes().get_mut(word).ok_or(Errno::IO)?;
+                place.copy_from_slice(data.0.as_bytes());
+                set_registers(stop, target, NT_PRSTATUS, general.as_bytes())?;
+            }
+            PTRACE_GETREGS => give(data, general.as_bytes())?,
+            PTRACE_GETFPREGS => give(data, &registers(stop, target, NT_PRFPREG)?)?,
+            PTRACE_SETREGS => {
+                set_registers(stop, target, NT_PRSTATUS, &take(data, size_of::<Registers>())?)?;
+            }
+            PTRACE_SETFPREGS => set_registers(stop, target, NT_PRFPREG, &take(data, FXSAVE_SIZE)?)?,
+            PTRACE_GETREGSET | PTRACE_SETREGSET => {
+                let [buffer, room]: [u64; 2] = caller.task().read_value(data)?;
+                let mut bytes = registers(stop, target, address as u32)?;
                 bytes.truncate(room as usize);
-                match tracers.give(tracer, Addr(buffer), &bytes)? {
-                    Verdict::Return(0) => {
-                        tracers.give(tracer, Addr(data) + 8, bytes.len().as_bytes())?
-                    }
-                    failure => failure,
+                if request == PTRACE_GETREGSET {
+                    give(Addr(buffer), &bytes)?;
+                } else {
+                    set_registers(stop, target, address as u32, &take(Addr(buffer), bytes.len())?)?;
+                }
+                give(data + 8, bytes.len().as_bytes())?;
+            }
+            PTRACE_GETSIGINFO => {
+                let code = stop.code(options, is_seized);
+                let info = match stop.cause {
+                    Cause::Signal(info) | Cause::Notice(info) => info,
+                    Cause::Job(_) if !is_seized => return Err(Errno::INVAL.into()),
+                    _ => SignalInfo::new(Signal(code as u8 & 0x7f), code),
+                };
+                give(data, &info.0)?;
+            }
+            PTRACE_SETSIGINFO => {
+                let new = SignalInfo(caller.task().read_value(data)?);
+                if let Cause::Signal(info) | Cause::Notice(info) = &mut stop.cause {
+                    *info = new;
                 }
             }
-            _ => tracers.refuse(call),
-        })
-    }
-}
-
-/// Answers a wait for the stop of a thread that the caller has attached to.
-pub struct Wait4(pub Rc<Tracers>);
-
-impl Family for Wait4 {
-    fn before(&mut self, turn: &mut Turn, call: &mut Call) -> Result<Verdict> {
-        let (Self(tracers), tracer, [pid, status, options, ..]) = (self, &turn.thread(), call.args);
-        let Some(mut all) = tracers.attached.get(tracer.id) else { return Ok(Verdict::Run) };
-        all.retain(|it| it.thread.strong_count() != 0);
-        let wanted = |it: &&mut Attached| !it.reported && [-1, it.tid].contains(&(pid as i32));
-        let Some(attached) = all.iter_mut().find(wanted) else { return Ok(Verdict::Run) };
-        let (scheduler, target) = (tracers.scheduler.clone(), attached.thread.clone());
-        let has_stopped =
-            move || target.upgrade().is_none_or(|target| scheduler.holds_still(&target));
-        if !has_stopped() {
-            let waits = options as u32 & WNOHANG == 0;
-            return Ok(if waits {
-                Verdict::Await(Pending::until(has_stopped))
-            } else {
-                Verdict::Return(0)
-            });
+            PTRACE_GETEVENTMSG => {
+                let message = match stop.cause {
+                    Cause::Event(_, message) => message,
+                    Cause::Entry => PTRACE_EVENTMSG_SYSCALL_ENTRY.into(),
+                    Cause::Exit => PTRACE_EVENTMSG_SYSCALL_EXIT.into(),
+                    _ => 0,
+                };
+                give(data, message.as_bytes())?;
+            }
+            PTRACE_GET_SYSCALL_INFO => {
+                let info = syscall_info(stop, options);
+                give(data, &info[..info.len().min(address as usize)])?;
+                return Ok(info.len() as i64);
+            }
+            _ => {
+                refuse(&self.journal, call, EIO, &format!("request {request:#x} is not emulated"));
+                return Err(Errno::IO.into());
+            }
         }
-        attached.reported = true;
-        let given = (status != 0).then(|| tracers.give(tracer, Addr(status), STOPPED.as_bytes()));
-        Ok(match given.transpose()? {
-            None | Some(Verdict::Return(0)) => Verdict::Return(attached.tid.into()),
-            Some(failure) => failure,
-        })
+        Ok(0)
     }
 }
 
-impl Tracers {
-    pub fn new(threads: Rc<Threads>, journal: Rc<Journal>, scheduler: Rc<Scheduler>) -> Self {
-        Self { threads, journal, scheduler, attached: Table::default() }
-    }
+/// Asks the kernel, by a call that needs the same rights as attaching does.
+fn may_attach(turn: &mut Turn, target: &Thread, tid: u64) -> io::Result<bool> {
+    let spare = turn.thread().slot.spare();
+    turn.write(spare, [spare.0 + 32, 1, 0, 1].as_bytes())?;
+    let read = turn.inject(Sysno::process_vm_readv, &[tid, spare.0, 1, spare.0 + 16, 1, 0]);
+    let is_open = target.undo.process().is_dumpable() || turn.has_capability(CAP_SYS_PTRACE)?;
+    Ok(is_open && matches!(refusable(read)?, Ok(_) | Err(Errno::FAULT)))
+}
 
-    /// A tracer's death detaches it.
-    pub fn forget(&self, tracer: &Thread) {
-        let attached = self.attached.remove(tracer.id).unwrap_or_default();
-        attached
-            .iter()
-            .filter_map(|it| it.thread.upgrade())
-            .for_each(|it| self.scheduler.resume(&it));
-    }
-
-    fn attach(&self, tracer: &Thread, call: &Call, tid: i32) -> io::Result<Verdict> {
-        Ok(match self.threads.known_as(tracer, tid)? {
-            Some(target)
-                if self.scheduler.is_suspended(&target) || target.process == tracer.process =>
-            {
-                Verdict::fail(EPERM)
-            }
-            Some(target) if target.shares_space_with(tracer) => {
-                self.scheduler.suspend(&target);
-                self.attached.row(tracer.id).push(Attached {
-                    thread: Rc::downgrade(&target),
-                    tid,
-                    reported: false,
-                });
-                tracer.set_slow_path(SlowPath::Tracing, true);
-                Verdict::Return(0)
-            }
-            // All that lives in a namespace of the program's own making is recorded.
-            None if tracer.task().proc().namespace_depth()? > 1 || Task(tid).is_zombie() => {
-                Verdict::fail(ESRCH)
-            }
-            _ => self.refuse(call),
-        })
-    }
-
-    fn refuse(&self, call: &Call) -> Verdict {
-        refuse(&self.journal, call, EPERM, "a process can have only one tracer")
-    }
-
-    /// Writes a call's output, as the kernel would.
-    fn give(&self, thread: &Thread, start: Addr, bytes: &[u8]) -> io::Result<Verdict> {
-        let is_whole = refusable(thread.task().write(start, bytes))?.is_ok();
-        let span = writable_start(thread.task(), Span { start, length: bytes.len() as u64 })?;
-        self.journal.log_memory(thread, span)?;
-        Ok(if is_whole { Verdict::Return(0) } else { Verdict::fail(EFAULT) })
+fn registers(stop: &Stop, target: &Thread, set: u32) -> io::Result<Vec<u8>> {
+    match (set, &stop.vectors) {
+        (NT_PRSTATUS, _) => Ok(stop.registers.as_bytes().into()),
+        (NT_PRFPREG, Some(state)) => Ok(state.area()[..FXSAVE_SIZE].into()),
+        (NT_X86_XSTATE, Some(state)) => Ok(state.area().into()),
+        _ => real_registers(target, set),
     }
 }
 
-/// The target's stop is with the recorder, which only reads through it here.
-fn register_set(task: Task, set: u32) -> io::Result<Vec<u8>> {
-    if set == NT_PRSTATUS {
-        let mut registers = Registers::new_zeroed();
-        sys::ptrace::get_register_set(set, task.0, registers.as_mut_bytes())?;
-        return Ok(registers.normalized().as_bytes().into());
-    }
+fn real_registers(target: &Thread, set: u32) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; ExtendedState::MAX_SIZE];
-    let length = sys::ptrace::get_register_set(set, task.0, &mut bytes)?;
+    let length = kernel::get_register_set(set, target.task().0, &mut bytes)?;
     bytes.truncate(length);
     Ok(bytes)
+}
+
+/// The kernel checks them and merges them with the rest, and then gets the thread's own back.
+fn set_vectors(stop: &mut Stop, target: &Thread, set: u32, bytes: &[u8]) -> io::Result<()> {
+    let write = |set, bytes: &[u8]| kernel::set_register_set(set, target.task().0, bytes);
+    let own = real_registers(target, NT_X86_XSTATE)?;
+    let merged = write(NT_X86_XSTATE, &registers(stop, target, NT_X86_XSTATE)?)
+        .and_then(|()| write(set, bytes))
+        .and_then(|()| real_registers(target, NT_X86_XSTATE));
+    write(NT_X86_XSTATE, &own)?;
+    stop.vectors = Some(ExtendedState::from_area(merged?));
+    Ok(())
+}
+
+fn set_registers(stop: &mut Stop, target: &Thread, set: u32, bytes: &[u8]) -> io::Result<()> {
+    if matches!(set, NT_PRFPREG | NT_X86_XSTATE) {
+        return set_vectors(stop, target, set, bytes);
+    }
+    let whole = [bytes, stop.registers.as_bytes().get(bytes.len()..).unwrap_or_default()].concat();
+    let new = Registers::read_from_bytes(&whole).ok().filter(|_| set == NT_PRSTATUS);
+    let new = new.ok_or(Errno::INVAL)?;
+    // The kernel gets these only later, when it is too late to refuse them.
+    let Registers { cs, ss, ds, es, fs, gs, .. } = stop.registers;
+    if new != (Registers { cs, ss, ds, es, fs, gs, ..new }) || new.fs_base.max(new.gs_base) >> 47 != 0
+    {
+        return Err(Errno::IO.into());
+    }
+    let eflags = new.eflags & OPEN_FLAGS | stop.registers.eflags & !OPEN_FLAGS;
+    stop.registers = Registers { eflags, ..new };
+    Ok(())
+}
+
+/// The kernel's `ptrace_syscall_info`, as far as the kind of stop fills it.
+fn syscall_info(stop: &Stop, options: u32) -> Vec<u8> {
+    let (registers, is_marked) = (&stop.registers, options & PTRACE_O_TRACESYSGOOD != 0);
+    let (kind, rest) = match stop.cause {
+        Cause::Entry if is_marked => {
+            let call = [registers.orig_rax.as_bytes(), registers.syscall_args().as_bytes()].concat();
+            (PTRACE_SYSCALL_INFO_ENTRY, call)
+        }
+        Cause::Exit if is_marked => {
+            let is_error = (-4095..0).contains(&(registers.rax as i64));
+            (PTRACE_SYSCALL_INFO_EXIT, [registers.rax.as_bytes(), &[is_error.into()]].concat())
+        }
+        _ => (PTRACE_SYSCALL_INFO_NONE, Vec::new()),
+    };
+    let place = [registers.rip, registers.rsp];
+    [[kind, AUDIT_ARCH_X86_64].as_bytes(), place.as_bytes(), &rest].concat()
 }

@@ -25,13 +25,15 @@ use super::mmap::Mmap;
 use super::output_copy::OutputCopy;
 use super::pi_futex::{PiFutex, PiFutexes};
 use super::plain::{EndTrace, PerfEventOpen, Plain, Refuse, Undescribed};
-use super::ptrace::{Ptrace, Tracers, Wait4};
+use super::ptrace::Ptrace;
 use super::remote_write::RemoteWrite;
 use super::seccomp::Seccomp;
-use super::settings::{Dumpable, SetName, SetSegmentBase, SetSubreaper, SetUserDispatch};
+use super::settings::{Dumpable, Faulting, SetName, SetSegmentBase, SetSubreaper, SetUserDispatch};
 use super::shm::{Shmat, Shmdt};
 use super::signal::{SetTimer, Sigaction, Sigprocmask, Sigreturn};
+use super::wait::Wait;
 use crate::record::call::Call;
+use crate::record::ptrace::Tracers;
 use crate::record::journal::Journal;
 use crate::record::lifecycle::{Births, Exits, LastCall};
 use crate::record::memory::AddressSpaces;
@@ -75,10 +77,10 @@ impl Families {
         filters: Rc<Filters>,
         births: Rc<Births>,
         exits: Rc<Exits>,
+        tracers: Rc<Tracers>,
         cores: Option<ShownCores>,
     ) -> Self {
         threads.slots().commons().shows_cores.store(cores.is_some(), Relaxed);
-        let tracers = Rc::new(Tracers::new(threads.clone(), journal.clone(), scheduler.clone()));
         let pi_futexes = Rc::new(PiFutexes::new(threads.clone(), journal.clone(), spaces.clone()));
         Self {
             threads,
@@ -114,7 +116,7 @@ impl Families {
             Handler::Plain | Handler::Wake | Handler::Slow(SlowCall::RestartSyscall) => {
                 Box::new(Plain)
             }
-            Handler::Wait4 => Box::new(Wait4(self.tracers.clone())),
+            Handler::Wait4 => Box::new(Wait { journal: journal(), tracers: self.tracers.clone() }),
             Handler::File(FileCall::Change { fd, change }) => {
                 let (copy, outputs) =
                     (OutputCopy::new(journal(), self.outputs.clone()), self.outputs.clone());
@@ -160,6 +162,7 @@ impl Families {
             Handler::Slow(SlowCall::SetCredentials) => Box::new(SetCredentials(journal())),
             Handler::Slow(SlowCall::SetSubreaper) => Box::new(SetSubreaper(self.twins.clone())),
             Handler::Slow(SlowCall::Dumpable) => Box::new(Dumpable),
+            Handler::Slow(SlowCall::Faulting) => Box::new(Faulting(journal())),
             Handler::Slow(SlowCall::SetLimit) => Box::new(SetLimit(spaces())),
             Handler::Slow(SlowCall::AddressSpaceLimit) => {
                 Box::new(AddressSpaceLimit::new(threads(), journal()))
@@ -172,7 +175,7 @@ impl Families {
                 Box::new(SetAffinity(threads(), self.scheduler.clone(), cores()))
             }
             Handler::Slow(SlowCall::Seccomp) => Box::new(Seccomp(self.filters.clone())),
-            Handler::Slow(SlowCall::Ptrace) => Box::new(Ptrace(self.tracers.clone())),
+            Handler::Slow(SlowCall::Ptrace) => Box::new(Ptrace { threads: threads(), journal: journal(), tracers: self.tracers.clone(), outside: Undescribed::new(self.points.clone()) }),
             Handler::Slow(SlowCall::ProcessVmWritev) => Box::new(remote()),
             Handler::Slow(SlowCall::Undescribed) => Box::new(Undescribed::new(self.points.clone())),
             Handler::Slow(SlowCall::FutexNodes) => Box::new(FutexNodes(journal())),
@@ -188,6 +191,5 @@ impl Families {
 
     pub fn forget(&self, thread: &Thread) {
         self.pi_futexes.forget(thread);
-        self.tracers.forget(thread);
     }
 }

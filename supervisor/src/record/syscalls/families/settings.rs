@@ -3,13 +3,16 @@
 use std::rc::Rc;
 
 use linux_raw_sys::errno::{EFAULT, EINVAL};
-use linux_raw_sys::prctl::PR_GET_DUMPABLE;
+use linux_raw_sys::general::__NR_prctl;
+use linux_raw_sys::prctl::{PR_GET_DUMPABLE, PR_GET_TSC, PR_TSC_ENABLE};
 use rustix::io::Errno;
 use rustix::process::geteuid;
 use rustix::thread::{CapabilitySet, capabilities};
 use syscalls::Sysno;
 use trace_format::{Addr, Bytes, Event, Span};
+use zerocopy::IntoBytes;
 
+use super::plain::give;
 use crate::procfs::ProcDir;
 use crate::record::call::Call;
 use crate::record::failure::{Result, refusable};
@@ -57,6 +60,22 @@ impl Family for SetUserDispatch {
         }
         thread.set_slow_path(SlowPath::UserDispatch, mode != 0);
         Ok(Verdict::Return(0))
+    }
+}
+
+/// For the program, `rdtsc` and `cpuid` always work.
+pub struct Faulting(pub Rc<Journal>);
+
+impl Family for Faulting {
+    fn before(&mut self, turn: &mut Turn, call: &mut Call) -> Result<Verdict> {
+        Ok(match (call.number == __NR_prctl, call.args[0] as u32) {
+            (true, PR_GET_TSC) => {
+                let given = give(&self.0, &turn.thread(), Addr(call.args[1]), PR_TSC_ENABLE.as_bytes());
+                refusable(given)?.map_or(Verdict::fail(EFAULT), |()| Verdict::Return(0))
+            }
+            (true, _) => Verdict::Return(0),
+            (false, _) => Verdict::Return(1),
+        })
     }
 }
 
