@@ -37,7 +37,8 @@ fn a_tracer_and_its_tracees() {
 fn snapshots_are_taken_while_tracees_are_held() {
     let sandbox = Sandbox::new();
     sandbox.add_guest("tracer", &[]);
-    let recorded = sandbox.record(&["--stats", "--snapshot-every", "2ms"], &["./tracer"]).succeeds();
+    let recorded =
+        sandbox.record(&["--stats", "--snapshot-every", "2ms"], &["./tracer"]).succeeds();
     sandbox.replay().succeeds().prints_the_same_as(&recorded);
     assert!(recorded.statistic("snapshots") > 0, "{recorded}");
 }

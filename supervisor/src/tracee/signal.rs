@@ -68,7 +68,8 @@ impl SignalInfo {
 
     /// Whether it is the kernel's report of a single step, over an instruction or out of a call.
     pub fn ends_step(&self) -> bool {
-        self.signal() == Signal::SIGTRAP && matches!(self.code() as u32, kernel::TRAP_TRACE | kernel::TRAP_BRKPT)
+        self.signal() == Signal::SIGTRAP
+            && matches!(self.code() as u32, kernel::TRAP_TRACE | kernel::TRAP_BRKPT)
     }
 
     fn field<const N: usize>(&self, offset: usize) -> [u8; N] {

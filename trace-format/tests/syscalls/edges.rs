@@ -7,7 +7,7 @@ use backspin_trace_format::{Addr, Span};
 use syscalls::Sysno::{self, *};
 
 use crate::harness::{Call, Program, alike, in_place};
-use crate::raw::{self, Own, padded, syscall};
+use crate::raw::{self, Own, Region, padded, syscall};
 
 const EFAULT: i64 = -(libc::EFAULT as i64);
 
@@ -42,13 +42,17 @@ fn null_stays_null() {
 #[test]
 fn copying_out_to_a_bad_pointer_faults() {
     let p = Program::new();
-    let call = Call::through_scratch(read, &[p.pipe(b"x")[0], p.edge(), 1]);
-    assert_eq!(call.finish(call.make()), Err(Fault));
+    for (number, pointer) in [(read, p.edge()), (readv, p.edge() + 4096)] {
+        let args = padded(&[0, pointer, 1]);
+        let row = describe(number.id() as u32, &args);
+        let prepared = prepare(row, &args, Some(p.memory.0), &mut Own, &mut Plan::default());
+        assert_eq!(prepared, Err(Unprepared::Fault));
+    }
 
-    let args = padded(&[0, p.edge() + 4096, 1]);
-    let row = describe(readv.id() as u32, &args);
-    let prepared = prepare(row, &args, Some(p.memory.0), &mut Own, &mut Plan::default());
-    assert_eq!(prepared, Err(Unprepared::Fault));
+    let buffer = Region::new(4096);
+    let call = Call::through_scratch(read, &[p.pipe(b"x")[0], buffer.0.start.0, 1]);
+    assert_eq!(syscall(mprotect, &[buffer.0.start.0, 4096, libc::PROT_READ as u64]), 0);
+    assert_eq!(call.finish(call.make()), Err(Fault));
 }
 
 #[test]
@@ -103,7 +107,8 @@ fn a_restarted_call_may_change_a_byte_back() {
 #[test]
 fn a_large_read_is_not_shortened() {
     let p = Program::new();
-    let args = padded(&[0, p.out(), 50 << 20]);
+    let buffer = Region::new(50 << 20);
+    let args = padded(&[0, buffer.0.start.0, 50 << 20]);
     let row = describe(read.id() as u32, &args);
     let prepared = prepare(row, &args, Some(p.memory.0), &mut Own, &mut Plan::default());
     assert!(matches!(prepared, Err(Unprepared::NeedsScratch(size)) if size >= 50 << 20));
@@ -113,7 +118,8 @@ fn a_large_read_is_not_shortened() {
 fn whole_sectors_keep_their_alignment() {
     let p = Program::new();
     let scratch = Span { start: p.memory.0.start + 24, length: 64 << 10 };
-    for buffer in [0x7000, 0x7200, 0x7001] {
+    let pages = Region::new(2 * 4096);
+    for buffer in [0, 0x200, 1].map(|offset| pages.0.start.0 + offset) {
         let args = padded(&[0, buffer, 4096]);
         let row = describe(pread64.id() as u32, &args);
         let given = prepare(row, &args, Some(scratch), &mut Own, &mut Plan::default()).unwrap();

@@ -25,7 +25,8 @@ pub const ERESTARTNOINTR: i64 = -513;
 const ERESTARTNOHAND: i64 = -514;
 const ERESTART_RESTARTBLOCK: i64 = -516;
 /// The results with which the kernel asks itself to restart a call once signals are dealt with.
-pub const RESTART_CODES: [i64; 4] = [ERESTARTSYS, ERESTARTNOINTR, ERESTARTNOHAND, ERESTART_RESTARTBLOCK];
+pub const RESTART_CODES: [i64; 4] =
+    [ERESTARTSYS, ERESTARTNOINTR, ERESTARTNOHAND, ERESTART_RESTARTBLOCK];
 
 /// Whether the kernel is going to restart the call, unless a handler runs.
 pub fn is_due(registers: &Registers) -> bool {

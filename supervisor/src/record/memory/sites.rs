@@ -281,7 +281,12 @@ impl Sites {
         all.values().try_for_each(|detour| self.take_back(thread, &mut sites.tried, detour))
     }
 
-    fn take_back(&self, thread: &Thread, tried: &mut BTreeSet<Addr>, detour: &Reroute) -> io::Result<()> {
+    fn take_back(
+        &self,
+        thread: &Thread,
+        tried: &mut BTreeSet<Addr>,
+        detour: &Reroute,
+    ) -> io::Result<()> {
         tried.remove(&detour.site);
         if holds(&thread.space(), detour.address, &detour.jump) {
             self.journal.poke(thread, detour.address, &detour.original)?;

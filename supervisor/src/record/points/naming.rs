@@ -172,7 +172,13 @@ impl Points {
         self.name_here(turn, ip, false, false)
     }
 
-    fn name_here(&self, mut turn: Turn, ip: Addr, is_free: bool, is_in_string: bool) -> Result<Next> {
+    fn name_here(
+        &self,
+        mut turn: Turn,
+        ip: Addr,
+        is_free: bool,
+        is_in_string: bool,
+    ) -> Result<Next> {
         let (thread, began) = (&turn.thread(), Instant::now());
         let (space, quiet) = (thread.space(), thread.group().quiet_for().as_nanos() as u64);
         let mut pending = None;

@@ -1,6 +1,8 @@
 //! A tracee's stop, as its tracer sees it.
 
-use linux_raw_sys::ptrace::{PTRACE_EVENT_EXIT, PTRACE_EVENT_STOP, PTRACE_EVENT_VFORK, PTRACE_O_TRACESYSGOOD};
+use linux_raw_sys::ptrace::{
+    PTRACE_EVENT_EXIT, PTRACE_EVENT_STOP, PTRACE_EVENT_VFORK, PTRACE_O_TRACESYSGOOD,
+};
 use trace_format::Registers;
 
 use crate::record::call::is_in_syscall;
@@ -45,7 +47,10 @@ impl Stop {
 
     /// Whether the thread is at rest there, and goes on with the registers that the stop has.
     pub(super) fn is_at_rest(&self) -> bool {
-        !matches!(self.cause, Cause::Entry | Cause::Event(PTRACE_EVENT_VFORK | PTRACE_EVENT_EXIT, _))
+        !matches!(
+            self.cause,
+            Cause::Entry | Cause::Event(PTRACE_EVENT_VFORK | PTRACE_EVENT_EXIT, _)
+        )
     }
 
     /// What a wait's status has above its lowest byte.

@@ -6,7 +6,9 @@ use std::rc::{Rc, Weak};
 
 use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic};
 use linux_raw_sys::general::{SI_USER, TRAP_TRACE};
-use linux_raw_sys::ptrace::{PTRACE_EVENT_EXEC, PTRACE_EVENT_EXIT, PTRACE_EVENT_VFORK, PTRACE_O_EXITKILL};
+use linux_raw_sys::ptrace::{
+    PTRACE_EVENT_EXEC, PTRACE_EVENT_EXIT, PTRACE_EVENT_VFORK, PTRACE_O_EXITKILL,
+};
 use rrpage::layout::IMAGE;
 use trace_format::syscalls::{Handler, SlowCall};
 use trace_format::{Addr, Registers, ThreadId};
@@ -128,7 +130,9 @@ impl Tracee {
             // The call has gone on since this stop, so its registers are stale.
             Cause::Event(PTRACE_EVENT_VFORK, _) => return None,
             Cause::Entry => self.call = Some(Registers { rax: registers.orig_rax, ..registers }),
-            _ if thread.undo.interrupted_call().is_none() => restart::start_afresh(&mut stop.registers),
+            _ if thread.undo.interrupted_call().is_none() => {
+                restart::start_afresh(&mut stop.registers)
+            }
             _ => {}
         }
         Some(stop)
@@ -190,7 +194,8 @@ impl Tracee {
         }
         let kept = signals.kept_unblocked(thread);
         if kept.is_some() && kept == self.passed {
-            let exit = self.queued.pop_back_if(|it| matches!(it, Cause::Event(PTRACE_EVENT_EXIT, _)));
+            let exit =
+                self.queued.pop_back_if(|it| matches!(it, Cause::Event(PTRACE_EVENT_EXIT, _)));
             return Ok(exit.map(|cause| Stop::new(cause, registers)));
         }
         if let Some(entered) = self.call {

@@ -65,7 +65,17 @@ impl Tracers {
         spaces: Rc<AddressSpaces>,
     ) -> Self {
         let (tracees, by_tracer, summoned, childless) = Default::default();
-        Self { threads, journal, scheduler, signals, spaces, tracees, by_tracer, summoned, childless }
+        Self {
+            threads,
+            journal,
+            scheduler,
+            signals,
+            spaces,
+            tracees,
+            by_tracer,
+            summoned,
+            childless,
+        }
     }
 
     /// The two must be in one group, whose baton one of them holds.
@@ -218,7 +228,9 @@ impl Tracers {
     }
 
     pub fn note_exec(&self, thread: &Thread) -> io::Result<()> {
-        let Some(shared) = self.tracee(thread).filter(|_| thread.is_traced()) else { return Ok(()) };
+        let Some(shared) = self.tracee(thread).filter(|_| thread.is_traced()) else {
+            return Ok(());
+        };
         let tracer = shared.borrow().tracer.1;
         let (tid, tracer_task) = (id_for(tracer, thread.task())?, Task(tracer.pid));
         // The old leader's death is never reported.
@@ -316,11 +328,14 @@ impl Tracers {
 impl Owner for Tracers {
     fn inherit(&self, parent: &Thread, child: &Thread) -> io::Result<()> {
         child.set_slow_path(SlowPath::Tracing, self.by_tracer.get(child.process.id).is_some());
-        let Some(shared) = self.tracee(parent).filter(|_| parent.is_traced()) else { return Ok(()) };
+        let Some(shared) = self.tracee(parent).filter(|_| parent.is_traced()) else {
+            return Ok(());
+        };
         let Some(call) = parent.call_in_kernel() else { return Ok(()) };
         let Some(request) = CloneRequest::read(child.task(), &call)? else { return Ok(()) };
         let has_other_signal = call.number == __NR_clone && call.args[0] as u8 != Signal::SIGCHLD.0;
-        let event = match (request.has(CLONE_VFORK), request.has(CLONE_THREAD) || has_other_signal) {
+        let event = match (request.has(CLONE_VFORK), request.has(CLONE_THREAD) || has_other_signal)
+        {
             (true, _) => PTRACE_EVENT_VFORK,
             (false, true) => PTRACE_EVENT_CLONE,
             (false, false) => PTRACE_EVENT_FORK,

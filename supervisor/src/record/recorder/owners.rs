@@ -99,7 +99,13 @@ impl Owners {
         let filters =
             Rc::new(Filters::new(threads(), twins.clone(), signals.clone(), spaces.clone()));
 
-        let tracers = Rc::new(Tracers::new(threads(), journal(), scheduler.clone(), signals.clone(), spaces.clone()));
+        let tracers = Rc::new(Tracers::new(
+            threads(),
+            journal(),
+            scheduler.clone(),
+            signals.clone(),
+            spaces.clone(),
+        ));
         let kills = Rc::new(Kills::new(threads(), points.clone(), spaces.clone()));
 
         let all: Vec<Rc<dyn Owner>> = vec![

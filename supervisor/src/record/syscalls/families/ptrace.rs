@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use linux_raw_sys::elf_uapi::{NT_PRFPREG, NT_PRSTATUS, NT_X86_XSTATE};
 use linux_raw_sys::errno::{EIO, EPERM};
-use linux_raw_sys::general::{CAP_SYS_PTRACE, _NSIG};
+use linux_raw_sys::general::{_NSIG, CAP_SYS_PTRACE};
 use linux_raw_sys::ptrace::*;
 use rrpage::layout::RESERVED;
 use rustix::io::Errno;
@@ -190,7 +190,8 @@ impl Ptrace {
             caller.task().read(at, &mut bytes).map(|()| bytes)
         };
         let is_user_word = address.is_multiple_of(8) && address < DEBUG_REGISTERS.end;
-        let (word, mut general) = (address as usize..address.saturating_add(8) as usize, stop.registers);
+        let (word, mut general) =
+            (address as usize..address.saturating_add(8) as usize, stop.registers);
         match request {
             PTRACE_PEEKTEXT | PTRACE_PEEKDATA => {
                 let mut bytes = [0; 8];
@@ -312,7 +313,8 @@ fn set_registers(stop: &mut Stop, target: &Thread, set: u32, bytes: &[u8]) -> io
     let new = new.ok_or(Errno::INVAL)?;
     // The kernel gets these only later, when it is too late to refuse them.
     let Registers { cs, ss, ds, es, fs, gs, .. } = stop.registers;
-    if new != (Registers { cs, ss, ds, es, fs, gs, ..new }) || new.fs_base.max(new.gs_base) >> 47 != 0
+    if new != (Registers { cs, ss, ds, es, fs, gs, ..new })
+        || new.fs_base.max(new.gs_base) >> 47 != 0
     {
         return Err(Errno::IO.into());
     }
@@ -326,7 +328,8 @@ fn syscall_info(stop: &Stop, options: u32) -> Vec<u8> {
     let (registers, is_marked) = (&stop.registers, options & PTRACE_O_TRACESYSGOOD != 0);
     let (kind, rest) = match stop.cause {
         Cause::Entry if is_marked => {
-            let call = [registers.orig_rax.as_bytes(), registers.syscall_args().as_bytes()].concat();
+            let call =
+                [registers.orig_rax.as_bytes(), registers.syscall_args().as_bytes()].concat();
             (PTRACE_SYSCALL_INFO_ENTRY, call)
         }
         Cause::Exit if is_marked => {

@@ -33,13 +33,13 @@ use super::shm::{Shmat, Shmdt};
 use super::signal::{SetTimer, Sigaction, Sigprocmask, Sigreturn};
 use super::wait::Wait;
 use crate::record::call::Call;
-use crate::record::ptrace::Tracers;
 use crate::record::journal::Journal;
 use crate::record::lifecycle::{Births, Exits, LastCall};
 use crate::record::memory::AddressSpaces;
 use crate::record::model::{Thread, Threads};
 use crate::record::outputs::Outputs;
 use crate::record::points::Points;
+use crate::record::ptrace::Tracers;
 use crate::record::schedule::Scheduler;
 use crate::record::seccomp::Filters;
 use crate::record::signals::Signals;
@@ -175,7 +175,12 @@ impl Families {
                 Box::new(SetAffinity(threads(), self.scheduler.clone(), cores()))
             }
             Handler::Slow(SlowCall::Seccomp) => Box::new(Seccomp(self.filters.clone())),
-            Handler::Slow(SlowCall::Ptrace) => Box::new(Ptrace { threads: threads(), journal: journal(), tracers: self.tracers.clone(), outside: Undescribed::new(self.points.clone()) }),
+            Handler::Slow(SlowCall::Ptrace) => Box::new(Ptrace {
+                threads: threads(),
+                journal: journal(),
+                tracers: self.tracers.clone(),
+                outside: Undescribed::new(self.points.clone()),
+            }),
             Handler::Slow(SlowCall::ProcessVmWritev) => Box::new(remote()),
             Handler::Slow(SlowCall::Undescribed) => Box::new(Undescribed::new(self.points.clone())),
             Handler::Slow(SlowCall::FutexNodes) => Box::new(FutexNodes(journal())),

@@ -70,7 +70,8 @@ impl Family for Faulting {
     fn before(&mut self, turn: &mut Turn, call: &mut Call) -> Result<Verdict> {
         Ok(match (call.number == __NR_prctl, call.args[0] as u32) {
             (true, PR_GET_TSC) => {
-                let given = give(&self.0, &turn.thread(), Addr(call.args[1]), PR_TSC_ENABLE.as_bytes());
+                let given =
+                    give(&self.0, &turn.thread(), Addr(call.args[1]), PR_TSC_ENABLE.as_bytes());
                 refusable(given)?.map_or(Verdict::fail(EFAULT), |()| Verdict::Return(0))
             }
             (true, _) => Verdict::Return(0),
