@@ -39,7 +39,7 @@ fn snapshots_are_taken_while_tracees_are_held() {
     sandbox.add_guest("tracer", &[]);
     let recorded =
         sandbox.record(&["--stats", "--snapshot-every", "2ms"], &["./tracer"]).succeeds();
-    sandbox.replay().succeeds().prints_the_same_as(&recorded);
+    assert_eq!(sandbox.replay().succeeds().stdout, recorded.stdout);
     assert!(recorded.statistic("snapshots") > 0, "{recorded}");
 }
 
