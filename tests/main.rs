@@ -8,6 +8,7 @@ use test_runner::main;
 mod harness;
 
 mod arenas;
+mod attach;
 mod bad_traces;
 mod checks;
 mod command_line;

@@ -5,6 +5,7 @@
 //! of the memory that the two share. It is internal to Backspin: these items are not stable.
 #![no_std]
 
+pub mod finisher;
 mod gate;
 pub mod layout;
 pub mod record;

@@ -26,7 +26,7 @@ const ALLOWED_PERSONALITY: u32 = 0x2_0008;
 /// `AF_ALG` and `AF_VSOCK`.
 const DENIED_FAMILIES: [u32; 2] = [38, 40];
 
-fn refusals() -> impl Iterator<Item = String> {
+pub fn refusals() -> impl Iterator<Item = String> {
     let any_of = |call, flags: u32| {
         let bits = (0..32).map(|bit| 1 << bit).filter(move |bit| flags & bit != 0);
         bits.map(move |bit| refusal_if(call, EPERM, 0, bit, bit))

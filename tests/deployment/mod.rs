@@ -1,6 +1,6 @@
 //! Recording on a production host, and debugging somewhere else.
 
-mod container;
+pub mod container;
 mod cpus;
 mod faults;
 mod fuzz;

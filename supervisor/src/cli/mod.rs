@@ -52,7 +52,7 @@ const NO_TRACE: u8 = 66;
 #[derive(Parser)]
 #[command(name = "backspin", version = examining::VERSION)]
 enum Command {
-    /// Run a program and record it
+    /// Record a program from its start, or one that is running already
     Record(record::Arguments),
     #[command(flatten)]
     Examining(examining::Command),
@@ -64,8 +64,8 @@ enum Command {
     Rm(rm::Arguments),
     /// Describe a trace, in JSON
     Traceinfo(TraceArgument),
-    /// Say whether this host can record, and what it lacks
-    Doctor,
+    /// Say whether this host can record and what it lacks, or whether a process can be attached to
+    Doctor(doctor::Arguments),
 }
 
 #[derive(clap::Args)]
@@ -102,7 +102,7 @@ pub fn run(arguments: Vec<OsString>) -> u8 {
         Command::Ls(arguments) => arguments.run(),
         Command::Rm(arguments) => arguments.run(),
         Command::Traceinfo(trace) => trace.open().and_then(|trace| info::run(&trace)),
-        Command::Doctor => doctor::run(),
+        Command::Doctor(arguments) => arguments.run(),
     };
     conclude(outcome, failure_status)
 }

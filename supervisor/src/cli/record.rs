@@ -2,25 +2,36 @@
 
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
 use anyhow::{Result, bail};
+use clap::ArgGroup;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
 use super::complain;
 use super::home::{self, NewTrace};
 use super::hunt::Hunt;
+use crate::procfs::ProcDir;
 pub use crate::record::OWN_FAILURE;
-use crate::record::{self, CannotStart, Fate, Recorded};
+use crate::record::{self, Attached, CannotStart, Fate, Recorded, Target};
 use crate::sys;
+use crate::tracee::Signal;
+
+/// What only a program that Backspin starts can have.
+const NOT_WITH_PID: [&str; 7] =
+    ["command", "until_fail", "keep_failed", "wait", "timeout", "cpu", "num_cores"];
 
 #[derive(clap::Args)]
+#[command(group = ArgGroup::new("attach").args(["pid", "tree", "trust_filters"]).multiple(true).conflicts_with_all(NOT_WITH_PID))]
 pub struct Arguments {
     /// Write the trace to DIR, which must be new or empty [default: NAME-N in the trace home]
     #[arg(short, long, value_name = "DIR")]
     output_trace_dir: Option<PathBuf>,
+    #[command(flatten)]
+    target: Target,
     #[command(flatten)]
     options: record::Options,
     #[command(flatten)]
@@ -35,7 +46,7 @@ pub struct Arguments {
     #[arg(long, value_name = "FD")]
     print_trace_dir: Option<u32>,
     /// The program, then its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    #[arg(required_unless_present = "pid", trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
 }
 
@@ -49,9 +60,17 @@ impl Arguments {
             self.keep_failed = false;
             return self.record(NewTrace::at(directory)?);
         }
+        let family = self.target.pid().map(|_| self.target.examine()).transpose()?;
+        if family.is_some() {
+            self.options.vary_for_attach();
+        }
+        let name = match &family {
+            Some(family) => OsString::from_vec(ProcDir(family[0]).comm().unwrap_or_default()),
+            None => self.command[0].clone(),
+        };
         let trace = match self.output_trace_dir.take() {
             Some(directory) => NewTrace::at(directory)?,
-            None => NewTrace::in_home(&self.command[0])?,
+            None => NewTrace::in_home(&name)?,
         };
         if let Some(descriptor) = self.print_trace_dir
             && let Err(error) = print_path(trace.path(), descriptor)
@@ -61,7 +80,47 @@ impl Arguments {
                 "cannot write to descriptor {descriptor}: {error}; give --print-trace-dir an open one"
             );
         }
-        if self.hunt.until_fail { self.hunt.run(trace) } else { self.record(trace) }
+        match family {
+            Some(family) => self.attach(&family, trace),
+            None if self.hunt.until_fail => self.hunt.run(trace),
+            None => self.record(trace),
+        }
+    }
+
+    fn attach(&self, family: &[i32], trace: NewTrace) -> Result<u8> {
+        let (directory, mut unwanted) = (trace.path().to_owned(), Some(trace));
+        let conclude = |Attached { length, trace_bytes, status, stats }: &Attached| {
+            unwanted = None;
+            if self.stats {
+                let _ = writeln!(io::stderr(), "{}", stats.to_string().trim_end());
+            }
+            let fate = match status.map(ExitStatus::from_raw).map(|it| (it.code(), it.signal())) {
+                Some((_, Some(signal))) => format!("died of {}", Signal(signal as u8)),
+                Some((code, _)) => format!("exited with status {}", code.unwrap_or_default()),
+                None => "runs on".into(),
+            };
+            let (pid, command, tenths) =
+                (family[0], home::replay_command(&directory), length.as_millis() / 100);
+            complain(format_args!(
+                "recorded process {pid} for {}.{} s and kept {} MB; it {fate}; replay it with: {command}",
+                tenths / 10,
+                tenths % 10,
+                trace_bytes.div_ceil(1_000_000),
+            ));
+        };
+        let ended =
+            record::run_attached((&self.target, family), &directory, &self.options, conclude);
+        if let (Err(_), Some(trace)) = (&ended, unwanted) {
+            trace.discard();
+        }
+        match ended? {
+            Some(tracers) if tracers.signal().is_some() => {
+                bail!(
+                    "the tracer has died of {tracers}, and the program with it if it was being recorded"
+                )
+            }
+            tracers => Ok(tracers.map_or(0, shell_status)),
+        }
     }
 
     fn record(&self, trace: NewTrace) -> Result<u8> {

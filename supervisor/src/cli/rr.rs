@@ -18,7 +18,9 @@ pub fn adapt(command: Command) -> Command {
     if !is_linked() {
         return command;
     }
-    let record = |record| with_h_for("chaos", record);
+    // rr has given `-p` another meaning.
+    let record =
+        |record| with_h_for("chaos", record).mut_arg("pid", |pid| pid.short(Resettable::Reset));
     let replay = |replay| {
         with_h_for("dbghost", replay)
             .arg(needless('u', "cpu-unbound"))

@@ -22,6 +22,8 @@ pub struct Mapping {
     pub protection: u32,
     pub shared: bool,
     pub offset: u64,
+    /// The major and the minor number of the file system's device.
+    pub device: [u32; 2],
     /// Zero for private anonymous memory.
     pub inode: u64,
     /// A path, a label such as `[stack]`, or nothing.
@@ -54,7 +56,8 @@ fn parse(line: &[u8]) -> Option<Mapping> {
     let mut text = || str::from_utf8(fields.next()?).ok();
     let hex = |digits| u64::from_str_radix(digits, 16).ok();
     let (start, end) = text()?.split_once('-')?;
-    let (flags, offset, _device, inode) = (text()?, text()?, text()?, text()?);
+    let (flags, offset, device, inode) = (text()?, text()?, text()?, text()?);
+    let (major, minor) = device.split_once(':')?;
     let protection = [('r', PROT_READ), ('w', PROT_WRITE), ('x', PROT_EXEC)]
         .into_iter()
         .filter_map(|(letter, bit)| flags.contains(letter).then_some(bit))
@@ -64,6 +67,7 @@ fn parse(line: &[u8]) -> Option<Mapping> {
         protection,
         shared: flags.ends_with('s'),
         offset: hex(offset)?,
+        device: [hex(major)? as u32, hex(minor)? as u32],
         inode: inode.parse().ok()?,
         name: unescape(fields.next().unwrap_or_default().trim_ascii_start()),
     })

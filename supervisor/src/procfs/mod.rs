@@ -9,6 +9,7 @@ mod fields;
 pub mod maps;
 mod namespaces;
 mod pagemap;
+mod running;
 mod system;
 #[cfg(test)]
 mod tests;
@@ -17,4 +18,5 @@ pub use self::cgroup::Cgroups;
 pub use self::dir::{FdInfo, ProcDir};
 pub use self::namespaces::{LocalId, Namespace};
 pub use self::pagemap::Pagemap;
+pub use self::running::{LastRun, ptrace_scope};
 pub use self::system::{has_strict_overcommit, machine_memory, processes, tcp_socket_owner};

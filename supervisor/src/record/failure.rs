@@ -1,4 +1,4 @@
-//! The three ways in which dealing with a thread can fail.
+//! The ways in which dealing with a thread can fail, and a recording can end before its program.
 
 use std::cell::Cell;
 use std::fmt::Display;
@@ -17,6 +17,10 @@ pub enum Failure {
     Died,
     /// The trace ends here, for this reason. The undo log is right, so the program runs on.
     MustEnd(String),
+    /// The same, at the user's wish.
+    Over(&'static str),
+    /// An attach was given up before it had changed anything.
+    Refused(anyhow::Error),
     /// The trace ends, and the undo log is wrong about this thread. It could do anything if it ran
     /// on, so its process is killed.
     UnknownState(Task, String),
@@ -30,6 +34,8 @@ impl Failure {
     pub fn reason(&self) -> &str {
         match self {
             Self::Died => "a thread vanished",
+            Self::Over(why) => why,
+            Self::Refused(_) => "the attach was refused",
             Self::MustEnd(why) | Self::UnknownState(_, why) => why,
         }
     }
@@ -37,7 +43,7 @@ impl Failure {
     /// Says what was being tried.
     pub fn context(self, what: impl Display) -> Self {
         match self {
-            Self::Died => Self::Died,
+            Self::Died | Self::Over(_) | Self::Refused(_) => self,
             Self::MustEnd(why) => Self::MustEnd(format!("{what}: {why}")),
             Self::UnknownState(task, why) => Self::UnknownState(task, format!("{what}: {why}")),
         }

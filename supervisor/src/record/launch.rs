@@ -122,13 +122,7 @@ impl Program {
 
     /// The tracer's side of [`Self::exec`]. Returns `None` if that has failed, and has said why.
     pub fn follow_to_exec(self, task: Task) -> Result<Option<Stopped>> {
-        // A tracer that ignores `SIGCHLD` is not told of stops.
-        query::set_ignored(Signal::SIGCHLD.0.into(), false)?;
-        rewrite::prepare_decoder();
-        // The recorder keeps a descriptor for each address space.
-        let files = getrlimit(Resource::Nofile).maximum;
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files });
-
+        prepare_tracer()?;
         let Some(stopped) = run_to_exec(task)? else { return Ok(None) };
         if stopped.is_32_bit()? {
             call_off(stopped);
@@ -136,6 +130,17 @@ impl Program {
         }
         Ok(Some(stopped))
     }
+}
+
+/// For the process that is to trace.
+pub fn prepare_tracer() -> io::Result<()> {
+    // A tracer that ignores `SIGCHLD` is not told of stops.
+    query::set_ignored(Signal::SIGCHLD.0.into(), false)?;
+    rewrite::prepare_decoder();
+    // The recorder keeps a descriptor for each address space.
+    let files = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files });
+    Ok(())
 }
 
 /// Looks for a program as a shell does, preferring one that can be run.

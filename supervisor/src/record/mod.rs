@@ -10,6 +10,7 @@
 //! 4. [`recorder`] waits and dispatches. If it fails, [`pass_through`] takes over.
 
 mod arena;
+mod attach;
 mod audit;
 mod call;
 mod chaos;
@@ -32,6 +33,7 @@ mod points;
 mod ptrace;
 mod recorder;
 mod run;
+mod run_attached;
 mod samples;
 mod schedule;
 mod seccomp;
@@ -45,7 +47,9 @@ mod trapping;
 mod twins;
 mod undo;
 
+pub use attach::{Refusal, Target};
 pub use launch::{CannotStart, OWN_FAILURE};
 pub use options::Options;
 pub use parent::pass_on;
 pub use run::{Fate, Recorded, run};
+pub use run_attached::{Attached, run_attached};

@@ -12,6 +12,10 @@ use crate::trace::Settings;
 use crate::trace::snapshots::Keep;
 use crate::units;
 
+/// How much of its end an attach keeps, unless it is told otherwise.
+const KEPT_OF_ATTACH: u64 = 1_000_000_000;
+const NEVER: Duration = Duration::from_hours(1_000_000);
+
 #[derive(Clone, clap::Args)]
 pub struct Options {
     /// Send every syscall the slow way, through ptrace
@@ -60,6 +64,9 @@ pub struct Options {
     /// Kill a run that takes longer than this, such as 90, 500ms or 2m, and count it as failed
     #[arg(long, value_name = "TIME", value_parser = units::duration)]
     pub(super) timeout: Option<Duration>,
+    /// Stop recording, and let the program run on, after this long, such as 30s or 5m
+    #[arg(long, value_name = "TIME", value_parser = units::duration)]
+    pub(super) duration: Option<Duration>,
     /// Stay as the program's parent, and end only when every process that it started has ended
     #[arg(short, long)]
     wait: bool,
@@ -68,6 +75,8 @@ pub struct Options {
     /// The program inherits this through `exec`.
     #[arg(skip = rustix::process::child_subreaper().is_ok_and(|it| it.is_some()))]
     pub(super) starts_as_subreaper: bool,
+    #[arg(skip)]
+    is_attached: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -89,6 +98,11 @@ impl Options {
     pub fn vary_for_attempt(&mut self, number: u64) {
         self.is_attempt = true;
         self.chaos = self.chaos.map(|seed| seed.map(|seed| seed.wrapping_add(number)));
+    }
+
+    /// Makes these the options of an attach.
+    pub fn vary_for_attach(&mut self) {
+        (self.is_attached, self.starts_as_subreaper) = (true, false);
     }
 
     pub(super) fn arrangement(&self) -> Arrangement {
@@ -116,7 +130,7 @@ impl Options {
             max_size: self.max_size,
             min_free: self.min_free,
             takes_snapshots: self.snapshot_policy().is_some(),
-            starts_with_snapshot: false,
+            starts_with_snapshot: self.is_attached,
             keep: self.keep(),
         }
     }
@@ -124,7 +138,8 @@ impl Options {
     /// Fails for options that contradict each other.
     pub fn check(&self) -> anyhow::Result<()> {
         anyhow::ensure!(
-            !self.keep().is_bounded() || self.snapshot_policy().is_some(),
+            self.keep_last.is_none() && self.keep_size.is_none()
+                || self.snapshot_every != Some(Duration::ZERO),
             "--keep-last and --keep-size need snapshots; leave out --snapshot-every 0"
         );
         Ok(())
@@ -136,10 +151,20 @@ impl Options {
         // `--max-size` is for the events: snapshots that nobody has asked for must not use it up.
         let by_default = self.max_size.is_none() || keep.is_bounded();
         let is_wanted = interval.map_or(by_default, |interval| !interval.is_zero());
-        is_wanted.then_some(Policy { interval, keep, max_pause: self.max_pause })
+        // An attach cannot do without its first.
+        let interval = if is_wanted { interval } else { Some(NEVER) };
+        (is_wanted || self.is_attached).then_some(Policy {
+            interval,
+            keep,
+            max_pause: self.max_pause,
+        })
     }
 
     fn keep(&self) -> Keep {
+        let has_bound = self.keep_last.is_some() || self.keep_size.or(self.max_size).is_some();
+        if self.is_attached && !has_bound && self.snapshot_every != Some(Duration::ZERO) {
+            return Keep { last: None, size: Some(KEPT_OF_ATTACH), is_elastic: true };
+        }
         Keep { last: self.keep_last, size: self.keep_size, is_elastic: false }
     }
 }

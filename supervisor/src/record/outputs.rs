@@ -11,14 +11,15 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rrpage::record::Class;
-use rustix::fs::{FileType, fstat, makedev};
+use rustix::fs::{FileType, Stat, fstat, makedev, stat};
 use trace_format::{Event, Span, Stream, digest_bytes};
 
 use super::arena::{DescriptorTable, Slots};
 use super::failure::Result;
-use super::files::FileId;
+use super::files::{self, FileId};
 use super::journal::{Journal, read_memory};
 use super::model::{Space, Thread, Threads};
+use crate::tracee::Task;
 
 const STREAMS: [(u32, Stream); 2] = [(1, Stream::Stdout), (2, Stream::Stderr)];
 
@@ -31,11 +32,18 @@ pub struct Streams {
 
 impl Streams {
     pub fn inherited() -> Self {
+        Self::with([rustix::stdio::stdout(), rustix::stdio::stderr()].map(|it| fstat(it).ok()))
+    }
+
+    /// Those of a process that is running already.
+    pub fn of(task: Task) -> Self {
+        Self::with(STREAMS.map(|(fd, _)| stat(files::link(task, fd)).ok()))
+    }
+
+    fn with(statuses: [Option<Stat>; 2]) -> Self {
         let mut streams = Self { open: Vec::new(), files: Vec::new() };
-        for ((fd, stream), handle) in
-            STREAMS.into_iter().zip([rustix::stdio::stdout(), rustix::stdio::stderr()])
-        {
-            let Ok(status) = fstat(handle) else { continue };
+        for ((fd, stream), status) in STREAMS.into_iter().zip(statuses) {
+            let Some(status) = status else { continue };
             streams.open.push((fd, Class::Output(stream)));
             let is_null = FileType::from_raw_mode(status.st_mode) == FileType::CharacterDevice
                 && status.st_rdev == makedev(1, 3);
@@ -73,6 +81,11 @@ impl Outputs {
     /// The first process's descriptor table.
     pub fn first_descriptors(&self, space: &Space) -> Result<Rc<DescriptorTable>> {
         self.slots.descriptors(&space.slot, self.streams.open.iter().copied())
+    }
+
+    /// The table of any other process that was found running. Its files say which are the streams.
+    pub fn found_descriptors(&self, space: &Space) -> Result<Rc<DescriptorTable>> {
+        self.slots.descriptors(&space.slot, std::iter::empty())
     }
 
     pub fn stream_of(&self, file: FileId) -> Option<Stream> {

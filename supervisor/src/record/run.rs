@@ -74,17 +74,18 @@ pub fn run(
     let _ = descriptor::close_inherited();
     let Some(root) = program.follow_to_exec(task)? else { return Ok(ExitStatus::default()) };
     let (stops, undo) = (Rc::new(Stops::new(root)), Rc::new(UndoLog::default()));
-    let base = lay_foundation(command, directory, options, line, &stops, &undo)
+    let base = lay_foundation(command, directory, options, Some(line), &stops, &undo)
         .inspect_err(|_| stops.take_newborn(task).into_iter().for_each(launch::call_off))?;
     trace(&base, &undo, options, streams, conclude)?;
     Ok(ExitStatus::from_raw(i32::from(base.parent.finish()) << 8))
 }
 
-fn lay_foundation(
+/// There is no `line` to a process that is attached to.
+pub(super) fn lay_foundation(
     command: &[OsString],
     directory: &Path,
     options: &Options,
-    line: Line,
+    line: Option<Line>,
     stops: &Rc<Stops>,
     undo: &Rc<UndoLog>,
 ) -> Result<Foundation> {
@@ -92,9 +93,9 @@ fn lay_foundation(
     let writer = TraceWriter::create(directory, command, options.trace_settings())?;
     let threads = Rc::new(Threads::new(slots.clone(), undo.clone()));
     Ok(Foundation {
-        parent: Rc::new(Parent::new(line, stops.clone(), options.timeout)),
+        parent: Rc::new(Parent::new(line, stops.clone(), options.timeout, options.duration)),
         journal: Rc::new(Journal::new(writer, threads.clone(), options.max_pause.is_none())),
-        trapping: Rc::new(Trapping::for_launched_program(!options.no_syscall_buffer)),
+        trapping: Rc::new(Trapping::new(!options.no_syscall_buffer)),
         counters: Rc::default(),
         pauses: Rc::new(Pauses::new(options.max_pause)),
         stops: stops.clone(),
@@ -150,9 +151,9 @@ fn trace(
     Ok(())
 }
 
-fn report_early_end(recorded: &Result<(), Failure>, shortfall: Option<&str>) {
+pub(super) fn report_early_end(recorded: &Result<(), Failure>, shortfall: Option<&str>) {
     match (recorded, shortfall) {
-        (Ok(()), None) => {}
+        (Ok(()) | Err(Failure::Over(_)), None) => {}
         (Ok(()), Some(why)) => {
             warn(format_args!("recording stopped early: {why}. What was written replays"))
         }

@@ -72,6 +72,10 @@ impl Counters {
         (tally.put_off, tally.last_reason) = (tally.put_off + 1, reason);
     }
 
+    pub fn why_snapshot_was_put_off(&self) -> String {
+        self.0.borrow().snapshots.last_reason.clone()
+    }
+
     pub fn finish(
         &self,
         trace_bytes: u64,

@@ -14,6 +14,8 @@ const PART: u64 = 4 << 20;
 pub struct Hazards {
     /// Offsets in the file, and the bytes to put there.
     edits: Vec<(u64, Vec<u8>)>,
+    /// More of the same, for a program that has seen the CPU's real features.
+    late_edits: Vec<(u64, Vec<u8>)>,
     /// False if the file may hold a `cpuid` that has no edit, as any file but ELF may.
     pub is_complete: bool,
 }
@@ -22,7 +24,7 @@ pub struct Hazards {
 /// few megabytes, so that a large file need not be in memory all at once.
 pub fn scan(file: &[u8], cpu: Shown, pause: impl Fn()) -> Hazards {
     let Some(elf) = Elf::parse(file) else { return Hazards::default() };
-    let (mut edits, mut is_complete) = (Vec::new(), true);
+    let (mut edits, mut late_edits, mut is_complete) = (Vec::new(), Vec::new(), true);
     for (offset, segment) in elf.executable_segments() {
         let place = |address: Addr| offset + (address - segment.start);
         let parts = (0..segment.bytes.len() as u64).step_by(PART as usize).map(|at| {
@@ -51,16 +53,27 @@ pub fn scan(file: &[u8], cpu: Shown, pause: impl Fn()) -> Hazards {
             let code = segment.between(part.start, part.end() + (resolver::SEQUENCE as u64 - 1));
             let resolvers = resolver::find(code.bytes, cpu.xcr0());
             edits.extend(resolvers.map(|(at, bytes)| (place(code.start) + at as u64, bytes)));
+            let detours = resolver::avoid_xsavec(code.bytes, cpu.xcr0()).into_iter();
+            late_edits.extend(detours.map(|(at, bytes)| (place(code.start) + at as u64, bytes)));
         }
     }
-    Hazards { edits, is_complete }
+    Hazards { edits, late_edits, is_complete }
 }
 
 impl Hazards {
     /// The writes for a mapping at `range` of the file from `offset` on.
     pub fn patches(&self, range: Span, offset: u64) -> Vec<(Addr, Vec<u8>)> {
+        Self::place(&self.edits, range, offset)
+    }
+
+    /// The further writes for a program that was running before it was recorded.
+    pub fn late_patches(&self, range: Span, offset: u64) -> Vec<(Addr, Vec<u8>)> {
+        Self::place(&self.late_edits, range, offset)
+    }
+
+    fn place(edits: &[(u64, Vec<u8>)], range: Span, offset: u64) -> Vec<(Addr, Vec<u8>)> {
         let mapped = Span { start: Addr(offset), length: range.length };
-        let edits = self.edits.iter().map(|(at, bytes)| Code { start: Addr(*at), bytes });
+        let edits = edits.iter().map(|(at, bytes)| Code { start: Addr(*at), bytes });
         edits
             .map(|edit| edit.between(mapped.start, mapped.end()))
             .filter(|edit| !edit.bytes.is_empty())

@@ -25,7 +25,7 @@ pub use site::{Reroute, reroute_syscall};
 pub use stub::{MAX_STUB, SYSCALL, entries};
 pub use time_stamp::reroute_time_stamp;
 use trace_format::Addr;
-pub use vdso::vdso;
+pub use vdso::{vdso, vdso_detours};
 
 /// Machine code, and the address of its first byte.
 #[derive(Clone, Copy)]

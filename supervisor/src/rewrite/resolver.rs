@@ -6,7 +6,8 @@
 //! because `xrstor` would then mark the upper halves dirty, which slows down SSE code.
 //!
 //! glibc clears the header with eight long moves; a loop frees the room for this. Its `xsavec`
-//! variant stays as it is, since programs are told that the CPU lacks that instruction.
+//! variant has no such room. A launched program is told that the CPU lacks that instruction, and one
+//! that has chosen it already is sent on to the `xsave` variant.
 
 use std::arch::x86_64::__cpuid_count;
 
@@ -36,6 +37,42 @@ pub fn find(code: &[u8], xcr0: u64) -> impl Iterator<Item = (usize, Vec<u8>)> {
         let area = found[SEQUENCE - 1];
         (found == original(parts, area)).then(|| (start, replacement(parts & xcr0 as u32, area)))
     })
+}
+
+/// The edits that send each `xsavec` variant in `code` on to its `xsave` twin, before it has made its
+/// frame. The twin's frame gets the size that `xsave` needs.
+pub fn avoid_xsavec(code: &[u8], xcr0: u64) -> Vec<(usize, Vec<u8>)> {
+    /// `and rsp, -64; sub rsp, [rip + disp32]`, less the displacement.
+    const FRAME: [u8; 7] = [0x48, 0x83, 0xe4, 0xc0, 0x48, 0x2b, 0x25];
+    /// `xsavec [rsp + disp8]`, which comes after six moves where `xsave` has eight.
+    const XSAVEC: [u8; 4] = [0x0f, 0xc7, 0x64, 0x24];
+    const SUB: usize = 4;
+    const SAVES: usize = FRAME.len() + 4;
+    let edits_for = |start: usize| {
+        let twin = memmem::rfind(&code[..start], &FRAME).filter(|it| start - it < 256)?;
+        let saves = code.get(twin + SAVES..start + 7)?;
+        let area = code[start + SEQUENCE - 1];
+        let ending =
+            [&XSAVEC[..], &[area], code.get(start + SEQUENCE..start + SEQUENCE + 3)?].concat();
+        let is_variant = |rest: &[u8]| {
+            rest.strip_prefix(saves)
+                .and_then(|it| it.get(6 * 8..))
+                .is_some_and(|it| it.starts_with(&ending))
+        };
+        let variant = memmem::find_iter(code, &FRAME)
+            .find(|it| code.get(it + SAVES..).is_some_and(is_variant))?;
+        let parts = u64::from(u32::from_le_bytes(*code[start + 1..].first_chunk()?)) & xcr0;
+        let leaves =
+            (2..32).filter(|part| parts >> part & 1 != 0).map(|part| __cpuid_count(0xd, part));
+        let size = leaves.map(|it| it.ebx + it.eax).fold(YMM_UPPER_OFFSET, u32::max);
+        // It starts a byte early, so that a thread which has just jumped here counts as inside it.
+        let frame =
+            with_word(&[0xc0, 0x48, 0x81, 0xec], (size + u32::from(area)).next_multiple_of(64));
+        let mut jump = with_word(&[0xe9], twin.wrapping_sub(variant + 5) as u32);
+        jump.extend([0xcc; 2]);
+        Some([(twin + SUB - 1, frame), (variant + SUB, jump)])
+    };
+    find(code, xcr0).filter_map(|(start, _)| edits_for(start)).flatten().collect()
 }
 
 /// glibc's code to save `parts` at `rsp + area`.

@@ -26,6 +26,45 @@ pub fn vdso(image: &[u8]) -> Result<Vec<u8>> {
     rewrite(image).context("this kernel's vDSO has a layout that Backspin does not know")
 }
 
+/// The changes that leave the kernel's code whole, so that a thread can still return into it.
+pub struct VdsoDetours {
+    /// Stubs that make real syscalls, and need no `rrpage` for that.
+    pub stubs: Vec<u8>,
+    /// The writes that send each function to its stub, and each stub into `rrpage`.
+    pub patches: Vec<(Addr, Vec<u8>)>,
+}
+
+/// For the vDSO in `image`, with stubs that are to lie at `place`.
+pub fn vdso_detours(image: Code, place: Addr) -> Option<VdsoDetours> {
+    const NOP: [u8; 3] = [0x0f, 0x1f, 0x00];
+    let elf = Elf::parse(image.bytes)?;
+    let (_, loaded) = elf.executable_segments().next()?;
+    let (mut stubs, mut patches) = (Assembler::new(place), Vec::new());
+    for (name, extent) in elf.symbols(SHT_DYNSYM).filter(|(name, _)| name.starts_with(b"__vdso_")) {
+        let start = stubs.here();
+        let call = if name == b"__vdso_getrandom" {
+            // Its callers do not fall back once they have their state. Asking for that has -1 in r8.
+            stubs.emit(&[0x49, 0x83, 0xf8, 0xff, 0x75, 8]); // cmp r8, -1; jne over the next two
+            stubs.emit(&stub(start, None)?);
+            Sysno::getrandom
+        } else if let Some(call) = syscall_named(name) {
+            call
+        } else {
+            continue;
+        };
+        let mut code = stub(stubs.here(), Some(call))?;
+        let jump = code.len() - 1 - SYSCALL.len() - NOP.len();
+        patches
+            .push((stubs.here() + jump as u64, code.splice(jump..jump + NOP.len(), NOP).collect()));
+        stubs.emit(&code);
+        let mut entry = Assembler::new(image.start + (extent.start - loaded.start));
+        let address = entry.here();
+        entry.jump(start)?;
+        patches.push((address, entry.bytes));
+    }
+    Some(VdsoDetours { stubs: stubs.bytes, patches })
+}
+
 fn rewrite(image: &[u8]) -> Result<Vec<u8>> {
     let elf = Elf::parse(image).context("it is not an x86-64 ELF image")?;
     let (_, loaded) = elf.executable_segments().next().context("it has no code")?;

@@ -41,6 +41,9 @@ pub enum Item {
     SignalInfo,
     SignalMask,
     EventMessage,
+    /// Linux 5.13 added this, and 6.4 the next.
+    Rseq,
+    SyscallUserDispatch,
     /// The word at this offset in `struct user`.
     UserWord(usize),
 }
@@ -57,6 +60,10 @@ impl Item {
                 (request::PTRACE_GETSIGMASK, Some(request::PTRACE_SETSIGMASK), 8, 8)
             }
             Self::EventMessage => (request::PTRACE_GETEVENTMSG, None, 0, 8),
+            Self::Rseq => (request::PTRACE_GET_RSEQ_CONFIGURATION, None, 24, 24),
+            Self::SyscallUserDispatch => {
+                (request::PTRACE_GET_SYSCALL_USER_DISPATCH_CONFIG, None, 32, 32)
+            }
             Self::UserWord(offset) => (request::PTRACE_PEEKUSR, None, offset, 8),
         }
     }
@@ -77,6 +84,17 @@ pub fn set(item: Item, tid: i32, from: &[u8]) -> io::Result<()> {
     assert_eq!(from.len(), size);
     // SAFETY: the kernel only reads, and no more than the buffer's length.
     checked(unsafe { syscall!(Sysno::ptrace, set, tid, address, from.as_ptr()) }).map(drop)
+}
+
+/// The instructions of one of a stopped thread's seccomp filters. Past the last, it fails with `ENOENT`.
+pub fn seccomp_filter(tid: i32, index: usize) -> io::Result<Vec<u64>> {
+    let mut code = vec![0u64; request::BPF_MAXINSNS as usize];
+    // SAFETY: the kernel writes one word for each instruction, and no filter has more than these.
+    let length = checked(unsafe {
+        syscall!(Sysno::ptrace, request::PTRACE_SECCOMP_GET_FILTER, tid, index, code.as_mut_ptr())
+    })?;
+    code.truncate(length);
+    Ok(code)
 }
 
 /// Fills `into` from a register set, and returns how many bytes that took.

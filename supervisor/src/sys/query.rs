@@ -20,6 +20,13 @@ pub fn robust_list(tid: i32) -> io::Result<Addr> {
     Ok(Addr(head))
 }
 
+/// Whether two threads have one address space. It is false also where the kernel will not say.
+pub fn share_memory(first: i32, second: i32) -> bool {
+    const KCMP_VM: u32 = 1;
+    // SAFETY: it takes no pointer.
+    (unsafe { syscall!(Sysno::kcmp, first, second, KCMP_VM, 0, 0) }) == Ok(0)
+}
+
 /// Sets a signal to be ignored or to have its default action, and says whether it was ignored.
 pub fn set_ignored(signal: u32, ignored: bool) -> io::Result<bool> {
     let (new, mut old) = ([u64::from(ignored), 0, 0, 0], [0u64; 4]);

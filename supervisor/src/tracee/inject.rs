@@ -10,11 +10,11 @@ use syscalls::Sysno;
 use trace_format::{Addr, Registers};
 use zerocopy::IntoBytes;
 
-use super::image;
 use super::memory::Memory;
 use super::signal::Signal;
-use super::stopped::{Resume, Stop, Stopped, Waited};
+use super::stopped::{Resume, Standing, Stop, Stopped, Waited};
 use super::task::Task;
+use super::{image, unfiltered};
 use crate::faults;
 use crate::sys::process;
 
@@ -26,12 +26,11 @@ impl Stopped {
     /// Whatever stop it was in, it is in a [`Stop::Seccomp`] afterwards: when resumed, it runs the
     /// syscall that `orig_rax` names, if any.
     pub fn inject(&mut self, call: Sysno, args: &[u64]) -> io::Result<u64> {
-        let result = self.run_to_doorbell(|registers| {
-            let [number, args @ ..] = encode(call, args);
-            (registers.rip, registers.rax) = (image::INJECT.0, number);
-            registers.set_syscall_args(args);
-        })?;
-        outcome(result)
+        if unfiltered::is_chosen() {
+            return self.inject_from(unfiltered::SITE, call, args);
+        }
+        self.run_to_doorbell(|registers| aim(registers, image::INJECT, call, args))
+            .and_then(outcome)
     }
 
     /// Like [`Self::inject`] for each of `calls`, up to the first that fails, and with one stop for all.
@@ -42,6 +41,9 @@ impl Stopped {
         room: Addr,
         calls: &[(Sysno, &[u64])],
     ) -> io::Result<()> {
+        if unfiltered::is_chosen() {
+            return calls.iter().try_for_each(|(call, args)| self.inject(*call, args).map(drop));
+        }
         let calls: Vec<_> = calls.iter().map(|(call, args)| encode(*call, args)).collect();
         memory.poke(room, calls.as_bytes())?;
         let prepare = |registers: &mut Registers| {
@@ -61,6 +63,10 @@ impl Stopped {
 
     /// Takes the task to a [`Stop::Seccomp`], as [`Self::inject`] does, and does nothing else.
     pub fn ring_doorbell(&mut self) -> io::Result<()> {
+        if unfiltered::is_chosen() {
+            self.1 = Standing::ForSeccomp;
+            return Ok(());
+        }
         self.run_to_doorbell(|registers| registers.rip = image::DOORBELL.0).map(drop)
     }
 
@@ -157,7 +163,14 @@ fn encode(call: Sysno, args: &[u64]) -> Encoded {
     encoded
 }
 
-fn outcome(result: u64) -> io::Result<u64> {
+/// Has the code at `start` make this call.
+pub(super) fn aim(registers: &mut Registers, start: Addr, call: Sysno, args: &[u64]) {
+    let [number, args @ ..] = encode(call, args);
+    (registers.rip, registers.rax) = (start.0, number);
+    registers.set_syscall_args(args);
+}
+
+pub(super) fn outcome(result: u64) -> io::Result<u64> {
     match result as i64 {
         errno @ -4095..0 => Err(io::Error::from_raw_os_error(-errno as i32)),
         _ => Ok(result),
@@ -167,7 +180,7 @@ fn outcome(result: u64) -> io::Result<u64> {
 /// A leader's death is not reported until its threads have been reaped, so a plain wait for one
 /// that is killed meanwhile would never end. Only the recorder has threads, and it blocks
 /// `SIGCHLD`, which gives it a wait with a time limit.
-fn wait_unless_killed(task: Task) -> io::Result<Waited> {
+pub(super) fn wait_unless_killed(task: Task) -> io::Result<Waited> {
     if process::block_signals(0)? & Signal::SIGCHLD.bit() == 0 {
         return task.wait();
     }

@@ -12,6 +12,7 @@ mod reaping;
 mod signal;
 mod stopped;
 mod task;
+pub mod unfiltered;
 mod xsave;
 
 pub use child::Child;

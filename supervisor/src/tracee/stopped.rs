@@ -40,7 +40,15 @@ static STOPS_SEEN: AtomicU64 = AtomicU64::new(0);
 /// A task that a wait found stopped, and that has not been resumed since. Dropping it leaves the
 /// task stopped.
 #[derive(Debug)]
-pub struct Stopped(Task);
+pub struct Stopped(Task, pub(super) Standing);
+
+/// Whether a stop is what the kernel has reported.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Standing {
+    Real,
+    /// It [stands in](super::unfiltered) for a [`Stop::Seccomp`].
+    ForSeccomp,
+}
 
 /// What a wait found.
 #[derive(Debug)]
@@ -118,7 +126,7 @@ impl Waited {
             return Self::Dead(status);
         }
         STOPS_SEEN.fetch_add(1, Relaxed);
-        Self::Stopped(Stopped(task), Stop::from_status(status))
+        Self::Stopped(Stopped(task, Standing::Real), Stop::from_status(status))
     }
 
     /// Makes death an error, for which [`is_gone`] holds and [`death_status`] has the status.
@@ -134,10 +142,19 @@ impl Task {
     /// Traces a process and all that it spawns; they die with this one. `more_options` are
     /// `PTRACE_O_*` flags.
     pub fn seize(pid: i32, more_options: u32) -> io::Result<Self> {
+        Self(pid).ask_with_options(Command::Seize, more_options).map(|()| Self(pid))
+    }
+
+    /// Traces one thread, which comes to no harm if this process dies.
+    pub fn seize_lightly(self) -> io::Result<()> {
+        ptrace::command(Command::Seize, self.0, 0, kernel::PTRACE_O_TRACESYSGOOD as usize)
+    }
+
+    fn ask_with_options(self, command: Command, more_options: u32) -> io::Result<()> {
         let options = OPTIONS | more_options;
-        ptrace::command(Command::Seize, pid, 0, options as usize)?;
+        ptrace::command(command, self.0, 0, options as usize)?;
         EXITS_STOP.fetch_or(options & kernel::PTRACE_O_TRACEEXIT != 0, Relaxed);
-        Ok(Self(pid))
+        Ok(())
     }
 
     pub fn wait(self) -> io::Result<Waited> {
@@ -180,7 +197,10 @@ impl Stopped {
     }
 
     /// Resumes from a [`Stop::Signal`], delivering `signal`.
-    pub fn resume_with(self, how: Resume, signal: Signal) -> io::Result<()> {
+    pub fn resume_with(mut self, how: Resume, signal: Signal) -> io::Result<()> {
+        if self.1 == Standing::ForSeccomp {
+            faults::as_one(|| self.enter_call())?;
+        }
         let command = match how {
             Resume::Continue => Command::Continue,
             Resume::ToSyscallExit => Command::Syscall,
@@ -201,6 +221,16 @@ impl Stopped {
         ptrace::command(Command::SetOptions, self.tid(), 0, OPTIONS as usize)
     }
 
+    /// [`Self::detach`] from a [`Stop::Signal`], delivering `signal`.
+    pub fn detach_with(self, signal: Signal) -> io::Result<()> {
+        ptrace::command(Command::Detach, self.tid(), 0, signal.0.into())
+    }
+
+    /// Traces a thread that was seized lightly as [`Task::seize`] does, with exit stops.
+    pub fn tighten_hold(&self) -> io::Result<()> {
+        self.ask_with_options(Command::SetOptions, kernel::PTRACE_O_TRACEEXIT)
+    }
+
     /// Resumes from a [`Stop::Exiting`].
     pub fn let_die(self) -> io::Result<()> {
         ptrace::command(Command::Continue, self.tid(), 0, 0)
@@ -208,7 +238,7 @@ impl Stopped {
 
     /// [`Self::let_die`] for a borrower, who hands the error on to tell the owner of the death.
     pub fn leave_exit_stop(&mut self) -> io::Error {
-        Self(self.0).let_die().err().unwrap_or(Errno::SRCH.into())
+        Self(self.0, self.1).let_die().err().unwrap_or(Errno::SRCH.into())
     }
 
     /// Resumes the task, and waits for its next stop. Death is an error, as in [`Waited::stopped`].
@@ -222,7 +252,7 @@ impl Stopped {
         how: Resume,
         wait: impl FnOnce(Task) -> io::Result<Waited>,
     ) -> io::Result<Stop> {
-        Self(self.0).resume(how)?;
+        Self(self.0, self.1).resume(how)?;
         let (stopped, stop) = wait(self.0)?.stopped()?;
         *self = stopped;
         Ok(stop)
@@ -232,6 +262,9 @@ impl Stopped {
     pub fn reason(&self) -> io::Result<Stop> {
         let mut info = SignalInfo([0; 128]);
         ptrace::get(Item::SignalInfo, self.tid(), &mut info.0)?;
+        if self.1 == Standing::ForSeccomp && !self.is_exiting() {
+            return Ok(Stop::Seccomp);
+        }
         // The kernel gives ptrace's own stops the code that `wait` reports for them.
         let (signal, code) = (i32::from(info.signal().0), info.code());
         let is_ptraces = code > 0x80 && code & 0x7f == signal;

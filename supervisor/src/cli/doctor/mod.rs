@@ -7,6 +7,7 @@ use std::fmt::Write;
 use anyhow::Result;
 
 use crate::counter::{self, Unusable};
+use crate::record::{Refusal, Target};
 
 /// What it means for a probe to fail.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,7 +62,41 @@ const CHECKS: &[Check] = &[
         remedy: "install gdb to debug here, or `pack` the trace and debug elsewhere" },
 ];
 
-pub fn run() -> Result<u8> {
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Arguments {
+    pub fn run(self) -> Result<u8> {
+        self.target.pid().map_or_else(examine_host, |pid| examine_process(pid, &self.target))
+    }
+}
+
+fn examine_process(pid: i32, target: &Target) -> Result<u8> {
+    const RISK: &str = "It survives the end of `record` by any signal, a full disk, and an error of Backspin's. \
+                        It dies if Backspin's tracer, the child of `record`, is itself killed with SIGKILL.";
+    match target.examine() {
+        Ok(family) => {
+            let others = match family.len() - 1 {
+                0 => String::new(),
+                1 => " and its descendant".into(),
+                count => format!(" and its {count} descendants"),
+            };
+            super::print(&format!("Backspin can attach to process {pid}{others}.\n{RISK}\n"))
+        }
+        Err(Refusal { pid: culprit, cause, remedy }) => {
+            let verdict = format!("Backspin cannot attach to process {pid}.");
+            super::print(&format!(
+                "FAILED   process {culprit}: {cause}\n         {remedy}\n{verdict}\n"
+            ))?;
+            Ok(super::FAILURE)
+        }
+    }
+}
+
+fn examine_host() -> Result<u8> {
     let (mut report, mut can_record) = (String::new(), true);
     for Check { name, probe, loss, remedy } in CHECKS {
         let Err(error) = probe() else {

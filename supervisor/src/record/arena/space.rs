@@ -54,6 +54,19 @@ impl SpaceArena {
         })
     }
 
+    /// Makes slots for so many more threads in one file, which takes only one delivery.
+    pub fn reserve(&self, threads: usize) -> io::Result<()> {
+        let (size, start) = (size_of::<ThreadSlot>(), self.end.get());
+        let (file, range) =
+            (create(threads * size)?, Span { start, length: (threads * size) as u64 });
+        let slot = |index| Ok((Shared::map(&file, index * size)?, start + (index * size) as u64));
+        let slots = (0..threads).map(slot).collect::<io::Result<Vec<_>>>()?;
+        self.idle.borrow_mut().extend(slots);
+        self.end.set(range.end());
+        self.undelivered.borrow_mut().push((file, range));
+        Ok(())
+    }
+
     /// Has one of its threads map what is new. The supervisor then keeps no descriptor for that.
     pub fn deliver(&self, stopped: &mut Stopped, memory: &Memory) -> io::Result<()> {
         self.undelivered.take().iter().try_for_each(|(file, range)| {

@@ -52,6 +52,38 @@ pub fn next_piece(task: Task, call: &Call, done: u64) -> io::Result<Option<Piece
     }
 }
 
+/// Whether a call in which a thread sleeps may have moved some of its data.
+pub fn may_be_cut_short(call: &Call) -> bool {
+    match call.number {
+        __NR_recvfrom => call.args[3] as u32 & MSG_WAITALL != 0,
+        __NR_recvmsg => call.args[2] as u32 & MSG_WAITALL != 0,
+        __NR_recvmmsg | __NR_sendmmsg | __NR_sendfile | __NR_splice | __NR_copy_file_range => true,
+        _ => call.wait == Wait::UntilWritable,
+    }
+}
+
+/// The address and the count of the `iovec`s of a call that follow its first `done` bytes.
+pub fn vectors_after(task: Task, call: &Call, done: u64) -> io::Result<[u64; 2]> {
+    let [_, pointer, count, ..] = call.kernel_args;
+    let [array, count] = match call.number {
+        __NR_readv | __NR_preadv | __NR_preadv2 | __NR_writev | __NR_pwritev2 | __NR_vmsplice => {
+            [pointer, u64::from(count as u32)]
+        }
+        __NR_sendmsg | __NR_recvmsg => {
+            let header = refusable(task.read_value::<[u64; 4]>(Addr(pointer)))?.unwrap_or_default();
+            [header[2], header[3]]
+        }
+        _ => return Ok([0, 0]),
+    };
+    let (vectors, mut sum) = (Transfer { task, call, done }.vectors(array, count)?, 0u64);
+    let mut moved = 0;
+    while moved < vectors.len() && sum < done {
+        (sum, moved) = (sum.saturating_add(vectors[moved].length), moved + 1);
+    }
+    let rest = if sum == done { vectors.len() - moved } else { 0 };
+    Ok([array + 16 * moved as u64, rest as u64])
+}
+
 struct Transfer<'a> {
     task: Task,
     call: &'a Call,

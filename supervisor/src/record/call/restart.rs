@@ -10,7 +10,9 @@ use std::io;
 use std::time::Duration;
 
 use linux_raw_sys::errno::EINTR;
-use linux_raw_sys::general::{__NR_close, __NR_restart_syscall};
+use linux_raw_sys::general::{
+    __NR_clock_nanosleep, __NR_close, __NR_nanosleep, __NR_restart_syscall,
+};
 use rustix::time::{ClockId, clock_gettime};
 use trace_format::syscalls::Timeout;
 use trace_format::{Addr, Registers};
@@ -22,8 +24,9 @@ use crate::tracee::{Stop, Task};
 
 pub const ERESTARTSYS: i64 = -512;
 pub const ERESTARTNOINTR: i64 = -513;
-const ERESTARTNOHAND: i64 = -514;
-const ERESTART_RESTARTBLOCK: i64 = -516;
+pub const ERESTARTNOHAND: i64 = -514;
+/// The call goes on as `restart_syscall`, from what the kernel has kept of it.
+pub const ERESTART_RESTARTBLOCK: i64 = -516;
 /// The results with which the kernel asks itself to restart a call once signals are dealt with.
 pub const RESTART_CODES: [i64; 4] =
     [ERESTARTSYS, ERESTARTNOINTR, ERESTARTNOHAND, ERESTART_RESTARTBLOCK];
@@ -70,10 +73,21 @@ pub fn now() -> u64 {
     now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }
 
+/// The argument that has to be shortened if a call is made again from its start.
+pub fn timeout_of(call: &Call) -> Option<Timeout> {
+    /// The real-time, the monotonic and the boot-time clock, on which an interval takes as long.
+    const STEADY_CLOCKS: [u32; 3] = [0, 1, 7];
+    let [clock, flags, ..] = call.args.map(|argument| argument as u32);
+    if call.number == __NR_clock_nanosleep && flags == 0 && STEADY_CLOCKS.contains(&clock) {
+        return Some(Timeout::Timespec(2));
+    }
+    call.row.timeout(&call.args).or((call.number == __NR_nanosleep).then_some(Timeout::Timespec(0)))
+}
+
 /// Takes the time since `began` off the timeout that the kernel gets. `spare` has room for a `timespec`.
 pub fn shorten_timeout(task: Task, call: &mut Call, began: u64, spare: Addr) -> io::Result<()> {
     let waited = Duration::from_nanos(now().saturating_sub(began));
-    let (position, argument) = match call.row.timeout(&call.args) {
+    let (position, argument) = match timeout_of(call) {
         None => return Ok(()),
         Some(Timeout::Milliseconds(position)) => {
             let whole = u64::from(call.argument(position) as u32);

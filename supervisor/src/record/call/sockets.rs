@@ -67,8 +67,17 @@ pub fn ask_timeout(
 
 /// The same for a task that can make no call for us. Containers refuse this way of finding out.
 pub fn peek_timeout(task: Task, call: &Call) -> Option<Duration> {
+    peek(task, call)?
+}
+
+/// Whether a socket is known to have no such timeout.
+pub fn has_no_timeout(task: Task, call: &Call) -> bool {
+    peek(task, call) == Some(None)
+}
+
+fn peek(task: Task, call: &Call) -> Option<Option<Duration>> {
     let kind = timeout_of(task, call)?;
-    socket_timeout(duplicate(task, call.args[0] as u32)?, kind).ok()?
+    socket_timeout(duplicate(task, call.args[0] as u32)?, kind).ok()
 }
 
 /// How many bytes a read waits for: a stream's `SO_RCVLOWAT`, or a terminal's `VMIN`.

@@ -320,13 +320,22 @@ impl Journal {
     ///
     /// It waits for the writer, unless a program is being held that must not wait or need not.
     pub fn finish(&self, early: Option<&str>) -> Option<String> {
+        self.end(early, self.waits_for_disk)
+    }
+
+    /// The same for a program that is about to be left, and so never waits.
+    pub fn finish_at_once(&self, early: Option<&str>) -> Option<String> {
+        self.end(early, false)
+    }
+
+    fn end(&self, early: Option<&str>, may_wait: bool) -> Option<String> {
         self.drain_all();
         // With this, replay can tell how long any stretch may take.
         self.append(&Event::Clock(self.began.elapsed().as_nanos() as u64));
         self.append(&Event::End { early });
         let mut writer = self.writer.borrow_mut();
         let failure = writer.failure();
-        match early.filter(|_| !self.waits_for_disk || failure.is_some()) {
+        match early.filter(|_| !may_wait || failure.is_some()) {
             Some(why) => writer.cut_off(why),
             None => return writer.finish().err(),
         }

@@ -17,7 +17,7 @@ use crate::record::memory::NewPrograms;
 use crate::record::model::{AtRest, Continuation, Halted, Next, Threads};
 use crate::record::schedule::Groups;
 use crate::record::trapping::{Trapping, forced};
-use crate::tracee::{Stop, Stopped, Task, is_gone};
+use crate::tracee::{Stop, Stopped, Task, is_gone, unfiltered};
 
 /// The field of `/proc/PID/stat` that says where the heap starts.
 const START_BRK_FIELD: usize = 47;
@@ -28,7 +28,7 @@ pub struct Execs {
     trapping: Rc<Trapping>,
     groups: Rc<Groups>,
     instructions: Rc<Instructions>,
-    programs: NewPrograms,
+    programs: Rc<NewPrograms>,
     exits: Rc<Exits>,
 }
 
@@ -39,7 +39,7 @@ impl Execs {
         trapping: Rc<Trapping>,
         groups: Rc<Groups>,
         instructions: Rc<Instructions>,
-        programs: NewPrograms,
+        programs: Rc<NewPrograms>,
         exits: Rc<Exits>,
     ) -> Self {
         Self { threads, journal, trapping, groups, instructions, programs, exits }
@@ -119,6 +119,9 @@ impl Execs {
         };
         self.journal.log(thread, &Event::Exec(exec));
         self.programs.log_mappings(thread, &mappings, Addr(registers.rsp))?;
+        if unfiltered::is_chosen() {
+            self.programs.log_vdso_with_annex(&mut at_rest, &mappings)?;
+        }
         self.journal.log_all_registers(&at_rest, &registers)?;
         self.trapping.arm(&mut at_rest)?;
         Ok(at_rest)

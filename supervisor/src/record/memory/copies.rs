@@ -9,7 +9,7 @@ use std::fs::{self, File, Metadata};
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use object::elf::ELFMAG;
@@ -41,6 +41,12 @@ pub struct Request<'a> {
     pub part: Range<u64>,
     pub is_shared: bool,
     pub writes_through: bool,
+}
+
+impl Request<'_> {
+    fn file_name(&self) -> io::Result<PathBuf> {
+        self.name.map_or_else(|| fs::read_link(self.link), |name| Ok(name.to_owned()))
+    }
 }
 
 pub struct Copies {
@@ -82,23 +88,31 @@ impl Copies {
         })
     }
 
+    /// Starts the copy for a mapping that a running process has, before any thread is recorded.
+    pub(super) fn prepare(&self, request: &Request) -> io::Result<Rc<Object>> {
+        let status = fs::metadata(request.link)?;
+        self.current(&status, &request.part).map_or_else(|| self.copy(request, &status), Ok)
+    }
+
+    fn copy(&self, request: &Request, status: &Metadata) -> io::Result<Rc<Object>> {
+        let file = File::open(request.link)?;
+        let whole = is_copied_whole(&file, status, request).then_some(0..u64::MAX);
+        self.objects.add_file(file, request.file_name()?, whole.as_ref().unwrap_or(&request.part))
+    }
+
     fn find_or_copy(&self, thread: &Thread, request: &Request) -> io::Result<Rc<Object>> {
-        let Request { link, name, ref part, is_shared, .. } = *request;
+        let Request { link, ref part, is_shared, .. } = *request;
         let status = fs::metadata(link)?;
         let object = match self.current(&status, part) {
             Some(object) => object,
             None => {
-                let name = name.map_or_else(|| fs::read_link(link), |name| Ok(name.to_owned()))?;
                 if let Some(stale) = self.objects.file(&status).filter(|it| it.is_in_use()) {
-                    self.outsiders.warn_of_change(&name);
+                    self.outsiders.warn_of_change(&request.file_name()?);
                     if !stale.is_mutable() {
                         self.outsiders.check_file(thread, &stale)?;
                     }
                 }
-                let file = File::open(link)?;
-                let first =
-                    if is_copied_whole(&file, &status, request) { &(0..u64::MAX) } else { part };
-                self.objects.add_file(file, name, first)?
+                self.copy(request, &status)?
             }
         };
         if object.lacks(part) {

@@ -6,22 +6,24 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::{fs, io};
 
-use linux_raw_sys::general::{PROT_EXEC, PROT_WRITE};
+use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
 use trace_format::{Addr, Backing, Bytes, Event, ObjectId, PAGE_SIZE, Span};
 
 use super::copies::Request;
 use super::object::Object;
 use super::spaces::{AddressSpaces, Placement};
 use crate::procfs::maps::Mapping;
+use crate::record::call::annex;
 use crate::record::failure::{Failure, Result};
 use crate::record::journal::Journal;
-use crate::record::model::Thread;
-use crate::rewrite;
+use crate::record::model::{Halted, Thread};
+use crate::rewrite::{self, Code};
+use crate::tracee::unfiltered;
 
 pub struct NewPrograms {
     journal: Rc<Journal>,
     spaces: Rc<AddressSpaces>,
-    /// The rewritten vDSO, which is the same for every program.
+    /// The vDSO, which is the same for every program, and its rewritten image if it has one.
     vdso: OnceCell<(Rc<Object>, Vec<u8>)>,
 }
 
@@ -45,6 +47,7 @@ impl NewPrograms {
             let Mapping { range, protection, offset, .. } = *mapping;
             let placement = Placement { range, protection, offset, writes_through: false };
             match mapping.name.to_str() {
+                Some("[vdso]") if unfiltered::is_chosen() => {}
                 Some("[vdso]") => self.log_vdso(thread, range, protection)?,
                 Some("[stack]") => {
                     self.spaces.log_zeros(thread, range, protection)?;
@@ -72,6 +75,41 @@ impl NewPrograms {
         }
         if mappings.iter().any(|it| !it.protection & (PROT_WRITE | PROT_EXEC) == 0) {
             self.spaces.note_protection(thread, PROT_EXEC);
+        }
+        Ok(())
+    }
+
+    /// For a process that will be detached from: logs its vDSO as it is, and sends that to the annex.
+    pub fn log_vdso_with_annex(&self, halted: &mut Halted, mappings: &[Mapping]) -> Result<()> {
+        let (thread, range) = (&halted.thread(), annex::vdso_in(mappings)?);
+        let (space, protection) = (thread.space(), PROT_READ | PROT_EXEC);
+        let mut image = vec![0; range.length as usize];
+        thread.task().read(range.start, &mut image)?;
+        let (object, _) = self.vdso.get_or_init(|| {
+            let object = self.spaces.objects().add_memory(range.length, "[vdso]");
+            self.journal.append(&Event::ObjectWrite {
+                id: object.id,
+                offset: 0,
+                bytes: Bytes(&image),
+            });
+            (object, Vec::new())
+        });
+        let backing = Backing::Private { object: object.id, offset: 0 };
+        self.journal.log(thread, &Event::Map { range, protection, backing });
+
+        let page = Span { start: annex::find_or_map(halted, &space.memory)?, length: PAGE_SIZE };
+        let stubs = page.start + annex::STUBS;
+        let detours = rewrite::vdso_detours(Code { start: range.start, bytes: &image }, stubs)
+            .ok_or_else(|| {
+                Failure::must_end("this kernel's vDSO has a layout that Backspin does not know")
+            })?;
+        self.journal.log(thread, &Event::Map { range: page, protection, backing: Backing::Zeros });
+        self.journal.poke(thread, page.start, annex::finisher())?;
+        self.journal.poke(thread, stubs, &detours.stubs)?;
+        self.spaces.sites().note_vdso(&space, page);
+        for (address, code) in detours.patches {
+            thread.undo.traps().patches().note(&space.memory, address, &code);
+            self.journal.poke(thread, address, &code)?;
         }
         Ok(())
     }

@@ -208,6 +208,8 @@ impl Sites {
             .as_ref()
             .map_or((&plan.code, &plan.origins), |it| (&it.code, &it.origins));
         space.memory.poke(stub, stub_code)?;
+        thread.undo.traps().patches().note(&space.memory, plan.address, &plan.jump);
+        thread.undo.traps().patches().note_origins(origins);
         space.memory.poke(plan.address, &plan.jump)?;
         sites.areas[area].1 = stub + stub_code.len().next_multiple_of(16) as u64;
         sites.origins.extend(origins.iter().map(|[stub, origin]| (Addr(*stub), Addr(*origin))));
@@ -266,6 +268,7 @@ impl Sites {
         }
         for area in areas {
             turn.inject(Sysno::munmap, &[area.start.0, area.length])?;
+            thread.undo.traps().forget(area);
             self.journal.log(thread, &Event::Unmap(area));
             sites.origins.retain(|copy, _| !area.contains(*copy));
             sites.time_stamps.retain(|it| !area.contains(it.stub()));
@@ -371,6 +374,7 @@ impl Sites {
         {
             return Ok(None);
         }
+        turn.thread().undo.traps().patches().note_stub_area(range);
         self.journal
             .log(&turn.thread(), &Event::Map { range, protection, backing: Backing::Zeros });
         sites.areas.push((range, range.start));

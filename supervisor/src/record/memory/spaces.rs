@@ -30,6 +30,7 @@ use crate::record::pending::Pending;
 use crate::record::schedule::Groups;
 use crate::record::table::Table;
 use crate::rewrite::Hazards;
+use crate::tracee::unfiltered;
 
 /// How an object is mapped.
 #[derive(Clone, Copy)]
@@ -228,7 +229,30 @@ impl AddressSpaces {
         Ok(())
     }
 
-    /// For pages that have been dropped, and so show their file again.
+    /// Looks through an object's file, to which `link` leads, for what has to be patched.
+    pub(super) fn look_through(&self, object: &Object, link: &Path) -> io::Result<()> {
+        object.hazards(link, self.instructions.cpu()).map(drop)
+    }
+
+    /// Logs a view of a file that a running process has, and leaves its code to [`Self::patch_again`].
+    pub(super) fn log_found_view(
+        &self,
+        thread: &Thread,
+        object: &Rc<Object>,
+        placement: Placement,
+        is_private: bool,
+    ) -> io::Result<()> {
+        let is_code = is_private && placement.protection & (PROT_EXEC | PROT_WRITE) == PROT_EXEC;
+        if !(is_code && object.known_hazards().is_some_and(|it| it.is_complete)) {
+            self.note_protection(thread, placement.protection);
+        }
+        self.add_view(thread, object, placement, is_code)?;
+        // The first snapshot has all that stores through it can have changed.
+        self.newly_mapped.remove(thread.id);
+        Ok(())
+    }
+
+    /// For pages that show their file unpatched, as they do once they have been dropped.
     pub fn patch_again(&self, thread: &Thread, range: Span) -> io::Result<()> {
         for view in self.views.overlapping(&thread.space(), range) {
             if view.is_code
@@ -249,6 +273,14 @@ impl AddressSpaces {
         offset: u64,
     ) -> io::Result<()> {
         let (space, mut patches) = (thread.space(), hazards.patches(range, offset));
+        if thread.undo.process().predates_trace() {
+            patches.extend(hazards.late_patches(range, offset));
+            // Such code does the same with its patch as without, apart from what it leaves on the stack.
+            patches.retain(|(address, bytes)| {
+                let inside = Span::between(*address + 1, *address + bytes.len() as u64);
+                bytes[0] == HLT || space.resting_places_in(inside).is_empty()
+            });
+        }
         if !patches.is_empty() {
             self.sites.note_patched(&space, range);
         }
@@ -265,6 +297,8 @@ impl AddressSpaces {
                 let at = (*address - start) as usize;
                 if bytes[0] == HLT && at + 2 <= readable && code[at] != HLT {
                     thread.undo.traps().note(*address, [code[at], code[at + 1]]);
+                } else if bytes[0] != HLT && unfiltered::is_chosen() {
+                    thread.undo.traps().patches().note(&space.memory, *address, bytes);
                 }
                 code[at..at + bytes.len()].copy_from_slice(bytes);
             }

@@ -65,14 +65,19 @@ impl Threads {
     pub fn add(&self, task: Task, process: Option<Process>, links: Links) -> Result<Rc<Thread>> {
         let next = |last: &Cell<u32>| last.replace(last.get() + 1) + 1;
         let slot = OwnSlot::new(self.slots.thread()?, &links.space.slot)?;
-        let process = process
-            .unwrap_or_else(|| Process { id: ProcessId(next(&self.last_process)), pid: task.0 });
+        let process = process.unwrap_or_else(|| self.new_process(task.0));
         let identity = (ThreadId(next(&self.last_thread)), process, task);
         let thread = Rc::new(Thread::new(identity, slot, self.undo.open(task), links));
         self.all.borrow_mut().insert(task, thread.clone());
         self.processes.row(process.id).push(thread.clone());
         place(&mut self.by_index.borrow_mut(), thread.slot.index, Some(thread.clone()));
         Ok(thread)
+    }
+
+    /// Gives a process its id. One that was found running may have no thread with its pid.
+    pub fn new_process(&self, pid: i32) -> Process {
+        self.last_process.update(|last| last + 1);
+        Process { id: ProcessId(self.last_process.get()), pid }
     }
 
     /// Opens the undo log's entry for a child that is about to be added.

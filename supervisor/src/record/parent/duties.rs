@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use super::front::ENDING;
 use super::roles::{Arrangement, Line};
 use crate::faults;
 use crate::record::stops::Stops;
@@ -27,6 +28,11 @@ pub struct Parent {
     /// The process that stays as the program's parent, for as long as it lives.
     relay: Cell<Option<i32>>,
     deadline: Option<Instant>,
+    duration: Option<Duration>,
+    /// When the program began to run under the recorder.
+    began: Cell<Option<Instant>>,
+    /// Whether the process that was started is a [front](super::Front), and has asked for the end.
+    is_dismissed: Option<Cell<bool>>,
     /// When the time limit was found to be reached.
     timed_out: Cell<Option<Instant>>,
     killed_for_time: Cell<bool>,
@@ -43,12 +49,49 @@ pub enum TimeLimit {
 }
 
 impl Parent {
-    pub fn new(line: Line, stops: Rc<Stops>, timeout: Option<Duration>) -> Self {
-        let arrangement = line.arrangement;
+    /// There is no `line` to a process that is attached to.
+    pub fn new(
+        line: Option<Line>,
+        stops: Rc<Stops>,
+        timeout: Option<Duration>,
+        duration: Option<Duration>,
+    ) -> Self {
+        let arrangement = line.as_ref().map_or(Arrangement::StandIn, |line| line.arrangement);
+        let is_dismissed = line.is_none().then(Cell::default);
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let relay = Cell::new((arrangement != Arrangement::StandIn).then_some(line.starter));
-        let (timed_out, killed_for_time, outlived) = Default::default();
-        Self { arrangement, stops, relay, deadline, timed_out, killed_for_time, outlived }
+        let relay =
+            Cell::new(line.filter(|_| arrangement != Arrangement::StandIn).map(|it| it.starter));
+        let (began, timed_out, killed_for_time, outlived) = Default::default();
+        Self {
+            arrangement,
+            stops,
+            relay,
+            deadline,
+            duration,
+            began,
+            is_dismissed,
+            timed_out,
+            killed_for_time,
+            outlived,
+        }
+    }
+
+    /// Why the user wants the trace to end now, though the program has not.
+    pub fn wish_to_end(&self, now: Instant) -> Option<&'static str> {
+        self.began.update(|began| began.or(Some(now)));
+        if let Some(is_dismissed) = &self.is_dismissed {
+            is_dismissed.update(|it| it || process::take_signal(ENDING, Duration::ZERO).is_some());
+            if is_dismissed.get() {
+                return Some("it was asked to end");
+            }
+        }
+        let (began, duration) = self.began.get().zip(self.duration)?;
+        (now - began >= duration).then_some("its --duration was over")
+    }
+
+    /// For how long the program has run under the recorder.
+    pub fn recorded_for(&self) -> Duration {
+        self.began.get().map_or(Duration::ZERO, |began| began.elapsed())
     }
 
     /// Sleeps until a task stops, or `longest` has passed.

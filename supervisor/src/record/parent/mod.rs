@@ -7,11 +7,14 @@
 //!
 //! Where something has to outlast the program's first process, the process that the user started
 //! stays as the parent of both the program and the tracer, and is a [`relay`] for signals.
+//! For an attach it is a [`Front`], which only waits for the tracer.
 
 mod duties;
+mod front;
 mod relay;
 mod roles;
 
 pub use duties::{Parent, TimeLimit};
+pub use front::Front;
 pub use relay::pass_on;
 pub use roles::{Arrangement, Line, Role};

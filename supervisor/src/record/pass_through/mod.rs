@@ -8,10 +8,15 @@
 //! affinity and its code need no stop, and are put back at once. A thread is interrupted only if it is
 //! owed a signal, or sleeps in an emulated call. Any other stops by itself before it can notice a difference, at a syscall, at a trap,
 //! or at the end of the call that it is in. So the end of a trace cuts no call short.
+//!
+//! A program that was attached to has no such filter, so it is left altogether, by a [`Detach`].
 
+mod detach;
 mod filters;
 mod main_loop;
 mod release;
+mod settle;
 mod shortcuts;
 
+pub use detach::Detach;
 pub use main_loop::PassThrough;

@@ -145,7 +145,7 @@ impl<'a> Release<'a> {
     }
 
     /// The signal that the task has stopped for, if the program is to get it.
-    fn signal_for_program(
+    pub(super) fn signal_for_program(
         &self,
         stopped: &mut Stopped,
         stop: Stop,
@@ -175,7 +175,7 @@ impl<'a> Release<'a> {
 
     /// The registers that the program should have, once any outputs are in place. With them comes the
     /// call that has just ended, if it may be a transfer with more to do.
-    fn true_registers(
+    pub(super) fn true_registers(
         &self,
         stop: Stop,
         live: &Registers,
@@ -303,7 +303,10 @@ impl<'a> Release<'a> {
     }
 
     /// The recorder's own handle may be that of the program before an `exec`, so a new one is tried first.
-    fn with_memory<T>(&self, work: impl FnOnce(&Memory) -> io::Result<T>) -> io::Result<T> {
+    pub(super) fn with_memory<T>(
+        &self,
+        work: impl FnOnce(&Memory) -> io::Result<T>,
+    ) -> io::Result<T> {
         match (Memory::open(self.task), &self.thread) {
             (Ok(memory), _) => work(&memory),
             (Err(_), Some(thread)) => work(&thread.space().memory),

@@ -10,13 +10,13 @@ use super::owners::{Foundation, Owners};
 use crate::record::call::{before_time_stamp, is_in_syscall};
 use crate::record::failure::{Failure, Result};
 use crate::record::instructions::instruction_at;
-use crate::record::model::{Continuation, Halted, Next, State, Thread, Turn};
+use crate::record::model::{AtRest, Continuation, Halted, Next, State, Thread, Turn};
 use crate::record::seccomp::Trapped;
 use crate::record::signals::Disposition;
 use crate::record::trapping::{backend_of, forced};
 use crate::record::undo::Position;
 use crate::record::undo::TrapMethod;
-use crate::tracee::{Signal, SignalInfo, Stop};
+use crate::tracee::{Signal, SignalInfo, Stop, image, unfiltered};
 
 pub struct Dispatch<'a> {
     base: &'a Foundation,
@@ -53,6 +53,9 @@ impl<'a> Dispatch<'a> {
         }
         let string_end = thread.undo.remove_patch(&thread.space().memory)?;
         self.owners.points.note_trap_removed(thread, string_end);
+        if stop == Stop::Seccomp && unfiltered::is_chosen() {
+            return Self::on_programs_filter(halted, before);
+        }
         if stop == Stop::Seccomp
             && thread.undo.trap_method() != TrapMethod::Filter
             && Trapped::of(&halted)?.is_refused()
@@ -61,7 +64,7 @@ impl<'a> Dispatch<'a> {
         }
         let backend = backend_of(&thread.undo);
         if backend.is_entry(&halted, stop)? {
-            if stop != Stop::Seccomp {
+            if stop != Stop::Seccomp && !unfiltered::is_chosen() {
                 self.base.counters.count_stop("other seccomp filter");
             }
             backend.enter(&mut halted, stop)?;
@@ -82,6 +85,17 @@ impl<'a> Dispatch<'a> {
         }
     }
 
+    /// After an attach, only a filter of the program's makes seccomp stops. The program has no tracer of
+    /// its own, so the call fails, unless the recorder has vouched for it.
+    fn on_programs_filter(halted: Halted, before: State) -> Result<Next> {
+        let is_in_call = before == State::InCall;
+        if !(is_in_call && halted.registers()?.ip() == image::INJECTED) {
+            halted.skip_syscall()?;
+        }
+        if is_in_call { halted.resume_in_call() } else { halted.resume() }?;
+        Ok(Next::Resumed)
+    }
+
     /// For the stops that the thread did not ask for: the recorder's interrupts, and job control.
     fn on_pause(&self, halted: Halted, stop: Stop, before: State) -> Result<Next> {
         let (Owners { syscalls, scheduler, signals, points, snapshots, .. }, thread) =
@@ -92,10 +106,13 @@ impl<'a> Dispatch<'a> {
             self.base.parent.note_job_control(thread.process.pid, job_stopped);
         }
         let must_rest = job_stopped || scheduler.is_suspended(thread);
+        let registers = halted.registers()?;
+        if backend_of(&thread.undo).has_unreported_entry(&halted, &registers)? {
+            return Next::resume(halted);
+        }
         if syscalls.is_finishing_write(thread) {
             return if must_rest { syscalls.cut_write_short(halted) } else { Next::resume(halted) };
         }
-        let registers = halted.registers()?;
         if before == State::JobStopped {
             let moved = || Failure::must_end("it moved while job control had stopped it");
             let at_rest = halted.still_at_rest(&registers).map_err(|_| moved())?;
@@ -122,9 +139,6 @@ impl<'a> Dispatch<'a> {
             } else {
                 syscalls.resume_undisturbed(halted, stop, registers)
             };
-        }
-        if backend_of(&thread.undo).has_unreported_entry(&halted, &registers)? {
-            return Next::resume(halted);
         }
         let turn = match Turn::of_running(halted)?.still_at_rest(&registers) {
             Ok(turn) => {
@@ -322,7 +336,20 @@ impl<'a> Dispatch<'a> {
         self.base
             .journal
             .log(thread, &Event::Fault { signal: signal.0, registers: registers.normalized() });
-        Ok(signals.deliver(turn, info)?)
+        Ok(signals.deliver(self.abort_critical_section(turn)?, info)?)
+    }
+
+    /// Does for a thread that has come to rest between syscalls what the kernel would for its `rseq`.
+    pub fn abort_critical_section(&self, turn: Turn<AtRest>) -> Result<Turn<AtRest>> {
+        let thread = &turn.thread();
+        let Some(rseq) = thread.undo.rseq() else { return Ok(turn) };
+        let registers = turn.registers()?;
+        let Some(rip) = rseq.abort_address(thread.task(), &registers) else {
+            return Ok(turn);
+        };
+        let registers = Registers { rip, ..registers };
+        self.base.journal.log_registers(thread, &registers);
+        Ok(Turn::of_running(turn.keep().into_halted())?.rest_with(&registers)?)
     }
 
     fn on_instruction(

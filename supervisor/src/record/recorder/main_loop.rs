@@ -14,12 +14,14 @@ use super::dispatch::Dispatch;
 use super::owners::{Foundation, Owners};
 use super::waiting::Waiting;
 use crate::faults;
+use crate::record::attach::{Adopted, Target};
 use crate::record::failure::{Failure, Result};
 use crate::record::model::{AtRest, Continuation, Halted, Links, Next, State, Thread, Turn};
 use crate::record::parent::TimeLimit;
 use crate::record::pauses::Cause;
 use crate::record::pending::Pending;
 use crate::record::stops::Polling;
+use crate::record::undo::UndoLog;
 use crate::tracee::{Signal, Stop, Stopped, Task, Waited};
 
 pub struct Recorder<'a> {
@@ -37,10 +39,26 @@ impl<'a> Recorder<'a> {
     /// Records until the last task has ended. After a failure, every stop is in the undo log.
     /// `when_outlived` has to let the first process's death through, while others go on.
     pub fn run(self, when_outlived: impl Fn() -> Result<()>) -> Result<()> {
-        let (Foundation { stops, journal, parent, pauses, counters, .. }, mut polling) =
-            (self.base, Polling::default());
         self.adopt_root()
             .map_err(|failure| failure.context("cannot prepare the program for recording"))?;
+        self.record(&when_outlived)
+    }
+
+    /// The same for a program that is running already, whose processes were last seen to be `family`.
+    pub fn run_attached(self, target: &Target, family: &[i32], undo: &UndoLog) -> Result<()> {
+        let (adopted, stopped_at) = self.owners.adoption.run(target, family, undo)?;
+        self.owners.snapshots.take_first(stopped_at);
+        for Adopted(at_rest, began) in adopted {
+            let thread = at_rest.thread();
+            self.owners.syscalls.note_wait(&thread, began);
+            self.deal_with(&thread, || Ok(Next::WithBaton(Continuation::AtRest(at_rest))))?;
+        }
+        self.record(&|| Ok(()))
+    }
+
+    fn record(&self, when_outlived: &dyn Fn() -> Result<()>) -> Result<()> {
+        let (Foundation { stops, journal, parent, pauses, counters, .. }, mut polling) =
+            (self.base, Polling::default());
         self.release_waiting()?;
         while stops.collect()? {
             self.check_journal()?;
@@ -295,6 +313,7 @@ impl<'a> Recorder<'a> {
         if let Some(reading) = self.base.journal.take_pending(thread) {
             return Ok(Next::After(reading, Continuation::AtRest(turn.keep())));
         }
+        let turn = Dispatch::new(self.base, &self.owners).abort_critical_section(turn)?;
         let turn = match spaces.admit(turn)? {
             Continue(turn) => turn,
             Break(next) => return Ok(next),
@@ -361,6 +380,18 @@ impl<'a> Recorder<'a> {
         slots.commons().clock.store(journal.elapsed(now).as_nanos() as u64, Relaxed);
         if !self.clock.is_tick_due(now) {
             return Ok(());
+        }
+        if snapshots.has_failed_first() {
+            let why = self.base.counters.why_snapshot_was_put_off();
+            return Err(Failure::MustEnd(format!("its first snapshot cannot be taken: {why}")));
+        }
+        // The writer may be reading what only a waiting thread keeps from changing.
+        if !snapshots.is_in_the_way()
+            && let Some(why) = parent.wish_to_end(now)
+            && !snapshots.has_yet_to_freeze_first()
+            && !self.waiting.has_own_work()
+        {
+            return Err(Failure::Over(why));
         }
         if parent.enforce_limits(now) == TimeLimit::JustReached {
             journal.append(&Event::Warning("the program ran out of time (--timeout)"));

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use trace_format::Event;
 
 use crate::record::arena::Slots;
+use crate::record::attach::Adoption;
 use crate::record::audit::Audit;
 use crate::record::chaos::{Chaos, ChaosTraps};
 use crate::record::instructions::Instructions;
@@ -43,6 +44,7 @@ pub struct Foundation {
 
 /// Those that the recorder dispatches to. No owner ever sees this.
 pub struct Owners {
+    pub(super) adoption: Adoption,
     pub(super) audit: Audit,
     pub(super) points: Rc<Points>,
     pub(super) scheduler: Rc<Scheduler>,
@@ -130,7 +132,20 @@ impl Owners {
             exits.clone(),
             all,
         ));
-        let programs = NewPrograms::new(journal(), spaces.clone());
+        let programs = Rc::new(NewPrograms::new(journal(), spaces.clone()));
+        let adoption = Adoption::new(
+            threads(),
+            stops(),
+            journal(),
+            trapping(),
+            scheduler.clone(),
+            outputs.clone(),
+            spaces.clone(),
+            programs.clone(),
+            filters.clone(),
+            exits.clone(),
+            twins.clone(),
+        );
         let execs = Execs::new(
             threads(),
             journal(),
@@ -194,6 +209,7 @@ impl Owners {
             freezer,
         );
         Self {
+            adoption,
             audit: Audit::new(slots(), threads()),
             points,
             scheduler,

@@ -59,6 +59,11 @@ impl Waiting {
         queues.iter_mut().flat_map(|it| it.waiters.values_mut()).try_for_each(|it| visit(it))
     }
 
+    /// Whether any thread waits for something that the recorder is doing.
+    pub fn has_own_work(&self) -> bool {
+        self.for_operation.borrow().iter().any(|(pending, _)| pending.own_work().is_some())
+    }
+
     pub fn has_pending(&self) -> bool {
         !self.for_operation.borrow().is_empty()
     }

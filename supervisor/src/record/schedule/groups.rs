@@ -74,6 +74,14 @@ impl Groups {
         }
     }
 
+    /// For a thread that was found running, and has inherited no affinity from its group.
+    pub fn place_found(&self, thread: &Thread) {
+        if thread.group().size() > 1 && !self.is_pinned(&thread.group()) {
+            self.pin(thread);
+        }
+        self.apply_affinity(thread);
+    }
+
     fn is_pinned(&self, group: &Group) -> bool {
         self.cores.get(group.index()).is_some()
     }

@@ -1,13 +1,13 @@
 //! The part of classic BPF that seccomp accepts.
 
 use linux_raw_sys::ptrace::*;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 /// How many 32-bit words the kernel's description of a call has.
 pub const WORDS: usize = size_of::<seccomp_data>() / 4;
 
 /// The kernel's `sock_filter`.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Encoded {
     code: u16,

@@ -10,8 +10,9 @@ use linux_raw_sys::general::{
 use linux_raw_sys::prctl::{SYSCALL_DISPATCH_FILTER_ALLOW, SYSCALL_DISPATCH_FILTER_BLOCK};
 use linux_raw_sys::ptrace::*;
 use rrpage::record::{SeccompData, kernel_advice};
+use syscalls::Sysno;
 use trace_format::syscalls::{Args, Handler, MemoryCall, Param, SlowCall, Timeout};
-use trace_format::{Addr, ThreadId};
+use trace_format::{Addr, Registers, ThreadId};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::bpf::{Program, WORDS};
@@ -24,7 +25,7 @@ use crate::record::signals::Signals;
 use crate::record::table::Table;
 use crate::record::trapping::{has_inherited_filter, trap_ahead_of_filters};
 use crate::record::twins::Twins;
-use crate::tracee::{Signal, SignalInfo};
+use crate::tracee::{Signal, SignalInfo, unfiltered};
 
 const MAX_ERRNO: u32 = 4095;
 /// The words of a description at which the site's address and the arguments start.
@@ -162,11 +163,31 @@ impl Filters {
     }
 
     pub fn is_filtered(&self, thread: &Thread) -> bool {
-        !self.policies.row(thread.id).is_empty() || has_inherited_filter()
+        let policy = self.policies.row(thread.id);
+        !policy.is_empty()
+            || policy.came_filtered
+            || has_inherited_filter() && !unfiltered::is_chosen()
     }
 
     pub fn has_no_new_privs(&self, thread: &Thread) -> bool {
-        self.policies.row(thread.id).no_new_privs || rustix::thread::no_new_privs().unwrap_or(false)
+        let is_inherited =
+            || !unfiltered::is_chosen() && rustix::thread::no_new_privs().unwrap_or(false);
+        self.policies.row(thread.id).no_new_privs || is_inherited()
+    }
+
+    /// For a thread that has been attached to. `None` stands for filters that could not be read.
+    pub fn note_found(&self, thread: &Thread, filters: Option<&[Rc<Program>]>, no_new_privs: bool) {
+        let came_filtered = filters.is_none_or(|all| !all.is_empty());
+        let filters = filters.unwrap_or_default().into();
+        let policy = Policy {
+            strict: false,
+            filters,
+            no_new_privs,
+            has_listener: came_filtered,
+            came_filtered,
+        };
+        policy.publish(&thread.slot.allowed);
+        self.policies.set(thread.id, policy);
     }
 
     pub fn note_no_new_privs(&self, thread: &Thread) {
@@ -210,6 +231,18 @@ impl Owner for Filters {
     fn forget(&self, thread: &Thread) {
         self.policies.remove(thread.id);
     }
+}
+
+/// Whether all of these filters let the recorder make a call from the instruction that ends at `site`.
+pub fn let_through(filters: &[Rc<Program>], site: Addr, call: Sysno, some: &[u64]) -> bool {
+    let (number, mut args) = (call.id() as u32, [0; 6]);
+    args[..some.len()].copy_from_slice(some);
+    let call = Call::new(number, &Registers { rip: site.0, ..Registers::default() });
+    let words = seccomp_data([number, AUDIT_ARCH_X86_64], &call, &args);
+    // One that was installed during an earlier attach has the prefix, which asks the tracer.
+    let passes =
+        |verdict| allows(verdict) || verdict == SECCOMP_RET_TRACE | seccomp_filter::INJECTED;
+    filters.iter().all(|filter| filter.run(&words, &mut 0).is_some_and(passes))
 }
 
 fn sigsys(call: &Call, code: u32, errno: u32) -> SignalInfo {

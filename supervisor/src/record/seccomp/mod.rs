@@ -16,5 +16,5 @@ mod kernel;
 mod policy;
 
 pub use bpf::{Encoded, Program};
-pub use filters::{Filters, Objection};
+pub use filters::{Filters, Objection, let_through};
 pub use kernel::{Request, Trapped, fits, install, strict_filter, vouch_for};

@@ -20,6 +20,8 @@ pub struct Policy {
     pub(super) no_new_privs: bool,
     /// One of its filters has a listener.
     pub(super) has_listener: bool,
+    /// It had filters when it was attached to, which may not have been readable.
+    pub(super) came_filtered: bool,
 }
 
 impl Policy {

@@ -57,6 +57,7 @@ pub struct Snapshots {
     /// The thread that is to die now, whether or not its snapshot was taken.
     has_waited: Cell<Option<ThreadId>>,
     owes_first: Cell<bool>,
+    attempts: Cell<u32>,
     next_look: Cell<Instant>,
 }
 
@@ -124,21 +125,31 @@ impl Snapshots {
             dying,
             has_waited,
             owes_first,
+            attempts: 0.into(),
             next_look: now.into(),
         }
     }
 
     /// For a program that was already running: takes a snapshot before any thread runs again.
-    #[allow(dead_code, reason = "only a recording that starts in mid-run needs it")]
-    pub fn take_first(&self) {
+    pub fn take_first(&self, stopped_at: Instant) {
         self.owes_first.set(true);
         self.gather(Limits { gathering: Duration::from_secs(10), pause: None });
+        if let Phase::Gathering(attempt) = &mut *self.phase.borrow_mut() {
+            attempt.began = stopped_at;
+        }
     }
 
-    /// Whether the trace cannot be replayed yet.
-    #[allow(dead_code, reason = "only a recording that starts in mid-run needs it")]
-    pub fn owes_first(&self) -> bool {
+    /// Whether nothing could be replayed if the program were let go now.
+    pub fn has_yet_to_freeze_first(&self) -> bool {
+        self.owes_first.get() && !matches!(*self.phase.borrow(), Phase::Writing(..))
+    }
+
+    /// Whether the first has been tried so often that the program should be left in peace.
+    pub fn has_failed_first(&self) -> bool {
+        const MOST_ATTEMPTS: u32 = 2;
         self.owes_first.get()
+            && self.attempts.get() >= MOST_ATTEMPTS
+            && matches!(*self.phase.borrow(), Phase::Idle)
     }
 
     /// Whether a thread that has been interrupted is to come to rest at once.
@@ -311,6 +322,7 @@ impl Snapshots {
     }
 
     fn gather(&self, limits: Limits) {
+        self.attempts.update(|count| count.saturating_add(1));
         let (began, dying) = (Instant::now(), self.dying.get().map(|it| it.space));
         self.phase.replace(Phase::Gathering(Attempt {
             began,

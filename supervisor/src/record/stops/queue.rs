@@ -30,15 +30,27 @@ pub struct Stops {
 impl Stops {
     /// `root` is at the end of its first `exec`.
     pub fn new(root: Stopped) -> Self {
-        let task = root.task();
+        let stops = Self::for_running(root.task());
+        stops.note_seized(root.task());
+        stops.keep_newborn(root, Stop::Exec);
+        stops
+    }
+
+    /// For a process that has yet to be attached to.
+    pub fn for_running(task: Task) -> Self {
         Self {
             leads: Leads::new().into(),
             queue: RefCell::default(),
-            newborn: HashMap::from([(task, (root, Stop::Exec))]).into(),
-            tasks: BTreeSet::from([task]).into(),
+            newborn: RefCell::default(),
+            tasks: RefCell::default(),
             root: task,
             root_status: Cell::default(),
         }
+    }
+
+    /// For a task whose first stop was not collected here.
+    pub fn note_seized(&self, task: Task) {
+        self.tasks.borrow_mut().insert(task);
     }
 
     pub fn root(&self) -> Task {

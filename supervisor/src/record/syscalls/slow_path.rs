@@ -3,7 +3,7 @@
 use std::io;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use linux_raw_sys::errno::{EFAULT, EINTR};
 use linux_raw_sys::general::{
@@ -190,7 +190,7 @@ impl Syscalls {
 
     /// Moves a thread that has stopped in `rrpage` back to the program's site, and brings it to rest
     /// before or after its call. It stays in the stop that it is in.
-    pub fn take_over(&self, halted: Halted, live: &Registers) -> Result<Next> {
+    pub fn take_over(&self, mut halted: Halted, live: &Registers) -> Result<Next> {
         let (thread, group) = (&halted.thread(), halted.thread().group());
         if before_time_stamp(&thread.slot, live).is_some() {
             return Err(Failure::must_end("it has faulted as it read the time stamp counter"));
@@ -221,6 +221,10 @@ impl Syscalls {
                 thread.undo.note(Position::Returned(call.clone().into(), registers.into()));
                 thread.undo.note_woken();
                 halted.set_registers(&registers)?;
+                if halted.stop_standing_in() {
+                    self.stages.set(thread.id, Stage::InKernel(self.syscall(thread, call)));
+                    return self.on_exit(halted);
+                }
                 self.enter_kernel(halted, self.syscall(thread, call))
             }
             Abandoned::Returned(call, registers) => {
@@ -359,6 +363,12 @@ impl Syscalls {
             Abandoned::Entered(_) | Abandoned::Done(_) => {}
         }
         Ok(true)
+    }
+
+    /// For a thread that was found in a call, which began at this time and which the kernel may restart.
+    pub fn note_wait(&self, thread: &Thread, began: u64) {
+        thread.slot.wait_began.store(began, Relaxed);
+        self.timeouts.backdate(thread, Duration::from_nanos(restart::now().saturating_sub(began)));
     }
 
     /// For a thread whose `exec` has succeeded.

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use rrpage::record::Phase;
 use trace_format::ThreadId;
 
-use crate::record::call::{Call, sockets};
+use crate::record::call::{Call, last_fast_call, restart, sockets};
 use crate::record::model::{Halted, State, Thread, Threads};
 use crate::record::table::Table;
 
@@ -53,11 +53,23 @@ impl SocketTimeouts {
         self.waits.set(thread.id, Wait { since: Instant::now(), timeout: None });
     }
 
+    /// For a call that has been waiting since before the recording.
+    pub(super) fn backdate(&self, thread: &Thread, waited: Duration) {
+        let since = Instant::now().checked_sub(waited).unwrap_or_else(Instant::now);
+        self.waits.set(thread.id, Wait { since, timeout: None });
+    }
+
     /// For a call that is taken from the fast path.
     pub(super) fn take_over(&self, thread: &Thread) {
         let count = thread.slot.fast_calls.load(Relaxed);
         let seen = self.seen.remove(thread.id).filter(|(then, _)| *then == count);
         let since = seen.map_or_else(Instant::now, |(_, since)| since);
+        // The fast path has noted the time only if the call has a timeout among its arguments.
+        let call = last_fast_call(&thread.slot);
+        if call.row.timeout(&call.args).is_none() {
+            let began = restart::now().saturating_sub(since.elapsed().as_nanos() as u64);
+            thread.slot.wait_began.store(began, Relaxed);
+        }
         self.waits.set(thread.id, Wait { since, timeout: None });
     }
 

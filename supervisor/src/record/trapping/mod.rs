@@ -6,7 +6,7 @@
 //! | back end | used | cost of a slow call |
 //! |---|---|---|
 //! | the seccomp filter | by default | two stops |
-//! | Syscall User Dispatch | for a thread under any other filter | three stops |
+//! | Syscall User Dispatch | for a thread under any other filter, and after an attach | three stops |
 //! | ptrace's stop at every syscall | the same, before Linux 5.11 | four stops, and no fast path |
 //!
 //! Another filter, be it a container's or the program's, outranks the recorder's. A call that it refuses

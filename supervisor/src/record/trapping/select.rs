@@ -16,6 +16,7 @@ use crate::record::call::UNMOVED;
 use crate::record::failure::refusable;
 use crate::record::model::{AtRest, Halted, SlowPath, Thread};
 use crate::record::undo::{Entry, TrapMethod};
+use crate::tracee::unfiltered;
 
 pub fn has_inherited_filter() -> bool {
     static FILTERED: LazyLock<bool> =
@@ -48,7 +49,7 @@ pub struct Trapping {
 }
 
 impl Trapping {
-    pub fn for_launched_program(has_fast_path: bool) -> Self {
+    pub fn new(has_fast_path: bool) -> Self {
         Self { lacks_dispatch: Cell::new(false), has_fast_path }
     }
 
@@ -56,7 +57,14 @@ impl Trapping {
     pub fn arm(&self, halted: &mut Halted) -> io::Result<()> {
         let thread = halted.thread();
         let is_filtered = has_inherited_filter() || thread.undo.trap_method() != TrapMethod::Filter;
-        let method = if is_filtered { self.try_dispatch(halted)? } else { TrapMethod::Filter };
+        let method = if unfiltered::is_chosen() {
+            Dispatch::arm(halted)?;
+            TrapMethod::Dispatch
+        } else if is_filtered {
+            self.try_dispatch(halted)?
+        } else {
+            TrapMethod::Filter
+        };
         thread.undo.note_trap_method(method);
         let is_slow = !self.has_fast_path || method == TrapMethod::SyscallStops;
         thread.set_slow_path(SlowPath::Always, is_slow);

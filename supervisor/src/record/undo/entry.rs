@@ -14,6 +14,7 @@ use trace_format::syscalls::Args;
 use trace_format::{Addr, Registers};
 
 use super::process::ProcessSettings;
+use super::rseq::Rseq;
 use super::signals::HeldSignals;
 use super::traps::Traps;
 use super::user_dispatch::UserDispatch;
@@ -69,6 +70,7 @@ pub struct Entry {
     affinity: Cell<Option<CpuSet>>,
     cpuid_faults: Cell<bool>,
     trap_method: Cell<TrapMethod>,
+    rseq: Cell<Option<Rseq>>,
     /// Its instructions and its calls no longer trap, other than by the filter.
     is_restored: Cell<bool>,
     /// The child of the call that it is in has an entry already.
@@ -100,10 +102,16 @@ impl Entry {
             affinity: self.affinity.clone(),
             cpuid_faults: self.cpuid_faults.clone(),
             trap_method: self.trap_method.clone(),
+            rseq: self.rseq().filter(|_| !request.has(CLONE_VM)).into(),
             traps: traps.into(),
             process,
             ..Self::default()
         }
+    }
+
+    /// For a thread that was running in the same process when the recorder came.
+    pub(super) fn for_sibling(&self) -> Self {
+        Self { traps: self.traps.clone(), process: self.process.clone(), ..Self::default() }
     }
 
     /// Forgets what a successful `exec` has thrown away.
@@ -112,6 +120,8 @@ impl Entry {
         self.cpuid_faults.set(false);
         self.user_dispatch.take();
         self.traps.take();
+        self.rseq.take();
+        self.process.set_predates_trace(false);
         self.process.clear_handlers();
         self.process.set_dumpable(true);
     }
@@ -217,6 +227,21 @@ impl Entry {
         self.user_dispatch.set(setting);
     }
 
+    /// For a thread that was found with these registers, on its way out of `call` if it has one.
+    pub fn note_found(&self, call: Option<Call>, registers: &Registers) {
+        self.cancel_restart();
+        self.restarting.set(restart::is_due(registers));
+        match call {
+            Some(call) if self.restarting.get() => {
+                self.interrupted_call.replace(Some(call));
+                self.note(Position::At(Box::new(*registers)));
+            }
+            // It may be a transfer with more to do.
+            Some(call) => self.note(Position::Returned(call.into(), Box::new(*registers))),
+            None => self.note(Position::At(Box::new(*registers))),
+        }
+    }
+
     pub fn expect_restart(&self) {
         self.restarting.set(true);
     }
@@ -300,6 +325,25 @@ impl Entry {
         self.trap_method.set(method);
     }
 
+    pub fn rseq(&self) -> Option<Rseq> {
+        self.rseq.get()
+    }
+
+    /// For a registration that the program believes to have made or ended.
+    pub fn note_rseq(&self, rseq: Option<Rseq>) {
+        self.rseq.set(rseq);
+    }
+
+    pub fn suspend_rseq(
+        &self,
+        stopped: &mut Stopped,
+        memory: &Memory,
+        rseq: Rseq,
+    ) -> io::Result<()> {
+        self.note_rseq(Some(rseq));
+        rseq.suspend(stopped, memory)
+    }
+
     pub fn is_restored(&self) -> bool {
         self.is_restored.get()
     }
@@ -311,6 +355,9 @@ impl Entry {
 
     /// Puts back the settings that only the task itself can change.
     pub fn restore_settings(&self, stopped: &mut Stopped) -> io::Result<()> {
+        if let Some(rseq) = self.rseq.take() {
+            refusable(rseq.register(stopped))?.ok();
+        }
         let mut calls = vec![(Sysno::prctl, [PR_SET_TSC.into(), PR_TSC_ENABLE.into()])];
         calls.extend(self.cpuid_faults.take().then_some((Sysno::arch_prctl, [ARCH_SET_CPUID, 1])));
         if !self.process.is_dumpable() {

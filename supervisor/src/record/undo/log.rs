@@ -27,6 +27,11 @@ impl UndoLog {
         entries.entry(child).or_insert_with(|| Rc::new(parent.for_child(call, request)));
     }
 
+    /// Opens an entry for a thread that was found in the process of `sibling`.
+    pub fn open_beside(&self, task: Task, sibling: &Entry) -> Rc<Entry> {
+        self.0.borrow_mut().entry(task).or_insert_with(|| Rc::new(sibling.for_sibling())).clone()
+    }
+
     /// A thread that calls `exec` takes its leader's id.
     pub fn rename(&self, former: Task, leader: Task) {
         let mut entries = self.0.borrow_mut();

@@ -8,7 +8,8 @@
 //! - its own signal mask, and the signals that were taken from it and are owed ([`HeldSignals`]);
 //! - its own affinity, whether its `cpuid` faults, and how its calls are trapped;
 //! - its own Syscall User Dispatch ([`UserDispatch`]), and any result that an emulated call is owed;
-//! - the bytes of its code under the recorder's traps ([`Traps`]);
+//! - the bytes of its code under the recorder's traps and patches ([`Traps`]);
+//! - the `rseq` registration that the kernel is owed ([`Rseq`]);
 //! - what a trap would make the kernel forget about its process ([`ProcessSettings`]).
 //!
 //! A stopped thread that the recorder drops without resuming it lands in its entry too. The owners
@@ -16,7 +17,9 @@
 
 mod entry;
 mod log;
+mod patches;
 mod process;
+mod rseq;
 mod signals;
 mod traps;
 mod user_dispatch;
@@ -24,4 +27,6 @@ mod user_dispatch;
 pub use entry::{Entry, Position, TrapMethod};
 pub use log::UndoLog;
 pub use process::Action;
+pub use rseq::Rseq;
+pub use traps::Traps;
 pub use user_dispatch::UserDispatch;

@@ -28,6 +28,7 @@ pub struct ProcessSettings {
     trap_actions: [Cell<Action>; TRAP_SIGNALS.len()],
     /// The program believes so. The supervisor could not read a process that really was not dumpable.
     is_not_dumpable: Cell<bool>,
+    predates_trace: Cell<bool>,
 }
 
 impl ProcessSettings {
@@ -54,6 +55,15 @@ impl ProcessSettings {
 
     pub fn set_dumpable(&self, dumpable: bool) {
         self.is_not_dumpable.set(!dumpable);
+    }
+
+    /// Whether its program ran before it was recorded, and so may rely on anything that the kernel has.
+    pub fn predates_trace(&self) -> bool {
+        self.predates_trace.get()
+    }
+
+    pub fn set_predates_trace(&self, predates: bool) {
+        self.predates_trace.set(predates);
     }
 
     fn cell_for(&self, signal: Signal) -> Option<&Cell<Action>> {

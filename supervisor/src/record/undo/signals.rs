@@ -61,6 +61,13 @@ impl HeldSignals {
         self.owed.borrow_mut().push_front(info);
     }
 
+    /// Takes all that are owed but the first.
+    pub fn take_later_ones(&self) -> VecDeque<SignalInfo> {
+        let mut owed = self.owed.borrow_mut();
+        let first = owed.len().min(1);
+        owed.split_off(first)
+    }
+
     pub fn program_mask(&self) -> Option<u64> {
         self.program_mask.get()
     }

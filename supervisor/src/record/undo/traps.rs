@@ -6,22 +6,31 @@ use std::io;
 
 use trace_format::{Addr, HLT, Span};
 
+use super::patches::Patches;
 use crate::tracee::Memory;
 
 /// The first two bytes of each such instruction. The fast path unmaps code unseen, so the second
 /// tells a trap from whatever has come to lie at its address since.
 #[derive(Clone, Default)]
-pub struct Traps(RefCell<BTreeMap<Addr, [u8; 2]>>);
+pub struct Traps {
+    all: RefCell<BTreeMap<Addr, [u8; 2]>>,
+    patches: Patches,
+}
 
 impl Traps {
+    /// The other changes to the same address space's code.
+    pub fn patches(&self) -> &Patches {
+        &self.patches
+    }
+
     /// Comes before the trap is written.
     pub fn note(&self, address: Addr, original: [u8; 2]) {
-        self.0.borrow_mut().insert(address, original);
+        self.all.borrow_mut().insert(address, original);
     }
 
     /// Puts the first byte back. The trap stays noted, as it may be written again.
     pub fn lift(&self, memory: &Memory, address: Addr) -> io::Result<()> {
-        self.0
+        self.all
             .borrow()
             .get(&address)
             .map_or(Ok(()), |original| memory.poke(address, &original[..1]))
@@ -29,18 +38,19 @@ impl Traps {
 
     /// The byte that a trap has replaced.
     pub fn original(&self, address: Addr) -> Option<u8> {
-        self.0.borrow().get(&address).map(|original| original[0])
+        self.all.borrow().get(&address).map(|original| original[0])
     }
 
     /// For code that is no longer there.
     pub fn forget(&self, range: Span) {
-        self.0.borrow_mut().extract_if(range.start..range.end(), |_, _| true).for_each(drop);
+        self.patches.forget(range);
+        self.all.borrow_mut().extract_if(range.start..range.end(), |_, _| true).for_each(drop);
     }
 
     /// The traps stay noted, since a fork that was under way has copied them.
     pub fn lift_all(&self, memory: &Memory) -> io::Result<()> {
         // From the top down, so that a trap which is another's second byte is gone by then.
-        for (address, [first, second]) in self.0.borrow().iter().rev() {
+        for (address, [first, second]) in self.all.borrow().iter().rev() {
             let mut code = [0; 2];
             if memory.peek(*address, &mut code) == code.len() && code == [HLT, *second] {
                 memory.poke(*address, &[*first])?;

@@ -77,7 +77,7 @@ pub const ROWS: &[Syscall] = &[
     call(fanotify_init, &[Flags, Flags]),
     call(fanotify_mark, &[Fd, Flags, Pointer, Fd, Text]),
 
-    blocking(poll, &[POLL_FDS, Unsigned, Int]).unless_zero(2),
+    blocking(poll, &[POLL_FDS, Unsigned, Int]).unless_zero(2).within(Milliseconds(2)),
     blocking(ppoll, &[POLL_FDS, Unsigned, TIME_LEFT, Pointer, Size]),
     blocking(select, &[Int, FD_SET, FD_SET, FD_SET, TIME_LEFT]),
     blocking(pselect6, &[Int, FD_SET, FD_SET, FD_SET, TIME_LEFT, Pointer]),

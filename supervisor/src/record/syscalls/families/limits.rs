@@ -21,17 +21,19 @@ use crate::record::journal::Journal;
 use crate::record::memory::{AddressSpaces, is_replayed};
 use crate::record::model::{Threads, Turn};
 use crate::record::syscalls::family::{Family, Verdict};
+use crate::tracee::unfiltered;
 
 /// What a process with one thread maps for the recorder.
 const OVERHEAD: u64 =
     IMAGE.length + (size_of::<Commons>() + size_of::<SpaceSlot>() + size_of::<ThreadSlot>()) as u64;
 
 /// An `RLIMIT_AS` that the program sets is really [`OVERHEAD`] higher than the one that it sees. The
-/// limits that it was started with cannot be raised, so those are shown as they are.
+/// limits that it was started with cannot be raised, so those are shown as they are. So are all
+/// limits after an attach, since they outlast the recording.
 fn shift(limit: u64, by: fn(u64, u64) -> u64) -> u64 {
     let Rlimit { current, maximum } = getrlimit(Resource::As);
     let inherited = [current, maximum, None].map(|it| it.unwrap_or(u64::MAX));
-    if inherited.contains(&limit) {
+    if inherited.contains(&limit) || unfiltered::is_chosen() {
         limit
     } else {
         by(limit, OVERHEAD).min(limit.max(inherited[1]))

@@ -177,7 +177,8 @@ impl Mmap {
                 self.spaces.log_file_view(thread, (&link, None), placement, !shared)?;
                 if flags & (MAP_POPULATE | MAP_LOCKED) != 0 || self.spaces.locks_memory(thread) {
                     let (inode, name) = (status.ino(), link);
-                    let mapping = Mapping { range, protection, shared, offset, inode, name };
+                    let mapping =
+                        Mapping { range, protection, shared, offset, device: [0; 2], inode, name };
                     self.spaces.log_copies_in(thread, &[mapping])?;
                 }
             }

@@ -7,6 +7,7 @@
 //! [`Family`]: super::family::Family
 
 mod affinity;
+mod attached;
 mod clone;
 mod cores;
 mod credentials;
@@ -28,6 +29,7 @@ mod ptrace;
 mod registry;
 mod remap;
 mod remote_write;
+mod rseq;
 mod seccomp;
 mod settings;
 mod shm;

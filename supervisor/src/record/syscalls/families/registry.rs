@@ -8,6 +8,7 @@ use rrpage::record::opened_path;
 use trace_format::syscalls::{FileCall, Handler, MemoryCall, SignalCall, SlowCall};
 
 use super::affinity::{GetAffinity, SetAffinity};
+use super::attached;
 use super::clone::Spawn;
 use super::cores::{Open, ShownCores};
 use super::credentials::SetCredentials;
@@ -45,6 +46,7 @@ use crate::record::seccomp::Filters;
 use crate::record::signals::Signals;
 use crate::record::syscalls::family::Family;
 use crate::record::twins::Twins;
+use crate::tracee::unfiltered;
 
 pub struct Families {
     threads: Rc<Threads>,
@@ -101,6 +103,11 @@ impl Families {
     }
 
     pub fn of(&self, call: &Call) -> Box<dyn Family> {
+        if unfiltered::is_chosen()
+            && let Some(family) = attached::family_of(call, &self.journal)
+        {
+            return family;
+        }
         let (handler, cores) = (call.row.handler(), || self.cores.clone());
         if let (Handler::Plain, Some(cores), Some(path)) =
             (handler, cores(), opened_path(call.number))

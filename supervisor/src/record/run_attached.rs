@@ -1,0 +1,99 @@
+//! A recording of a program that is running already, from the attach to the detach.
+
+use std::ffi::OsString;
+use std::fs;
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
+use std::process::ExitStatus;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+
+use super::attach::Target;
+use super::failure::{Failure, catching_panics};
+use super::launch::{CannotStart, prepare_tracer};
+use super::options::Options;
+use super::outputs::Streams;
+use super::parent::Front;
+use super::pass_through::Detach;
+use super::recorder::{Owners, Recorder};
+use super::run::{lay_foundation, report_early_end};
+use super::stats::Stats;
+use super::stops::Stops;
+use super::undo::UndoLog;
+use crate::faults;
+use crate::sys::descriptor;
+use crate::trace::Trace;
+use crate::tracee::{Signal, Task};
+
+/// What has come of an attach whose trace can be replayed.
+pub struct Attached {
+    pub length: Duration,
+    pub trace_bytes: u64,
+    /// How the process that was named has ended, as `wait` gives it, if it has.
+    pub status: Option<i32>,
+    pub stats: Stats,
+}
+
+/// Attaches to `target`, whose examination has found the processes `family`, and writes its trace to
+/// `directory`.
+///
+/// This splits the process. In the tracer it returns nothing but an error, after it has called `conclude`
+/// if there is a trace. In the process that the user started it returns how the tracer has ended.
+pub fn run_attached(
+    (target, family): (&Target, &[i32]),
+    directory: &Path,
+    options: &Options,
+    conclude: impl FnOnce(&Attached),
+) -> Result<Option<ExitStatus>> {
+    if let Some(front) = Front::split().map_err(CannotStart::NoTracer)? {
+        return Ok(Some(front.wait()?));
+    }
+    // A pipe has to reach its end when its other users close it.
+    let _ = descriptor::close_inherited();
+    prepare_tracer()?;
+    let task = target.living_thread()?;
+    let (stops, undo) = (Rc::new(Stops::for_running(Task(family[0]))), Rc::new(UndoLog::default()));
+    let base = lay_foundation(&command_of(task), directory, options, None, &stops, &undo)?;
+
+    faults::begin();
+    let recorded = catching_panics(|| {
+        let owners = Owners::new(options, Streams::of(task), &base);
+        Recorder::new(&base, owners).run_attached(target, family, &undo)
+    });
+    let (operations, length) = (faults::end(), base.parent.recorded_for());
+    if let Err(Failure::UnknownState(task, _)) = &recorded {
+        let _ = task.send(Signal::SIGKILL);
+    }
+    let shortfall = base.journal.finish_at_once(recorded.as_ref().err().map(Failure::reason));
+    let (began, mut detach) = (Instant::now(), Detach::begin(&base, &undo));
+    let mut is_any_left = detach.release_some()?;
+    base.pauses.note_work(began.elapsed(), "detaching");
+
+    let trace_bytes = base.journal.final_size();
+    let has_trace = Trace::open(directory).is_ok_and(|trace| !trace.snapshots().is_empty());
+    if has_trace {
+        report_early_end(&recorded, shortfall.as_deref());
+        let trace_bytes = trace_bytes.unwrap_or(0);
+        let stats = base.counters.finish(trace_bytes, operations, base.pauses.longest());
+        conclude(&Attached { length, trace_bytes, status: stops.root_status(), stats });
+    }
+    while is_any_left {
+        is_any_left = detach.release_some()?;
+    }
+    match recorded {
+        Err(Failure::Refused(refusal)) => Err(refusal),
+        Err(failure) if !has_trace => bail!("nothing was recorded: {}", failure.reason()),
+        Ok(()) if !has_trace => {
+            bail!("nothing was recorded: the program ended before its first snapshot was whole")
+        }
+        _ => Ok(None),
+    }
+}
+
+fn command_of(task: Task) -> Vec<OsString> {
+    let line = fs::read(task.proc_path("cmdline")).unwrap_or_default();
+    let end = line.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1);
+    line[..end].split(|byte| *byte == 0).map(|word| OsString::from_vec(word.into())).collect()
+}
