@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use shuttle::scheduler::{DfsScheduler, PctScheduler, RandomScheduler};
-use shuttle::sync::atomic::{self as atomics, AtomicBool, AtomicU32, AtomicUsize};
+use shuttle::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use shuttle::sync::{Condvar, Mutex};
 use shuttle::{Runner, thread};
 
@@ -14,6 +14,13 @@ use shuttle::{Runner, thread};
 mod baton;
 
 use baton::{Baton, Holder};
+
+/// The ranks and the flags are no part of the protocol, so they need not multiply the interleavings.
+mod atomics {
+    pub use std::sync::atomic::{AtomicBool, AtomicU8};
+
+    pub use shuttle::sync::atomic::{AtomicU32, AtomicU64};
+}
 
 struct Commons;
 
@@ -128,11 +135,21 @@ fn sample(bodies: &'static [fn(&World, u32)], prepare: fn(&World)) {
 
 #[test]
 fn no_interleaving_of_a_release_and_an_arrival_loses_the_wake_up() {
-    let release: fn(&World, u32) = |world, thread| world.wake(world.batons[0].release(thread));
-    let test =
-        move || World::run(&[release, World::acquire], |it| assert!(it.batons[0].try_take(0)));
-    let tried = Runner::new(DfsScheduler::new(None, false), Default::default()).run(test);
-    assert!(tried > 100, "only {tried} interleavings");
+    /// The search must end by itself, or it was not whole.
+    const MOST: usize = 100_000;
+    let test = || {
+        let baton = Arc::new(Baton::free());
+        assert!(baton.try_take(0));
+        let held = baton.clone();
+        let release = thread::spawn(move || held.release(0));
+        baton.start_waiting(1);
+        let has_it = baton.try_take(1);
+        let woken = release.join().unwrap();
+        assert!(has_it || woken == Some(1), "the waiter sleeps for ever");
+        assert_eq!(baton.holder(), Holder::Firm(1));
+    };
+    let tried = Runner::new(DfsScheduler::new(Some(MOST), false), Default::default()).run(test);
+    assert!((100..MOST).contains(&tried), "{tried} interleavings");
 }
 
 #[test]

@@ -1,8 +1,8 @@
 //! Static linking that survives `cargo install`, which ignores `.cargo/config.toml`: linker scripts
 //! named like the shared libraries stand in front of them and point to the archives.
 
-use std::fs;
 use std::path::Path;
+use std::{env, fs};
 
 use crate::Result;
 
@@ -18,6 +18,10 @@ pub fn configure(out: &Path) -> Result<()> {
     // A fixed address spares the file its relocations, and each start the work on them.
     for option in ["-static", "-no-pie"] {
         println!("cargo::rustc-link-arg-bins={option}");
+    }
+    if env::var("PROFILE")? == "release" {
+        // Generic code leaves many functions that are the same.
+        println!("cargo::rustc-link-arg-bins=-Wl,--icf=all");
     }
     Ok(())
 }

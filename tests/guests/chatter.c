@@ -15,7 +15,7 @@ int main(int argc, char **argv) {
             int file = memfd_create("large", 0);
             for (int piece = 0; piece < 320; piece++)
                 CHECK(write(file, data, sizeof data) == sizeof data);
-            map(PAGE, MAP_PRIVATE, file);
+            map(320 * sizeof data, MAP_PRIVATE, file);
         }
         if (line == lines / 2 && strcmp(trouble, "i386") == 0) {
             for (int twice = 0; twice < 2; twice++) {

@@ -52,8 +52,12 @@ impl Access {
         by: Option<&Instruction>,
     ) -> Result<Option<Self>> {
         let (space, state) = (nav.space(), nav.state()?);
-        let stack = space.mapping_at(Addr(state.registers.rsp));
-        if space.is_static(address) || stack.is_some_and(|stack| stack.range.contains(address)) {
+        let (rsp, control_block) = (Addr(state.registers.rsp), Addr(state.registers.fs_base));
+        // A thread's stack ends at its control block, and the heap may follow in the same mapping.
+        let is_on_stack = space.mapping_at(rsp).is_some_and(|stack| {
+            stack.range.contains(address) && !(rsp..address).contains(&control_block)
+        });
+        if space.is_static(address) || is_on_stack {
             return Ok(None);
         }
         let mut factory = InstructionInfoFactory::new();

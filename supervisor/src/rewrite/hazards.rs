@@ -82,16 +82,26 @@ impl Hazards {
     }
 }
 
+/// How far the function at an offset in a file reaches before that offset, and after it.
+pub fn function_around(file: &[u8], offset: u64) -> Option<(u64, u64)> {
+    let elf = Elf::parse(file)?;
+    let address = address_of_code(&elf, offset)?;
+    let function = elf.indexed_function(address).or_else(|| elf.listed_function(address))?;
+    Some((address - function.start, function.end() - address))
+}
+
+fn address_of_code(elf: &Elf, offset: u64) -> Option<Addr> {
+    elf.executable_segments().find_map(|(start, code)| {
+        let within = offset.wrapping_sub(start);
+        (within < code.bytes.len() as u64).then(|| code.start + within)
+    })
+}
+
 /// Whether the code at an offset in a file lies outside all of its functions. It was then written
 /// by hand, and may be entered at any instruction.
 pub fn is_hand_written(file: &[u8], offset: u64) -> bool {
     // Go describes its functions in a table of its own.
     let elf = Elf::parse(file).filter(|it| it.has_index() && it.section(".gopclntab").is_none());
-    elf.is_some_and(|elf| {
-        elf.executable_segments().any(|(start, code)| {
-            let address = code.start + offset.wrapping_sub(start);
-            offset.wrapping_sub(start) < code.bytes.len() as u64
-                && elf.indexed_function(address).or_else(|| elf.listed_function(address)).is_none()
-        })
-    })
+    elf.is_some_and(|elf| address_of_code(&elf, offset).is_some())
+        && function_around(file, offset).is_none()
 }

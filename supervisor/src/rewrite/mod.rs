@@ -17,7 +17,7 @@ mod vdso;
 
 pub use accesses::shared_accesses;
 pub use decode::prepare_decoder;
-pub use hazards::{Hazards, is_hand_written, scan};
+pub use hazards::{Hazards, function_around, is_hand_written, scan};
 pub use inputs::input_at;
 #[cfg(feature = "replay")]
 pub use inputs::{count_prefixes, untrapped};

@@ -24,12 +24,14 @@ use super::stub::{Assembler, INT3, JUMP_LENGTH, MAX_STUB};
 /// `mov rdx, rax; bswap rdx; bswap edx; mov eax, eax`, which leave the flags alone.
 const SPLIT_RAX: [u8; 10] = [0x48, 0x89, 0xc2, 0x48, 0x0f, 0xca, 0x0f, 0xca, 0x89, 0xc0];
 
-/// As [`super::reroute_syscall`], for the instruction at `site`.
+/// As [`super::reroute_syscall`], for the instruction at `site`. `function` says how far its function
+/// reaches on either side.
 pub fn reroute_time_stamp(
     window: Code,
     site: Addr,
     stub: Addr,
     whole: impl FnOnce() -> Option<(Addr, Vec<u8>)>,
+    function: Option<(u64, u64)>,
     busy: &[Addr],
 ) -> Option<Reroute> {
     let onward = Reader::new(window.around(site, 0, SHORT_REACH)).sweep(site);
@@ -45,7 +47,9 @@ pub fn reroute_time_stamp(
     let join = last_join(window, &proven, first, site);
     proven.extend(&onward);
     let entries = possible_entries(&proven, first, last, whole);
-    let has_table = has_table_jump(window);
+    // A table leads only into the function that jumps through it.
+    let own = function.map_or(window, |(before, after)| window.around(site, before, after));
+    let has_table = has_table_jump(own);
     let is_entered = |it: &Instruction| {
         let address = Addr(it.ip());
         // No case of a `switch` begins in the middle of putting the two halves together.

@@ -113,7 +113,7 @@ fn rewrite(image: &[u8]) -> Result<Vec<u8>> {
 
 /// These release a lock with a `cmpxchg`, and have no syscall to fall back on. The kernel knows their
 /// addresses, to finish one that a signal interrupts.
-fn is_pure(symbol: &[u8]) -> bool {
+pub(super) fn is_pure(symbol: &[u8]) -> bool {
     symbol.starts_with(b"__vdso_futex_robust_list")
 }
 

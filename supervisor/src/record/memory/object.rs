@@ -198,13 +198,21 @@ impl Object {
 
     /// See [`rewrite::is_hand_written`].
     pub fn is_hand_written(&self, offset: u64) -> bool {
-        let look = || {
-            let file = self.origin.as_ref()?.open()?;
-            let contents = MappedFile::new(&file, file.metadata().ok()?.size() as usize).ok()?;
-            Some(rewrite::is_hand_written(&contents, offset))
-        };
+        let look = || self.inspect(|file| Some(rewrite::is_hand_written(file, offset)));
         let mut known = self.state.hand_written.row(offset);
-        *known.get_or_insert_with(|| faults::uncounted(look) == Some(true))
+        *known.get_or_insert_with(|| look() == Some(true))
+    }
+
+    /// See [`rewrite::function_around`].
+    pub fn function_around(&self, offset: u64) -> Option<(u64, u64)> {
+        self.inspect(|file| rewrite::function_around(file, offset))
+    }
+
+    fn inspect<T>(&self, look: impl FnOnce(&[u8]) -> Option<T>) -> Option<T> {
+        faults::uncounted(|| {
+            let file = self.origin.as_ref()?.open()?;
+            look(&MappedFile::new(&file, file.metadata().ok()?.size() as usize).ok()?)
+        })
     }
 
     /// `link` leads to its file.

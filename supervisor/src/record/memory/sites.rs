@@ -33,8 +33,8 @@ const FIXED_ADDRESSES: Addr = Addr(1 << 32);
 const TRAPS_BEFORE_REROUTING: u32 = 8;
 
 /// Makes a plan from a window of code, a site, a stub's address, all of the code, and the busy places.
-type Planner =
-    fn(Code, Addr, Addr, &dyn Fn() -> Option<(Addr, Vec<u8>)>, &[Addr]) -> Option<Reroute>;
+type Planner<'a> =
+    &'a dyn Fn(Code, Addr, Addr, &dyn Fn() -> Option<(Addr, Vec<u8>)>, &[Addr]) -> Option<Reroute>;
 
 pub struct Sites {
     threads: Rc<Threads>,
@@ -104,7 +104,7 @@ impl Sites {
 
     /// Returns whether it has just now patched the `syscall` at `site`, where the thread has trapped.
     pub fn reroute(&self, turn: &mut Turn, site: Addr) -> io::Result<bool> {
-        let planner: Planner = |window, site, stub, whole, busy| {
+        let planner: Planner = &|window, site, stub, whole, busy| {
             rewrite::reroute_syscall(window, site, stub, whole, busy)
         };
         Ok(self.patch(turn, site, planner)?.is_some())
@@ -132,8 +132,11 @@ impl Sites {
         {
             return Ok(None);
         }
-        let planner: Planner = |window, site, stub, whole, busy| {
-            rewrite::reroute_time_stamp(window, site, stub, whole, busy)
+        let view = self.views.at(&thread.space(), site);
+        let function =
+            view.and_then(|it| it.object.function_around(it.offset + (site - it.range.start)));
+        let planner: Planner = &|window, site, stub, whole, busy| {
+            rewrite::reroute_time_stamp(window, site, stub, whole, function, busy)
         };
         Ok(self.patch(turn, site, planner)?.and_then(|it| Some(it.recording.as_ref()?.tail.start)))
     }

@@ -8,6 +8,7 @@ use super::{compile, output_of};
 use crate::rewrite::decode::Reader;
 use crate::rewrite::elf::Elf;
 use crate::rewrite::vdso;
+use crate::rewrite::vdso::is_pure;
 
 fn kernel_image() -> Vec<u8> {
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
@@ -34,7 +35,7 @@ fn every_stub_unwinds_as_a_leaf() {
     let image = vdso(&kernel_image()).unwrap();
     let elf = Elf::parse(&image).unwrap();
     let mut text = Reader::new(elf.section(".text").unwrap());
-    for (_, function) in elf.symbols(object::elf::SHT_DYNSYM) {
+    for (_, function) in elf.symbols(object::elf::SHT_DYNSYM).filter(|(name, _)| !is_pure(name)) {
         let stub = text.at(function.start).unwrap().near_branch_target();
         assert!(elf.indexed_function(trace_format::Addr(stub)).is_some());
     }
