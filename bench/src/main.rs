@@ -66,6 +66,7 @@ fn main() -> Result<()> {
             }
         }
     }
+    report::print_geometric_means(&results);
     if let Some(path) = arguments.json {
         let json = report::json(plan.runs, &results, &failures)?;
         fs::write(&path, json).with_context(|| format!("cannot write {path:?}"))?;

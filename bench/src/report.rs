@@ -6,6 +6,7 @@ use anyhow::Result;
 use backspin_bench::table::{Table, size};
 
 use crate::measure::{Cost, Figures};
+use crate::rows::REAL_PROGRAMS;
 
 type Cell = fn(&Figures) -> Option<String>;
 
@@ -35,6 +36,18 @@ pub fn print_heading() {
 
 pub fn print_row(figures: &Figures) {
     TABLE.print_line(COLUMNS.iter().map(|(_, cell)| cell(figures).unwrap_or_default()));
+}
+
+pub fn print_geometric_means(results: &[Figures]) {
+    let real = || results.iter().filter(|figures| REAL_PROGRAMS.contains(&figures.row));
+    let print = |title, ratios: Vec<f64>| {
+        let mean = (ratios.iter().map(|it| it.ln()).sum::<f64>() / ratios.len() as f64).exp();
+        if !ratios.is_empty() {
+            println!("\ngeometric mean of {} real programs, {title}: {mean:.3}×", ratios.len());
+        }
+    };
+    print("record", real().map(|it| it.record.cost.ratio).collect());
+    print("other", real().filter_map(|it| Some(it.other_recorder.as_ref()?.ratio)).collect());
 }
 
 fn time(cost: &Cost) -> String {

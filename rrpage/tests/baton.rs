@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use shuttle::scheduler::{DfsScheduler, PctScheduler, RandomScheduler};
-use shuttle::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use shuttle::sync::atomic::{AtomicBool, AtomicUsize};
 use shuttle::sync::{Condvar, Mutex};
 use shuttle::{Runner, thread};
 
@@ -13,13 +13,37 @@ use shuttle::{Runner, thread};
 #[path = "../src/record/baton.rs"]
 mod baton;
 
+use atomics::AtomicU32;
 use baton::{Baton, Holder};
 
 /// The ranks and the flags are no part of the protocol, so they need not multiply the interleavings.
 mod atomics {
     pub use std::sync::atomic::{AtomicBool, AtomicU8};
+    use std::sync::atomic;
+    use std::time::Duration;
 
-    pub use shuttle::sync::atomic::{AtomicU32, AtomicU64};
+    pub type AtomicU32 = Stepped<atomic::AtomicU32>;
+    pub type AtomicU64 = Stepped<atomic::AtomicU64>;
+
+    /// Lets another thread go before each operation. Shuttle's own atomics do so afterwards too, which
+    /// makes too many interleavings to try them all.
+    #[derive(Default)]
+    pub struct Stepped<T>(T);
+
+    impl<T> std::ops::Deref for Stepped<T> {
+        type Target = T;
+
+        fn deref(&self) -> &T {
+            shuttle::thread::sleep(Duration::ZERO);
+            &self.0
+        }
+    }
+
+    impl From<u64> for AtomicU64 {
+        fn from(value: u64) -> Self {
+            Self(value.into())
+        }
+    }
 }
 
 struct Commons;
