@@ -59,6 +59,21 @@ fn reading_the_time_stamp_counter_is_fast() {
     assert_eq!(sandbox.replay().succeeds().stdout, recorded.stdout);
 }
 
+/// A thread at a barrier must not need a point each time, and a loop that only seems to wait must not
+/// keep its trap.
+#[test]
+fn threads_that_spin_pass_the_baton_at_a_trap() {
+    let sandbox = with_guest("barrier");
+    for kind in ["pause", "poll", "copied", "scan"] {
+        let recorded = sandbox.record(&["--stats"], &["./barrier", "400", kind]).succeeds();
+        let (points, stops) = ("points named by state", "ptrace stops");
+        let is_barrier = matches!(kind, "pause" | "poll");
+        assert!(!is_barrier || recorded.statistic(points) < 100, "{recorded}");
+        assert!(recorded.statistic(stops) < 20_000, "{recorded}");
+        assert_eq!(sandbox.replay().succeeds().stdout, recorded.stdout);
+    }
+}
+
 #[test]
 fn a_loop_around_rdtsc_gives_way_to_threads_and_signals() {
     Scenario::guest("time_stamps").argument("50").argument("contended").replays();

@@ -44,8 +44,8 @@ impl Row {
 
 /// The rows that the geometric mean is taken over: real programs that run for more than a moment.
 pub const REAL_PROGRAMS: &[&str] = &[
-    "pipeline", "busybox", "perl", "python", "git", "gzip", "cp", "sqlite", "make", "node", "redis",
-    "postgres", "firefox",
+    "pipeline", "busybox", "perl", "python", "git", "gzip", "cp", "sqlite", "make", "node",
+    "redis", "postgres", "firefox",
 ];
 
 pub const ROWS: &[Row] = &[
@@ -102,13 +102,15 @@ pub const ROWS: &[Row] = &[
         .reset("rm -rf run; mkdir run")
         .offline()
         .pinned(),
-    row("go", &["./collector", "96"]).setup("go build -o collector $WORKLOADS/collector.go").pinned(),
+    row("go", &["./collector", "96"])
+        .setup("go build -o collector $WORKLOADS/collector.go")
+        .pinned(),
     row("jvm", &["java", "-Xmx256m", "-XX:+UseG1GC", "Collector"])
         .setup("javac -d . $WORKLOADS/Collector.java")
         .pinned(),
     row("openmp", &["./stencil"]).setup("cc -O2 -fopenmp $WORKLOADS/stencil.c -o stencil").pinned(),
     row("spin-barrier", &["./barrier", "5000", "pause"])
-        .setup("cc -O2 -pthread -I $GUESTS $WORKLOADS/barrier.c -o barrier"),
+        .setup("cc -O2 -pthread $GUESTS/barrier.c -o barrier"),
     row("time-stamps", &["./time_stamps", "100000"])
         .setup("cc -O2 -pthread $GUESTS/time_stamps.c -o time_stamps"),
     row("preemptions", &["./interrupted", "threads"])

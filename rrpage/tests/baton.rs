@@ -18,8 +18,8 @@ use baton::{Baton, Holder};
 
 /// The ranks and the flags are no part of the protocol, so they need not multiply the interleavings.
 mod atomics {
-    pub use std::sync::atomic::{AtomicBool, AtomicU8};
     use std::sync::atomic;
+    pub use std::sync::atomic::{AtomicBool, AtomicU8};
     use std::time::Duration;
 
     pub type AtomicU32 = Stepped<atomic::AtomicU32>;

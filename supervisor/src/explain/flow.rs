@@ -8,6 +8,7 @@ use trace_format::Addr;
 
 use super::code::spell;
 use super::place::{Cell, Place, State};
+use crate::points::condition_holds;
 
 /// What an instruction writes of a place, and where it takes that from.
 #[derive(Debug)]
@@ -265,7 +266,7 @@ impl Operands<'_> {
         };
         let has_memory = it.op_kinds().any(|kind| kind == OpKind::Memory);
         match it.mnemonic() {
-            _ if is_conditional_move(it) => if self.condition_holds() { self.take(1, at) } else { Byte::Kept },
+            _ if is_conditional_move(it) => if condition_holds(self.instruction, self.state.registers.eflags) { self.take(1, at) } else { Byte::Kept },
             Mov | Xchg | Movnti | Movaps | Movapd | Movups | Movupd | Movdqa | Movdqu | Lddqu | Movntdq
             | Movntps | Movntpd | Movntdqa | Vmovaps | Vmovapd | Vmovups | Vmovupd | Vmovdqa | Vmovdqu
             | Vmovdqa32 | Vmovdqa64 | Vmovdqu8 | Vmovdqu16 | Vmovdqu32 | Vmovdqu64 | Vlddqu | Vmovntdq
@@ -307,16 +308,6 @@ impl Operands<'_> {
             }
             _ => Byte::Computed,
         }
-    }
-
-    fn condition_holds(&self) -> bool {
-        let [carry, parity, zero, sign, overflow] =
-            [0, 2, 6, 7, 11].map(|bit| self.state.registers.eflags >> bit & 1 != 0);
-        let less = sign != overflow;
-        // The conditions come in pairs, of which the second is the first's opposite.
-        let code = self.instruction.condition_code() as usize - ConditionCode::o as usize;
-        let firsts = [overflow, carry, zero, carry || zero, sign, parity, less, less || zero];
-        firsts[code / 2] == code.is_multiple_of(2)
     }
 
     /// The variables from which `part` is computed.

@@ -8,6 +8,7 @@ mod dirty;
 mod draft;
 mod hashes;
 mod name;
+mod operands;
 mod pages;
 mod resident;
 mod sample;
@@ -22,6 +23,7 @@ pub use by_count::{count_is_unique_at, name_by_count};
 pub use dirty::DirtyTracking;
 pub use draft::Draft;
 pub use name::{Baseline, Namer, checksum};
+pub use operands::{address_term, condition_holds};
 pub use resident::writable_mappings;
 pub use sample::sample;
 #[cfg(feature = "replay")]

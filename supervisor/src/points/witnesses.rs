@@ -3,9 +3,10 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, OpKind, Register};
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, OpKind};
 use trace_format::{Addr, PAGE_SIZE, Registers};
 
+use super::operands::address_term;
 use super::pages::PAGE;
 use crate::tracee::{Gpr, Memory};
 
@@ -86,12 +87,7 @@ impl History {
 
 /// What the next few instructions would access if the registers stayed as they are.
 fn nearby_operands(memory: &Memory, registers: Registers) -> Vec<u64> {
-    let value_of = |register, _, _| match register {
-        Register::FS => Some(registers.fs_base),
-        Register::GS => Some(registers.gs_base),
-        Register::CS | Register::DS | Register::ES | Register::SS => Some(0),
-        _ => Gpr::containing(register).map(|register| register.get(registers)),
-    };
+    let value_of = |register, _, _| address_term(registers, register);
     let (mut operands, mut seen) = (Vec::new(), HashSet::new());
     let mut starts = vec![registers.rip];
     while let Some(start) = starts.pop() {

@@ -79,11 +79,15 @@ impl AddressSpace {
 
     /// Plays a `Poke`. Where that makes an instruction such as `cpuid` trap, it is noted as a patch.
     pub(super) fn poke(&mut self, address: Addr, bytes: &[u8]) -> Result<()> {
+        let mut present = [0];
+        self.host_to_read().memory().peek(address, &mut present);
         self.change_code(address, bytes)?;
         let original = match *bytes {
             [Instruction::CPUID_TRAP] => Some(vec![0x0f, 0xa2]),
             [Instruction::CPUID_TRAP, 0x01, 0xd0] => Some(vec![0x0f, 0x01, 0xd0]),
-            [Instruction::CPUID_TRAP, second] => untrapped(second).map(|first| vec![first, second]),
+            [Instruction::CPUID_TRAP, second] => {
+                Some(vec![untrapped(second).unwrap_or(present[0]), second])
+            }
             _ => None,
         };
         if let Some(original) = original {

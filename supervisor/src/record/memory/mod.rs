@@ -25,6 +25,7 @@ mod ranges;
 mod running_program;
 mod sites;
 mod spaces;
+mod spin_traps;
 mod stack;
 mod users;
 mod views;

@@ -4,20 +4,23 @@ use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use linux_raw_sys::general::{
     MAP_ANONYMOUS, MAP_FIXED_NOREPLACE, MAP_PRIVATE, PROT_EXEC, PROT_READ,
 };
 use memchr::memmem;
 use syscalls::Sysno;
-use trace_format::{Addr, Backing, Bytes, Detour, Event, Pairs, Span};
+use trace_format::{Addr, Backing, Bytes, Detour, Event, Pairs, Registers, Span};
 
+use super::spin_traps::{Lap, SpinTraps};
 use super::views::{View, Views};
 use crate::procfs::maps;
 use crate::record::chaos::ChaosTraps;
 use crate::record::failure::refusable;
 use crate::record::journal::Journal;
-use crate::record::model::{Space, SpaceId, State, Thread, Threads, Turn};
+use crate::record::model::{AtRest, Space, SpaceId, State, Thread, Threads, Turn};
+use crate::record::schedule::SpinLoop;
 use crate::record::table::Table;
 use crate::record::undo::Position;
 use crate::rewrite::{self, Code, MAX_STUB, Reroute};
@@ -60,6 +63,7 @@ struct Patches {
     /// The views in which anything has been patched, by their start.
     patched: BTreeMap<Addr, Span>,
     vdso: Option<Span>,
+    spin_traps: SpinTraps,
 }
 
 impl Patches {
@@ -159,6 +163,31 @@ impl Sites {
         bytes
     }
 
+    pub fn trap_spin_loop(&self, turn: &Turn<AtRest>, spin: SpinLoop) -> io::Result<()> {
+        let (thread, space) = (&turn.thread(), turn.thread().space());
+        let sites = &mut *self.spaces.row(space.id);
+        let is_moved = sites.detours.values().any(|it| it.moved().contains(spin.address()));
+        if let Some(view) = self.views.at(&space, spin.address()).filter(|it| it.is_code)
+            && !is_moved
+            && sites.spin_traps.set(&self.journal, thread, spin)?
+        {
+            sites.patched.insert(view.range.start, view.range);
+            sites.publish(&space);
+        }
+        Ok(())
+    }
+
+    /// If the thread has faulted at the trap of a loop in which it spins, where it is to go on.
+    pub fn spring_spin_trap(&self, thread: &Thread, registers: Registers) -> Option<Lap> {
+        self.spaces.row(thread.space().id).spin_traps.spring(thread, registers)
+    }
+
+    pub fn lift_idle_spin_traps(&self, turn: &Turn<AtRest>) -> io::Result<()> {
+        let thread = &turn.thread();
+        let members = thread.group().members.load(Relaxed);
+        self.spaces.row(thread.space().id).spin_traps.lift_idle(&self.journal, thread, members)
+    }
+
     fn patch(
         &self,
         turn: &mut Turn,
@@ -176,6 +205,7 @@ impl Sites {
         let code = view.range;
         let near = Span::between(code.start.max(site - WINDOW), code.end().min(site + WINDOW));
         self.chaos_traps.remove(thread, near)?;
+        sites.spin_traps.lift(&self.journal, thread, near)?;
         let Some(area) = self.stub_area_near(turn, sites, site)? else { return Ok(None) };
         let stub = sites.areas[area].1;
 
@@ -260,6 +290,9 @@ impl Sites {
             return Ok(());
         }
         let sites = &mut *self.spaces.row(space.id);
+        if changes_code {
+            sites.spin_traps.lift(&self.journal, thread, range)?;
+        }
         let areas: Vec<_> =
             sites.areas.extract_if(.., |(area, _)| area.overlaps(range)).map(|it| it.0).collect();
         let must_go = |_: &Addr, it: &mut Rc<Reroute>| {
@@ -283,6 +316,7 @@ impl Sites {
     /// For an address space that runs no code meanwhile. Its sites may be rerouted again later.
     pub fn take_back_jumps(&self, thread: &Thread) -> io::Result<()> {
         let sites = &mut *self.spaces.row(thread.space().id);
+        sites.spin_traps.lift(&self.journal, thread, Span::between(Addr::NULL, Addr(u64::MAX)))?;
         let all = std::mem::take(&mut sites.detours);
         all.values().try_for_each(|detour| self.take_back(thread, &mut sites.tried, detour))
     }
@@ -305,6 +339,7 @@ impl Sites {
     pub fn note_overwritten(&self, thread: &Thread, written: Span) -> io::Result<()> {
         let space = thread.space();
         let sites = &mut *self.spaces.row(space.id);
+        sites.spin_traps.lift(&self.journal, thread, written)?;
         for (start, detour) in sites.detours.extract_if(.., |_, it| it.moved().overlaps(written)) {
             let is_untouched = holds(&space, start, &detour.jump);
             for (address, byte) in (0..).map(|at| start + at).zip(&detour.original) {
@@ -316,19 +351,23 @@ impl Sites {
         Ok(())
     }
 
-    /// A copy of patched code has the jump too, which from there leads astray. If that is how a thread
-    /// has come to fault at `ip`, this returns the copy's address and the bytes that belong there.
-    pub fn copied_jump(&self, space: &Space, ip: Addr) -> Option<(Addr, Vec<u8>)> {
-        self.spaces.row(space.id).detours.values().find_map(|detour| {
+    /// A copy of patched code has the trap too, or the jump, which from there leads astray. If that is how
+    /// a thread has come to fault at `ip`, this returns the copy's address and the bytes that belong there.
+    pub fn copied_patch(&self, thread: &Thread, ip: Addr) -> Option<(Addr, Vec<u8>)> {
+        let space = &thread.space();
+        let sites = self.spaces.row(space.id);
+        let jump = sites.detours.values().find_map(|detour| {
             let copy = Addr(ip.0.wrapping_sub(detour.stub().0).wrapping_add(detour.address.0));
             (copy != detour.address && holds(space, copy, &detour.jump))
                 .then(|| (copy, detour.original.clone()))
-        })
+        });
+        jump.or_else(|| Some((ip, vec![sites.spin_traps.original_of_copy(thread, ip)?])))
     }
 
     /// For code that is no longer there.
     pub(super) fn forget(&self, space: &Space, range: Span) {
         let (mut sites, gone) = (self.spaces.row(space.id), range.start..range.end());
+        sites.spin_traps.forget(range);
         sites.tried.extract_if(gone.clone(), |_| true).for_each(drop);
         sites.traps.extract_if(gone.clone(), |_, _| true).for_each(drop);
         sites.detours.extract_if(gone.clone(), |_, _| true).for_each(drop);

@@ -312,13 +312,26 @@ impl<'a> Dispatch<'a> {
                 }
                 return Ok(scheduler.carry_on(halted)?);
             }
+            if let Some(lap) = spaces.sites().spring_spin_trap(thread, registers) {
+                counters.count_stop("spinning");
+                signals.note_progress(thread);
+                forced::undo(&mut halted, thread, signal)?;
+                let (turn, after) =
+                    (Turn::of_running(halted)?, Registers { rip: lap.next.0, ..registers });
+                let turn = self.owners.instructions.step_over(turn, &registers, &after)?;
+                spaces.sites().lift_idle_spin_traps(&turn)?;
+                if lap.waits {
+                    scheduler.yield_turn(&turn);
+                }
+                return Ok(Next::Proceed(turn));
+            }
             if let Some(kind) = instruction_at(thread, ip) {
                 return self.on_instruction(halted, kind, registers);
             }
         }
 
         if signal == Signal::SIGSEGV
-            && let Some((copy, original)) = spaces.sites().copied_jump(&thread.space(), ip)
+            && let Some((copy, original)) = spaces.sites().copied_patch(thread, ip)
         {
             counters.count_stop("copied detour");
             forced::undo(&mut halted, thread, signal)?;

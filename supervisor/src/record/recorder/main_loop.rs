@@ -313,6 +313,9 @@ impl<'a> Recorder<'a> {
         if let Some(reading) = self.base.journal.take_pending(thread) {
             return Ok(Next::After(reading, Continuation::AtRest(turn.keep())));
         }
+        if let Some(spin) = scheduler.take_spin_loop(&turn)? {
+            spaces.sites().trap_spin_loop(&turn, spin)?;
+        }
         let turn = Dispatch::new(self.base, &self.owners).abort_critical_section(turn)?;
         let turn = match spaces.admit(turn)? {
             Continue(turn) => turn,

@@ -7,7 +7,8 @@
 //! - A holder that stays blocked in a call that should have been short loses the baton at the next tick.
 //! - A holder that makes syscalls is asked to let go at its next one, after a slice of 2 ms.
 //! - A holder that makes none is interrupted after 15 ms and the allowance for a point, or sooner if
-//!   it only spins. It is brought to rest there.
+//!   it only spins. It is brought to rest there. A loop in which it spins then gets a trap, at
+//!   which the next thread to wait there passes the baton on at once.
 //!
 //! A thread at rest also gives the baton up for job control, for a thread that has attached to it,
 //! and for a delay that chaos or a retry has asked for.
@@ -23,3 +24,4 @@ mod spinning;
 
 pub use groups::Groups;
 pub use scheduler::Scheduler;
+pub use spinning::SpinLoop;

@@ -12,7 +12,7 @@ use trace_format::{Addr, Event, ThreadId};
 
 use super::groups::Groups;
 use super::slices::Slices;
-use super::spinning::spins_at;
+use super::spinning::{SpinLoop, spins_at};
 use crate::record::chaos::{Chaos, LOWEST_PRIORITY};
 use crate::record::journal::Journal;
 use crate::record::model::{
@@ -33,6 +33,8 @@ pub struct Scheduler {
     suspended: Rc<Table<ThreadId, Suspension>>,
     /// How long threads are to be held up when they are next at rest.
     delays: Table<ThreadId, Duration>,
+    /// The threads that have been found spinning, and have yet to come to rest.
+    spinners: Table<ThreadId, ()>,
 }
 
 /// How far a thread has got that another has attached to.
@@ -50,9 +52,9 @@ impl Scheduler {
         points: Rc<Points>,
         chaos: Option<Rc<RefCell<Chaos>>>,
     ) -> Self {
-        let (job_stopped, suspended, delays) = Default::default();
+        let (job_stopped, suspended, delays, spinners) = Default::default();
         let slices = Slices::new(threads.clone(), points);
-        Self { threads, journal, groups, chaos, slices, job_stopped, suspended, delays }
+        Self { threads, journal, groups, chaos, slices, job_stopped, suspended, delays, spinners }
     }
 
     pub fn groups(&self) -> &Groups {
@@ -82,11 +84,29 @@ impl Scheduler {
     pub fn preempts(&self, turn: &Turn, ip: Addr) -> bool {
         let thread = turn.thread();
         let baton = &thread.group().baton;
-        let preempts = baton.has_waiters()
-            && (self.slices.is_over(&thread, self.slice_scale())
-                || spins_at(&thread.space().memory, ip));
+        let spins = baton.has_waiters() && spins_at(&thread.space().memory, ip);
+        if spins && self.chaos.is_none() && !thread.is_traced() {
+            self.spinners.set(thread.id, ());
+        }
+        let preempts =
+            spins || baton.has_waiters() && self.slices.is_over(&thread, self.slice_scale());
         baton.overdue.fetch_or(preempts, Relaxed);
         preempts
+    }
+
+    /// The loop in which the thread has just been preempted for spinning.
+    pub fn take_spin_loop(&self, turn: &Turn<AtRest>) -> io::Result<Option<SpinLoop>> {
+        let thread = turn.thread();
+        if self.spinners.remove(thread.id).is_none() {
+            return Ok(None);
+        }
+        Ok(SpinLoop::at(&thread.space().memory, turn.registers()?.ip()))
+    }
+
+    /// Ends the turn of a thread that waits for another, if another can run.
+    pub fn yield_turn(&self, turn: &Turn<AtRest>) {
+        let baton = &turn.thread().group().baton;
+        baton.overdue.fetch_or(baton.has_waiters(), Relaxed);
     }
 
     /// Takes the baton from a thread at rest if it is not to run now.
@@ -194,5 +214,6 @@ impl Owner for Scheduler {
         self.job_stopped.remove(thread.id);
         self.suspended.remove(thread.id);
         self.delays.remove(thread.id);
+        self.spinners.remove(thread.id);
     }
 }

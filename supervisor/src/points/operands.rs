@@ -1,0 +1,26 @@
+//! What an instruction takes from a thread's registers.
+
+use iced_x86::{ConditionCode, Instruction, Register};
+use trace_format::Registers;
+
+use crate::tracee::Gpr;
+
+/// What a register adds to an address.
+pub fn address_term(registers: Registers, register: Register) -> Option<u64> {
+    match register {
+        Register::FS => Some(registers.fs_base),
+        Register::GS => Some(registers.gs_base),
+        Register::CS | Register::DS | Register::ES | Register::SS => Some(0),
+        _ => Gpr::containing(register).map(|register| register.get(registers)),
+    }
+}
+
+/// For an instruction that has a condition.
+pub fn condition_holds(instruction: &Instruction, eflags: u64) -> bool {
+    let [carry, parity, zero, sign, overflow] = [0, 2, 6, 7, 11].map(|bit| eflags >> bit & 1 != 0);
+    let less = sign != overflow;
+    // The conditions come in pairs, of which the second is the first's opposite.
+    let code = instruction.condition_code() as usize - ConditionCode::o as usize;
+    let firsts = [overflow, carry, zero, carry || zero, sign, parity, less, less || zero];
+    firsts[code / 2] == code.is_multiple_of(2)
+}
