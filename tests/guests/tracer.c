@@ -131,6 +131,19 @@ static void changing_vectors(void) {
     CHECK(finish(child) == 5);
 }
 
+static void watching(void) {
+    enum { ADDRESS = offsetof(struct user, u_debugreg[0]), STATUS = ADDRESS + 6 * 8, CONTROL = ADDRESS + 7 * 8 };
+    pid_t child = TRACED(for (int lap = 0; lap < 3; lap++) marker = lap, getppid());
+    stops(child, SIGSTOP);
+    DO(PTRACE_POKEUSER, child, ADDRESS, &marker), DO(PTRACE_POKEUSER, child, CONTROL, 0x90001);
+    for (int lap = 0; lap < 3; lap++) {
+        go(PTRACE_CONT, child, 0, SIGTRAP);
+        CHECK(ptrace(PTRACE_PEEKUSER, child, STATUS, 0) & 1 && ptrace(PTRACE_PEEKDATA, child, &marker, 0) == lap);
+        SAY("after the store at %lld", registers.rip - (long)watching);
+    }
+    CHECK(finish(child) == 0);
+}
+
 static void crashing(void) {
     siginfo_t info;
     pid_t child = TRACED(*(volatile char *)8 = 1);
@@ -209,6 +222,7 @@ int main(int argc, char **argv) {
     CASE(stepping);
     CASE(calling);
     CASE(changing_vectors);
+    CASE(watching);
     CASE(crashing);
     CASE(seizing);
     CASE(following);

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use linux_raw_sys::general::{SI_KERNEL, TRAP_TRACE};
+use linux_raw_sys::general::{SI_KERNEL, TRAP_HWBKPT, TRAP_TRACE};
 use rrpage::layout::IMAGE;
 use trace_format::{Addr, Event, Instruction, Registers};
 
@@ -284,6 +284,14 @@ impl<'a> Dispatch<'a> {
         }
         if registers.is_in_32_bit_code() {
             return Err(Failure::must_end("it faults in 32-bit code"));
+        }
+        // Replay has no such watchpoint, so this is a signal like those from outside.
+        if signal == Signal::SIGTRAP && info.code() == TRAP_HWBKPT as i32 {
+            counters.count_stop("watchpoint");
+            thread.undo.signals().note_trap();
+            let mut turn = Turn::of_running(halted)?;
+            signals.force(&mut turn, info, false)?;
+            return self.name_point(turn, ip);
         }
         if IMAGE.contains(ip) {
             counters.count_stop("bad pointer");

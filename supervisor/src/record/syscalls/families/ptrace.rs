@@ -22,7 +22,7 @@ use crate::record::journal::Journal;
 use crate::record::model::{Thread, Threads, Turn};
 use crate::record::ptrace::{Cause, Mode, Stop, Tracee, Tracers};
 use crate::record::syscalls::family::{Family, Verdict};
-use crate::sys::ptrace::{self as kernel, PTRACE_GETREGS, PTRACE_SETREGS};
+use crate::sys::ptrace::{self as kernel, Command, Item, PTRACE_GETREGS, PTRACE_SETREGS};
 use crate::tracee::{ExtendedState, Signal, SignalInfo, Task};
 
 const PTRACE_GETFPREGS: u32 = 14;
@@ -40,6 +40,8 @@ pub struct Ptrace {
     pub journal: Rc<Journal>,
     pub tracers: Rc<Tracers>,
     pub outside: Undescribed,
+    /// Not while the branch counter needs one.
+    pub lends_debug_registers: bool,
 }
 
 impl Family for Ptrace {
@@ -173,6 +175,17 @@ impl Ptrace {
         Ok(Verdict::Return(0))
     }
 
+    /// Where there is none to be had, a debugger falls back or says so.
+    fn set_debug_register(&self, target: &Thread, offset: u64, value: u64) -> io::Result<()> {
+        // Only the resume flag gets a thread past such a breakpoint, and a thread at rest has lost that.
+        let breaks_on_code = |slot: u32| value >> (2 * slot) & 3 != 0 && value >> (16 + 4 * slot) & 3 == 0;
+        let is_control = offset == DEBUG_REGISTERS.end - 8;
+        if !self.lends_debug_registers || is_control && (0..4).any(breaks_on_code) {
+            return if value == 0 { Ok(()) } else { Err(Errno::NOSPC.into()) };
+        }
+        kernel::command(Command::PokeUser, target.task().0, offset as usize, value as usize)
+    }
+
     /// The requests that read or change a stop.
     fn access(
         &self,
@@ -190,6 +203,7 @@ impl Ptrace {
             caller.task().read(at, &mut bytes).map(|()| bytes)
         };
         let is_user_word = address.is_multiple_of(8) && address < DEBUG_REGISTERS.end;
+        let is_debug_register = is_user_word && DEBUG_REGISTERS.contains(&address);
         let (word, mut general) =
             (address as usize..address.saturating_add(8) as usize, stop.registers);
         match request {
@@ -200,13 +214,17 @@ impl Ptrace {
                 }
                 give(data, &bytes)?;
             }
+            PTRACE_PEEKUSR if is_debug_register => {
+                let mut bytes = [0; 8];
+                if self.lends_debug_registers {
+                    kernel::get(Item::UserWord(address as usize), target.task().0, &mut bytes)?;
+                }
+                give(data, &bytes)?;
+            }
             PTRACE_PEEKUSR if is_user_word => {
                 give(data, general.as_bytes().get(word).unwrap_or(&[0; 8]))?;
             }
-            // No debug register is to be had, so a debugger falls back or says so.
-            PTRACE_POKEUSR if is_user_word && DEBUG_REGISTERS.contains(&address) => {
-                return if data.is_null() { Ok(0) } else { Err(Errno::NOSPC.into()) };
-            }
+            PTRACE_POKEUSR if is_debug_register => self.set_debug_register(target, address, data.0)?,
             PTRACE_POKEUSR if is_user_word => {
                 let place = general.as_mut_bytes().get_mut(word).ok_or(Errno::IO)?;
                 place.copy_from_slice(data.0.as_bytes());

@@ -187,6 +187,7 @@ impl Families {
                 journal: journal(),
                 tracers: self.tracers.clone(),
                 outside: Undescribed::new(self.points.clone()),
+                lends_debug_registers: !self.points.counts_branches(),
             }),
             Handler::Slow(SlowCall::ProcessVmWritev) => Box::new(remote()),
             Handler::Slow(SlowCall::Undescribed) => Box::new(Undescribed::new(self.points.clone())),
