@@ -75,7 +75,7 @@ pub const ROWS: &[Row] = &[
         "sh stress.sh brk bigheap context env madvise malloc mcontend membarrier memfd mincore
             misaligned mlock mmap mmapaddr mmapfixed mmaphuge mmapmany mprotect mremap
             msync msyncmany munmap pagemove pageswap remap rmap stack stackmmap tlb-shootdown vm
-            vm-addr vm-rw vm-splice zero",
+            vm-addr vm-rw vm-segv vm-splice zero",
     ),
     row(
         "stress-ipc",
@@ -91,8 +91,8 @@ pub const ROWS: &[Row] = &[
     ),
     row(
         "stress-scheduler",
-        "sh stress.sh affinity clone close daemon exec exit-group fork nice pthread race-sched
-            resched schedpolicy session spawn switch vfork vforkmany wait yield zombie",
+        "sh stress.sh affinity clone close daemon exec exit-group fork nice pthread ptrace
+            race-sched resched schedpolicy session spawn switch vfork vforkmany wait yield zombie",
     ),
     row("firefox", "sh -e firefox.sh"),
 ];

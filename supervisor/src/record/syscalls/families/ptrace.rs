@@ -178,7 +178,8 @@ impl Ptrace {
     /// Where there is none to be had, a debugger falls back or says so.
     fn set_debug_register(&self, target: &Thread, offset: u64, value: u64) -> io::Result<()> {
         // Only the resume flag gets a thread past such a breakpoint, and a thread at rest has lost that.
-        let breaks_on_code = |slot: u32| value >> (2 * slot) & 3 != 0 && value >> (16 + 4 * slot) & 3 == 0;
+        let breaks_on_code =
+            |slot: u32| value >> (2 * slot) & 3 != 0 && value >> (16 + 4 * slot) & 3 == 0;
         let is_control = offset == DEBUG_REGISTERS.end - 8;
         if !self.lends_debug_registers || is_control && (0..4).any(breaks_on_code) {
             return if value == 0 { Ok(()) } else { Err(Errno::NOSPC.into()) };
@@ -224,7 +225,9 @@ impl Ptrace {
             PTRACE_PEEKUSR if is_user_word => {
                 give(data, general.as_bytes().get(word).unwrap_or(&[0; 8]))?;
             }
-            PTRACE_POKEUSR if is_debug_register => self.set_debug_register(target, address, data.0)?,
+            PTRACE_POKEUSR if is_debug_register => {
+                self.set_debug_register(target, address, data.0)?
+            }
             PTRACE_POKEUSR if is_user_word => {
                 let place = general.as_mut_bytes().get_mut(word).ok_or(Errno::IO)?;
                 place.copy_from_slice(data.0.as_bytes());
