@@ -33,6 +33,7 @@ static void threads(void) {
 
 static void killed_threads(void) {
     pid_t child = fork();
+    // cppcheck-suppress leakReturnValNotUsed
     if (!child) start_threads(), raise(SIGKILL);
     CHECK(status_of(child) == 128 + SIGKILL);
 }

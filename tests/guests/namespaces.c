@@ -9,6 +9,7 @@
 #define AS_INIT(...) (CHECK(unshare(CLONE_NEWUSER | CLONE_NEWPID) == 0), IN_CHILD(__VA_ARGS__))
 
 static void *idle(void *unused) { return pause(), unused; }
+// cppcheck-suppress nullPointer
 static void *store_to_null(void *null) { return *(void *volatile *)null = null; }
 
 static void init_faults(void) { SAY("%d", status_of(AS_INIT(store_to_null(NULL)))); }

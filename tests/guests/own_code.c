@@ -57,7 +57,7 @@ static void moved_and_copied(void) {
 
 static void free_addresses_are_free(void) {
     extern char __ehdr_start[];
-    char *below = __ehdr_start - 64 * PAGE;
+    char *below = (char *)((uintptr_t)__ehdr_start - 64 * PAGE);
     CHECK(whole() == getppid() && munmap(below, 64 * PAGE) == 0 && whole() == getppid());
     CHECK(mmap(below, 64 * PAGE, PROT_NONE, ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) == below);
     CHECK(whole() == getppid());

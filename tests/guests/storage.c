@@ -110,7 +110,9 @@ static void mapper(long mebibytes) {
 
 static long resident_mebibytes(void) {
     long pages;
-    CHECK(fscanf(fopen("/proc/self/statm", "r"), "%*d %ld", &pages) == 1);
+    FILE *statm = fopen("/proc/self/statm", "r");
+    CHECK(fscanf(statm, "%*d %ld", &pages) == 1);
+    fclose(statm);
     return pages * PAGE / MIB;
 }
 

@@ -37,7 +37,7 @@ void deleted_listener() {
     Order order;
     Listener *listener = subscribe();
     unsubscribe(listener);
-    start_tally();
+    start_tally(); // cppcheck-suppress leakReturnValNotUsed
     innocent_edit(order);
     broadcast(listener);
 }
