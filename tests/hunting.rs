@@ -1,8 +1,9 @@
-//! `--chaos`, `--until-fail`, `--keep-failed` and `--timeout`.
+//! `--chaos`, `--until-fail`, `--keep-failed`, `--explain` and `--timeout`.
 
 use serde_json::Value;
+use trace_format::Event;
 
-use crate::harness::{Run, Sandbox};
+use crate::harness::{Run, Sandbox, forge};
 
 fn sandbox_with_race(name: &str, flags: &str) -> Sandbox {
     let (sandbox, races) = (Sandbox::new(), concat!(env!("CARGO_MANIFEST_DIR"), "/../bench/races"));
@@ -136,4 +137,76 @@ fn the_printed_command_replays_a_trace_of_any_name() {
         let command = format!("{} -a", hunt.stderr.lines().last().unwrap());
         assert_eq!(sandbox.command("bash").args(["-c", &command]).run().succeeds().stdout, "it\n");
     }
+}
+
+#[test]
+fn delays_are_kept_for_when_there_is_company() {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("late_company", &[]);
+    let (mut before, mut after) = (0, 0);
+    for seed in 0..4 {
+        let options = [&format!("--chaos={seed}"), "-o", &format!("trace-{seed}")];
+        sandbox.record(&options, &["./late_company"]).succeeds();
+        let mut has_company = false;
+        let mut file = std::fs::read(sandbox.path(&format!("trace-{seed}/events"))).unwrap();
+        forge::events(&mut file, |event| match *event {
+            Event::Spawn(_) => has_company = true,
+            Event::Delay(nanoseconds) if has_company => after += nanoseconds,
+            Event::Delay(nanoseconds) => before += nanoseconds,
+            _ => {}
+        });
+    }
+    assert!(before < 100_000_000 && after > before, "{before} ns before, and {after} after");
+}
+
+/// Traps cannot reach generated code, and this window holds no syscall.
+#[test]
+fn chaos_finds_a_race_in_generated_code() {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("generated_race", &[]);
+    let options = ["--chaos", "--until-fail", "--max-runs=1000", "--jobs=4"];
+    let hunt = sandbox.record(&options, &["./generated_race"]).exits_with(1);
+    assert_eq!(sandbox.replay().succeeds().stdout, hunt.stdout);
+}
+
+#[test]
+fn a_test_that_walks_its_directory_meets_no_trace() {
+    let sandbox = Sandbox::new();
+    let walk = "test -z \"$(find . -name events)\" || exit 1; echo >>runs; test $(wc -l <runs) -lt 6 || exit 9";
+    for place in [&["-o", "found"][..], &[]] {
+        sandbox.shell("rm -rf runs found");
+        sandbox
+            .record(&[&["--until-fail", "-j3"], place].concat(), &["sh", "-c", walk])
+            .exits_with(9);
+        assert_eq!(info(&sandbox, place.get(1..).unwrap_or_default())["status"], 9);
+    }
+    sandbox.replay().succeeds();
+}
+
+#[test]
+fn a_hunt_says_when_a_failure_looks_like_no_race() {
+    let sandbox = Sandbox::new();
+    let hunt = |options: &[&str], script| {
+        sandbox.record(&[&["--until-fail"], options].concat(), &["sh", "-c", script]).exits_with(3)
+    };
+    hunt(&["--chaos=1"], "exit 3").complains_of(&["first 4 runs all failed", "no race"]);
+    hunt(&[], "exit 3").complains_of(&["very first run failed", "no race"]);
+    hunt(&[], "test -e ran && exit 3; : >ran").complains_of(&["one thread", "no race"]);
+    let once = hunt(&["--chaos=1"], "test -e seen && exit; : >seen; sleep 0; exit 3");
+    assert!(!once.complains_of(&["run 1 failed"]).stderr.contains("no race"));
+}
+
+#[test]
+fn a_failure_is_explained_on_request() {
+    let sandbox = Sandbox::new();
+    sandbox.write("crash.c", "int *volatile p; int main(int argc) { return argc > 1 ? *p : 0; }");
+    sandbox.shell("cc -g -w crash.c -o crash");
+    for options in [&["--explain"][..], &["--explain", "--until-fail"]] {
+        let failed = sandbox.record(options, &["./crash", "now"]).exits_with(139);
+        assert_eq!(failed.stderr.matches("SIGSEGV in thread").count(), 1, "{failed}");
+        assert_eq!(failed.complains_of(&["crash.c:1"]).stdout, "");
+    }
+    assert_eq!(sandbox.record(&["--explain"], &["./crash"]).succeeds().stderr, "");
+    let missing = sandbox.record(&["--explain"], &["./missing"]).exits_with(127);
+    assert!(!missing.stderr.contains("explain"), "{missing}");
 }

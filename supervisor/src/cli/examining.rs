@@ -10,6 +10,8 @@ use crate::debug_info::{Collector, Wanted};
 use crate::replay::{Divergence, UnfitCpu};
 use crate::trace::{Packer, Trace};
 
+pub use super::explain::explain_on_stderr;
+
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 // These two are from `sysexits.h`.
@@ -57,6 +59,10 @@ impl Command {
         };
         super::conclude(outcome, failure_status)
     }
+}
+
+pub fn check_can_explain() -> Result<()> {
+    Ok(())
 }
 
 /// The options of `pack` that read debug info.

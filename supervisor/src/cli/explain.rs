@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -15,6 +15,9 @@ use crate::explain::text::{NO_FAILURE, Prose};
 use crate::progress::Progress;
 use crate::trace::Trace;
 use crate::{explain, replay, units};
+
+/// `record --explain` must not keep a CI job for ever.
+const LONGEST_UNATTENDED: Duration = Duration::from_mins(5);
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("format").args(["json", "html"])))]
@@ -73,6 +76,12 @@ impl Arguments {
     }
 }
 
+/// For `record --explain`.
+pub fn explain_on_stderr(trace: &Path) -> Result<()> {
+    let trace = Trace::open(&std::path::absolute(trace)?)?;
+    investigate(&trace, None, Some(LONGEST_UNATTENDED), &mut io::stderr()).1
+}
+
 fn replay_command(trace: &Trace, site: &Site) -> String {
     let path = text::shell_word(trace.path().as_os_str());
     // The event before a trace that starts in mid-run is not in it.
@@ -107,7 +116,7 @@ fn investigate(
     let unfinished = match &outcome {
         Err(error) if error.is::<Interrupted>() => {
             outcome = Ok(());
-            Some("the time that --max-time allows is up".into())
+            Some("the time allowed is up (`backspin explain --max-time` sets it)".into())
         }
         Err(error) => report.failure.is_some().then(|| format!("{error:#}")),
         Ok(()) => None,

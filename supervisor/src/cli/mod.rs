@@ -53,7 +53,7 @@ const NO_TRACE: u8 = 66;
 #[command(name = "backspin", version = examining::VERSION)]
 enum Command {
     /// Record a program from its start, or one that is running already
-    Record(record::Arguments),
+    Record(Box<record::Arguments>),
     #[command(flatten)]
     Examining(examining::Command),
     /// Write a trace as one file, which every command accepts

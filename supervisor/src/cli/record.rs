@@ -11,18 +11,18 @@ use anyhow::{Result, bail};
 use clap::ArgGroup;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
-use super::complain;
 use super::home::{self, NewTrace};
-use super::hunt::Hunt;
+use super::hunt::{Hunt, INTERRUPTING};
+use super::{complain, examining};
 use crate::procfs::ProcDir;
 pub use crate::record::OWN_FAILURE;
 use crate::record::{self, Attached, CannotStart, Fate, Recorded, Target};
-use crate::sys;
 use crate::tracee::Signal;
+use crate::{sys, trace};
 
 /// What only a program that Backspin starts can have.
-const NOT_WITH_PID: [&str; 7] =
-    ["command", "until_fail", "keep_failed", "wait", "timeout", "cpu", "num_cores"];
+const NOT_WITH_PID: [&str; 8] =
+    ["command", "until_fail", "keep_failed", "explain", "wait", "timeout", "cpu", "num_cores"];
 
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("attach").args(["pid", "tree", "trust_filters"]).multiple(true).conflicts_with_all(NOT_WITH_PID))]
@@ -39,6 +39,9 @@ pub struct Arguments {
     /// Delete the trace if the program succeeds
     #[arg(long)]
     keep_failed: bool,
+    /// After a failure, print on stderr what `backspin explain` says of it; implies --wait
+    #[arg(long, hide = !cfg!(feature = "replay"))]
+    explain: bool,
     /// Print fast calls, stops by cause, the longest pause and the trace's size on stderr
     #[arg(long)]
     stats: bool,
@@ -54,10 +57,14 @@ impl Arguments {
     pub fn run(mut self) -> Result<u8> {
         self.options.check()?;
         self.options.find_counter()?;
-        if let Some((number, directory)) = self.hunt.as_attempt()? {
-            self.options.vary_for_attempt(number);
+        if self.explain {
+            examining::check_can_explain()?;
+            self.options.stay_as_parent();
+        }
+        if let Some((number, expected_length, directory)) = self.hunt.as_attempt()? {
+            self.options.vary_for_attempt(number, expected_length);
             // The hunt itself chooses which trace to keep, and says so.
-            self.keep_failed = false;
+            (self.keep_failed, self.explain) = (false, false);
             return self.record(NewTrace::at(directory)?);
         }
         let family = self.target.pid().map(|_| self.target.examine()).transpose()?;
@@ -82,7 +89,11 @@ impl Arguments {
         }
         match family {
             Some(family) => self.attach(&family, trace),
-            None if self.hunt.until_fail => self.hunt.run(trace),
+            None if self.hunt.until_fail => {
+                let (status, failure) = self.hunt.run(trace, self.options.is_chaotic())?;
+                failure.inspect(|trace| self.explain(trace));
+                Ok(status)
+            }
             None => self.record(trace),
         }
     }
@@ -125,6 +136,7 @@ impl Arguments {
 
     fn record(&self, trace: NewTrace) -> Result<u8> {
         let (directory, mut trace) = (trace.path().to_owned(), Some(trace));
+        let starter = std::process::id();
         let ended = record::run(&self.command, &directory, &self.options, |recorded| {
             trace.take().map_or(Fate::Discarded, |trace| self.conclude(trace, recorded))
         });
@@ -133,7 +145,24 @@ impl Arguments {
         {
             trace.discard();
         }
-        Ok(end_as(ended?))
+        let status = ended?;
+        let is_interrupted =
+            status.signal().is_some_and(|it| Signal(it as u8).bit() & INTERRUPTING != 0);
+        if std::process::id() == starter && !status.success() && !is_interrupted {
+            self.explain(&directory);
+        }
+        Ok(end_as(status))
+    }
+
+    fn explain(&self, trace: &Path) {
+        // A program that could not start has left no trace, and has said why.
+        if self.explain && trace::last_written(trace).is_some() {
+            // The program's parent has blocked them all, and Ctrl-C has to work again.
+            let _ = sys::process::set_signal_mask(0);
+            if let Err(error) = examining::explain_on_stderr(trace) {
+                complain(format_args!("cannot explain the failure: {error:#}"));
+            }
+        }
     }
 
     /// All that is done once the trace is whole, and before the program's parent sees it end.

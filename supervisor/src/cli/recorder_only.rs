@@ -1,8 +1,9 @@
 //! What the recorder-only build has in place of `examining.rs`: it says which build has the rest.
 
 use std::ffi::OsString;
+use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use crate::trace::{Packer, Trace};
 
@@ -27,6 +28,14 @@ impl Command {
         super::complain(format_args!("that command is {ONLY_IN_FULL_BUILD}"));
         super::USAGE
     }
+}
+
+pub fn check_can_explain() -> Result<()> {
+    bail!("--explain is {ONLY_IN_FULL_BUILD}")
+}
+
+pub fn explain_on_stderr(_: &Path) -> Result<()> {
+    check_can_explain()
 }
 
 #[derive(clap::Args)]

@@ -77,6 +77,9 @@ pub struct Options {
     pub(super) starts_as_subreaper: bool,
     #[arg(skip)]
     is_attached: bool,
+    /// How long the earlier runs of a hunt have taken.
+    #[arg(skip)]
+    pub(super) expected_length: Option<Duration>,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -95,14 +98,23 @@ impl Options {
     }
 
     /// Makes this a run of a hunt, with a seed of its own.
-    pub fn vary_for_attempt(&mut self, number: u64) {
-        self.is_attempt = true;
+    pub fn vary_for_attempt(&mut self, number: u64, expected_length: Option<Duration>) {
+        (self.is_attempt, self.expected_length) = (true, expected_length);
         self.chaos = self.chaos.map(|seed| seed.map(|seed| seed.wrapping_add(number)));
     }
 
     /// Makes these the options of an attach.
     pub fn vary_for_attach(&mut self) {
         (self.is_attached, self.starts_as_subreaper) = (true, false);
+    }
+
+    pub fn is_chaotic(&self) -> bool {
+        self.chaos.is_some()
+    }
+
+    /// Makes the process that was started outlive the recording.
+    pub fn stay_as_parent(&mut self) {
+        self.wait |= self.arrangement() == Arrangement::StandIn;
     }
 
     pub(super) fn arrangement(&self) -> Arrangement {

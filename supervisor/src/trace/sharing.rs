@@ -20,7 +20,7 @@ use super::files::{INDEX, open_regular};
 
 /// The link that makes a directory a trace home.
 pub const LATEST: &str = "latest-trace";
-/// How the folders begin in which the runs of a hunt record, inside the directory of its trace.
+/// How the folders begin in which the runs of a hunt record.
 pub const RUN_PREFIX: &str = ".run-";
 
 /// Looking for a smaller file would take longer than copying it.

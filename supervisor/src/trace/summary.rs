@@ -29,6 +29,7 @@ pub struct Summary {
     /// What the recorder warned of, in order.
     pub warnings: Vec<String>,
     pub chaos_seed: Option<u64>,
+    pub has_survived_signal: bool,
     /// What kept the rest of the trace from being read.
     pub damage: Option<anyhow::Error>,
 }
@@ -70,6 +71,7 @@ impl Summary {
                     self.warnings.push(text.chars().take(MAX_WARNING_LENGTH).collect());
                 }
                 Event::Chaos { seed } => self.chaos_seed = Some(seed),
+                Event::Signal { fatal: false, .. } => self.has_survived_signal = true,
                 Event::Exit { status } if of_first.remove(&current) && of_first.is_empty() => {
                     self.status = Some(ExitStatus::from_raw(status));
                 }

@@ -1,49 +1,112 @@
 //! The random choices of one run.
 
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+
+use super::company::Company;
+use super::pace::Pace;
+use crate::record::model::{Thread, Threads};
 
 const SHORTEST_DELAY: Duration = Duration::from_micros(200);
 /// Most races need only a short delay, and those make for quick runs.
 const LONGEST_DELAYS: [Duration; 3] =
     [Duration::from_millis(5), Duration::from_millis(50), Duration::from_secs(1)];
-/// Beyond this much in all, a run gets only the shortest delays.
-const DELAY_BUDGET: Duration = Duration::from_millis(2500);
+/// Without traps a large program has few change points, and each has to outlast another thread's sleep.
+const LONGEST_DELAYS_WITHOUT_TRAPS: [Duration; 3] =
+    [Duration::from_millis(40), Duration::from_millis(100), Duration::from_millis(250)];
 /// A large program must not crawl: after so many change points the next ones are half as likely,
-/// and after so many traps each is taken away at its next hit.
+/// for the rest of the phase.
 const CHANGES_PER_HALVING: u32 = 24;
-const MOST_REPEATED_TRAPS: u32 = 5000;
+/// Traps are armed again only until they have been hit this often, and then once in each interval.
+const FREE_TRAP_HITS: u128 = 10_000;
+const INTERVAL_PER_TRAP_HIT: Duration = Duration::from_micros(100);
 pub const LOWEST_PRIORITY: u8 = u8::MAX;
 
 /// One run's temperament. No setting suits every bug, so each run draws its own.
 pub struct Chaos {
     rng: Rng,
+    company: Company,
+    pace: Pace,
     /// That a trap is a change point.
-    probability: f64,
+    trap_probability: f64,
+    /// That something follows a call in which a thread may have waited.
+    call_probability: f64,
     hits_per_trap: u8,
-    traps_hit: u32,
+    traps_hit: u64,
+    /// In this phase.
     change_points: u32,
     longest_delay: Duration,
-    delay_budget: Duration,
+    has_large_code: bool,
+    /// Traps make a run of a large program several times as long, so half of the runs do without.
+    traps_large_code: bool,
     slice_scale: f64,
     next_shuffle: Instant,
 }
 
+pub(super) enum AfterCall {
+    Delay,
+    Fuse(Duration),
+    /// All traps are armed afresh, so that they fire in the code that the thread runs next.
+    Traps,
+}
+
 impl Chaos {
-    pub fn new(seed: u64) -> Self {
-        let mut rng = Rng::with_seed(seed);
+    pub fn new(seed: u64, expected_length: Option<Duration>, threads: Rc<Threads>) -> Self {
+        let (mut rng, now) = (Rng::with_seed(seed), Instant::now());
         Self {
-            probability: log_uniform(&mut rng, 1.0 / 1000.0, 1.0 / 3.0),
+            company: Company::new(threads),
+            pace: Pace::new(expected_length, now),
+            trap_probability: log_uniform(&mut rng, 1.0 / 1000.0, 1.0 / 3.0),
             hits_per_trap: log_uniform(&mut rng, 2.0, 64.0) as u8,
             longest_delay: LONGEST_DELAYS[rng.usize(..LONGEST_DELAYS.len())],
+            call_probability: log_uniform(&mut rng, 0.4, 1.0),
+            traps_large_code: rng.bool(),
             traps_hit: 0,
             change_points: 0,
-            delay_budget: DELAY_BUDGET,
+            has_large_code: false,
             slice_scale: 1.0,
-            next_shuffle: Instant::now(),
+            next_shuffle: now,
             rng,
         }
+    }
+
+    /// Returns whether a phase has begun.
+    pub fn advance(&mut self, now: Instant) -> bool {
+        let has_begun = self.pace.advance(now);
+        if has_begun {
+            self.change_points = 0;
+        }
+        has_begun
+    }
+
+    pub(super) fn phase(&self) -> u32 {
+        self.pace.phase()
+    }
+
+    pub(super) fn company(&self) -> &Company {
+        &self.company
+    }
+
+    /// Whether the program has mapped a file with more code than traps are set in.
+    pub(super) fn has_large_code(&self) -> bool {
+        self.has_large_code
+    }
+
+    pub(super) fn note_large_code(&mut self) {
+        if !std::mem::replace(&mut self.has_large_code, true) && !self.traps_large_code {
+            self.longest_delay = LONGEST_DELAYS_WITHOUT_TRAPS[self.rng.usize(..3)];
+        }
+    }
+
+    pub(super) fn traps_large_code(&self) -> bool {
+        self.traps_large_code
+    }
+
+    pub(super) fn affords_more_traps(&self) -> bool {
+        let earned = self.pace.age().as_micros() / INTERVAL_PER_TRAP_HIT.as_micros();
+        u128::from(self.traps_hit) < FREE_TRAP_HITS + earned
     }
 
     /// What the scheduler's slices are multiplied by, for now.
@@ -60,27 +123,52 @@ impl Chaos {
     }
 
     /// The delay for a thread that has hit a trap for the `hits`th time, if that is a change point.
-    pub fn delay_at_trap(&mut self, hits: u8) -> Option<Duration> {
+    pub fn delay_at_trap(&mut self, thread: &Thread, hits: u8) -> Option<Duration> {
         self.traps_hit += 1;
-        if self.traps_hit == MOST_REPEATED_TRAPS {
-            self.hits_per_trap = 1;
-        }
         // What runs once is likelier to hold a rare race than what runs in a loop.
-        if self.rng.f64() >= self.probability / f64::from(hits.div_ceil(2)) {
-            return None;
+        let halvings = (self.change_points / CHANGES_PER_HALVING) as i32;
+        let probability = self.trap_probability / f64::from(hits.div_ceil(2));
+        let is_wanted = self.rng.f64() < probability * 0.5f64.powi(halvings);
+        let may_delay =
+            |it: &Self| it.company.is_kept_by(thread) || !it.pace.allowance(false).is_zero();
+        (is_wanted && may_delay(self)).then(|| self.draw_delay(thread))
+    }
+
+    /// What is to follow a thread's `count`th wait, if anything.
+    pub(super) fn after_wait(&mut self, count: u8, is_rare: bool) -> Option<AfterCall> {
+        if is_rare && self.traps_large_code && self.rng.f64() < self.call_probability {
+            self.change_points = 0;
+            return Some(AfterCall::Traps);
         }
-        self.change_points += 1;
-        if self.change_points.is_multiple_of(CHANGES_PER_HALVING) {
-            self.probability /= 2.0;
-        }
-        Some(self.draw_delay())
+        self.after_call(1.0 / f64::from(count.div_ceil(8)), 3.0 / 4.0)
+    }
+
+    /// The same for its `count`th call, which does not wait.
+    pub(super) fn after_other_call(&mut self, count: u8) -> Option<AfterCall> {
+        self.after_call(0.25 / f64::from(count.div_ceil(24)), 1.0 / 4.0)
+    }
+
+    fn after_call(&mut self, weight: f64, share_of_fuses: f64) -> Option<AfterCall> {
+        (self.rng.f64() < self.call_probability * weight).then(|| {
+            let has_fuse = self.rng.f64() < share_of_fuses;
+            if has_fuse { AfterCall::Fuse(self.draw_fuse()) } else { AfterCall::Delay }
+        })
+    }
+
+    /// For a thread that a fuse has caught, perhaps just short of a race.
+    pub(super) fn another_fuse(&mut self) -> Option<Duration> {
+        self.rng.bool().then(|| self.draw_fuse())
+    }
+
+    fn draw_fuse(&mut self) -> Duration {
+        Duration::from_secs_f64(log_uniform(&mut self.rng, 10e-6, 1e-3))
     }
 
     /// A new thread's priority, then the delays for it and for its parent. A birth is often a change
     /// point for one of the two.
-    pub fn draw_birth(&mut self) -> (u8, [Option<Duration>; 2]) {
+    pub fn draw_birth(&mut self, child: &Thread) -> (u8, [Option<Duration>; 2]) {
         let (priority, delayed) = (self.rng.u8(..LOWEST_PRIORITY), self.rng.u8(..6));
-        (priority, [0, 1].map(|which| (which == delayed).then(|| self.draw_delay())))
+        (priority, [0, 1].map(|which| (which == delayed).then(|| self.draw_delay(child))))
     }
 
     /// Whether all threads are to get new priorities now. None lasts, so no thread starves.
@@ -98,8 +186,10 @@ impl Chaos {
         self.rng.u8(..)
     }
 
-    fn draw_delay(&mut self) -> Duration {
-        let longest = self.longest_delay.min(self.delay_budget).max(SHORTEST_DELAY).as_secs_f64();
+    pub(super) fn draw_delay(&mut self, thread: &Thread) -> Duration {
+        let has_company = self.company.is_kept_by(thread);
+        let allowance = self.pace.allowance(has_company);
+        let longest = self.longest_delay.min(allowance).max(SHORTEST_DELAY).as_secs_f64();
         // Outlasting another thread's sleep takes a delay from the top of the range.
         let seconds = if self.rng.bool() {
             self.rng.f64() * longest
@@ -107,7 +197,8 @@ impl Chaos {
             log_uniform(&mut self.rng, SHORTEST_DELAY.as_secs_f64(), longest)
         };
         let delay = Duration::from_secs_f64(seconds);
-        self.delay_budget = self.delay_budget.saturating_sub(delay);
+        self.pace.spend(delay, has_company, Instant::now());
+        self.change_points += u32::from(has_company);
         delay
     }
 }

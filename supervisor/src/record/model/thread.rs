@@ -62,6 +62,8 @@ pub enum SlowPath {
     UserDispatch,
     /// A sample of its memory may be due, and is taken only in a slow call.
     Sampled,
+    /// Chaos may hold it up after its next call.
+    Chaotic,
 }
 
 /// What a thread may share with others.

@@ -26,8 +26,9 @@ impl Clock {
         self.next_tick.update(|next| next.min(Instant::now() + TICK));
     }
 
-    pub fn until_next_tick(&self) -> Duration {
-        self.next_tick.get().saturating_duration_since(Instant::now())
+    pub fn until_next_tick_or(&self, sooner: Option<Instant>) -> Duration {
+        let tick = self.next_tick.get();
+        sooner.map_or(tick, |it| it.min(tick)).saturating_duration_since(Instant::now())
     }
 
     pub fn is_tick_due(&self, now: Instant) -> bool {

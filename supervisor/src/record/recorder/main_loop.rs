@@ -67,8 +67,9 @@ impl<'a> Recorder<'a> {
                 when_outlived()?;
             }
             let has_work = !stops.is_empty() && !journal.is_behind();
+            let fuse_end = self.owners.scheduler.burn_fuses(Instant::now());
             if !has_work && !polling.goes_on(Instant::now()) {
-                parent.sleep(self.clock.until_next_tick());
+                parent.sleep(self.clock.until_next_tick_or(fuse_end));
             }
             pauses.begin_round(!has_work && !stops.is_empty());
             while !journal.is_behind() && self.take_stop()? {

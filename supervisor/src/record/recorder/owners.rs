@@ -70,15 +70,22 @@ impl Owners {
             (|| base.journal.clone(), || base.trapping.clone(), || base.counters.clone());
         let chaos = options.chaos_seed().map(|seed| {
             journal().append(&Event::Chaos { seed });
-            Rc::new(RefCell::new(Chaos::new(seed)))
+            // By default a sleep may last 50 µs too long, which is more than most fuses.
+            let _ = rustix::thread::set_current_timer_slack(std::num::NonZero::new(1));
+            Rc::new(RefCell::new(Chaos::new(seed, options.expected_length, threads())))
         });
 
         let twins = Rc::new(Twins::new(threads(), counters(), options.starts_as_subreaper));
         let points = Rc::new(Points::new(options, journal(), twins.clone(), counters()));
         let groups = Rc::new(Groups::new(threads(), journal()));
         let chaos_traps = Rc::new(ChaosTraps::new(chaos.clone()));
-        let scheduler =
-            Rc::new(Scheduler::new(threads(), journal(), groups.clone(), points.clone(), chaos));
+        let scheduler = Rc::new(Scheduler::new(
+            threads(),
+            journal(),
+            groups.clone(),
+            points.clone(),
+            (chaos, chaos_traps.clone()),
+        ));
         let instructions = Rc::new(Instructions::new(
             options.cpu(),
             threads(),

@@ -13,10 +13,11 @@ use trace_format::{Addr, Event, ThreadId};
 use super::groups::Groups;
 use super::slices::Slices;
 use super::spinning::{SpinLoop, spins_at};
-use crate::record::chaos::{Chaos, LOWEST_PRIORITY};
+use crate::record::call::Call;
+use crate::record::chaos::{Chaos, ChaosCalls, ChaosTraps, LOWEST_PRIORITY};
 use crate::record::journal::Journal;
 use crate::record::model::{
-    AtRest, Continuation, Group, Halted, Next, Owner, Thread, Threads, Turn,
+    AtRest, Continuation, Group, Halted, Next, Owner, State, Thread, Threads, Turn,
 };
 use crate::record::pending::Pending;
 use crate::record::points::Points;
@@ -27,6 +28,7 @@ pub struct Scheduler {
     journal: Rc<Journal>,
     groups: Rc<Groups>,
     chaos: Option<Rc<RefCell<Chaos>>>,
+    chaos_calls: Option<ChaosCalls>,
     slices: Slices,
     /// The threads that job control has stopped, whether or not they have come to rest.
     job_stopped: Table<ThreadId, ()>,
@@ -50,11 +52,23 @@ impl Scheduler {
         journal: Rc<Journal>,
         groups: Rc<Groups>,
         points: Rc<Points>,
-        chaos: Option<Rc<RefCell<Chaos>>>,
+        (chaos, traps): (Option<Rc<RefCell<Chaos>>>, Rc<ChaosTraps>),
     ) -> Self {
+        let chaos_calls = chaos.clone().map(|chaos| ChaosCalls::new(chaos, traps));
         let (job_stopped, suspended, delays, spinners) = Default::default();
         let slices = Slices::new(threads.clone(), points);
-        Self { threads, journal, groups, chaos, slices, job_stopped, suspended, delays, spinners }
+        Self {
+            threads,
+            journal,
+            groups,
+            chaos,
+            chaos_calls,
+            slices,
+            job_stopped,
+            suspended,
+            delays,
+            spinners,
+        }
     }
 
     pub fn groups(&self) -> &Groups {
@@ -70,6 +84,11 @@ impl Scheduler {
                 thread.group().baton.set_rank(thread.slot.index, chaos.draw_priority());
             }
         }
+        if let (Some(chaos), Some(calls)) = (&self.chaos, &self.chaos_calls)
+            && chaos.borrow_mut().advance(now)
+        {
+            self.threads.filter(|_| true).iter().for_each(|thread| calls.watch(thread));
+        }
         let asked = self.suspended.select(|id, it| (*it == Suspension::Asked).then_some(id));
         if !asked.is_empty() {
             let moving =
@@ -78,6 +97,17 @@ impl Scheduler {
         }
         let watch = |group| self.slices.watch(group, now, self.slice_scale());
         groups.iter().map(watch).fold(!asked.is_empty(), |any, waits| any | waits)
+    }
+
+    /// Interrupts the threads that chaos wants to hold up now. Returns when the next is due, which
+    /// may be long before the next tick.
+    pub fn burn_fuses(&self, now: Instant) -> Option<Instant> {
+        let (burnt, next) = self.chaos_calls.as_ref()?.burn(now);
+        for id in burnt {
+            let is_due = |it: &Thread| it.id == id && it.state() == State::Running;
+            self.threads.find(is_due).inspect(|thread| thread.interrupt());
+        }
+        next
     }
 
     /// Whether a thread that was interrupted at `ip` is to come to rest, so that another can run.
@@ -91,7 +121,7 @@ impl Scheduler {
         let preempts =
             spins || baton.has_waiters() && self.slices.is_over(&thread, self.slice_scale());
         baton.overdue.fetch_or(preempts, Relaxed);
-        preempts
+        preempts || self.chaos_calls.as_ref().is_some_and(|calls| calls.catches(&thread))
     }
 
     /// The loop in which the thread has just been preempted for spinning.
@@ -120,7 +150,9 @@ impl Scheduler {
         } else if self.is_job_stopped(&thread) {
             turn.release().listen()?;
             return Ok(Break(Next::Resumed));
-        } else if let Some(delay) = self.delays.remove(id) {
+        } else if let Some(delay) =
+            self.delays.remove(id).or_else(|| self.chaos_calls.as_ref()?.at_rest(&thread))
+        {
             if self.chaos.is_some() {
                 self.journal.log(&thread, &Event::Delay(delay.as_nanos() as u64));
                 baton.set_rank(thread.slot.index, LOWEST_PRIORITY);
@@ -129,14 +161,20 @@ impl Scheduler {
         } else if baton.overdue.load(Relaxed) && baton.has_waiters() {
             return Ok(Break(Next::WithBaton(Continuation::AtRest(turn.release()))));
         } else {
+            self.chaos_calls.iter().try_for_each(|calls| calls.prepare_to_run(&thread))?;
             return Ok(Continue(turn));
         };
         Ok(Break(Next::After(pending, Continuation::AtRest(turn.release()))))
     }
 
     /// Does with the baton what suits a slow call that is about to enter the kernel.
-    pub fn enter_call(&self, turn: Turn, wait: Wait, is_output: bool) -> Halted {
-        let baton = &turn.thread().group().baton;
+    pub fn enter_call(&self, turn: Turn, call: &Call, is_output: bool) -> Halted {
+        let (thread, wait) = (&turn.thread(), call.wait);
+        if let Some(delay) = self.chaos_calls.as_ref().and_then(|calls| calls.at_call(thread, call))
+        {
+            self.delay(thread, delay);
+        }
+        let baton = &thread.group().baton;
         let is_wanted = baton.has_waiters() && !baton.overdue.load(Relaxed);
         match wait {
             Wait::Never => turn.keep(),
@@ -190,7 +228,8 @@ impl Scheduler {
 
     /// Whether a trap of chaos that the thread has hit for the `hits`th time is a change point.
     pub fn delays_at_trap(&self, thread: &Thread, hits: u8) -> bool {
-        let delay = self.chaos.as_ref().and_then(|chaos| chaos.borrow_mut().delay_at_trap(hits));
+        let delay =
+            self.chaos.as_ref().and_then(|chaos| chaos.borrow_mut().delay_at_trap(thread, hits));
         delay.inspect(|delay| self.delay(thread, *delay)).is_some()
     }
 
@@ -202,10 +241,11 @@ impl Scheduler {
 impl Owner for Scheduler {
     fn inherit(&self, parent: &Thread, child: &Thread) -> io::Result<()> {
         let Some(chaos) = &self.chaos else { return Ok(()) };
-        let (priority, delays) = chaos.borrow_mut().draw_birth();
+        let (priority, delays) = chaos.borrow_mut().draw_birth(child);
         child.group().baton.set_rank(child.slot.index, priority);
         for (thread, delay) in [child, parent].into_iter().zip(delays) {
             delay.inspect(|delay| self.delay(thread, *delay));
+            self.chaos_calls.iter().for_each(|calls| calls.watch(thread));
         }
         Ok(())
     }
@@ -215,5 +255,6 @@ impl Owner for Scheduler {
         self.suspended.remove(thread.id);
         self.delays.remove(thread.id);
         self.spinners.remove(thread.id);
+        self.chaos_calls.iter().for_each(|calls| calls.forget(thread));
     }
 }

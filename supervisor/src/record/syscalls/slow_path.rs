@@ -475,7 +475,7 @@ impl Syscalls {
         if call.number == __NR_restart_syscall {
             if let Some(mut interrupted) = thread.undo.interrupted_call() {
                 interrupted.registers = call.registers;
-                let halted = self.scheduler.enter_call(turn, interrupted.wait, false);
+                let halted = self.scheduler.enter_call(turn, &interrupted, false);
                 return self.enter_kernel(halted, self.syscall(thread, interrupted));
             }
         } else if let Some(objection) = self.filters.judge(&mut turn, &call)? {
@@ -539,7 +539,7 @@ impl Syscalls {
             registers.set_syscall_args(call.kernel_args);
             turn.set_registers(&if needs_vouching { vouch_for(&registers) } else { registers })?;
         }
-        let halted = self.scheduler.enter_call(turn, call.wait, self.outputs.is_writing(thread));
+        let halted = self.scheduler.enter_call(turn, call, self.outputs.is_writing(thread));
         self.enter_kernel(halted, syscall)
     }
 

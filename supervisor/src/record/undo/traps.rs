@@ -41,6 +41,11 @@ impl Traps {
         self.all.borrow().get(&address).map(|original| original[0])
     }
 
+    /// In order of address.
+    pub fn within(&self, range: Span) -> Vec<(Addr, [u8; 2])> {
+        self.all.borrow().range(range.start..range.end()).map(|(at, code)| (*at, *code)).collect()
+    }
+
     /// For code that is no longer there.
     pub fn forget(&self, range: Span) {
         self.patches.forget(range);
