@@ -13,6 +13,10 @@ use clap::Parser;
 
 /// Above the most that chaos delays a run, so only a deadlock takes this long.
 const HANG_SECONDS: &str = "5";
+/// A program for an interpreter or a JVM starts too slowly for one run at a time. It gets a hunt with
+/// these options.
+const HUNT: [&str; 4] = ["--until-fail", "--jobs=8", "--max-time=2m", "--timeout=1m"];
+const PYTEST: [&str; 6] = ["python3", "-m", "pytest", "-q", "-p", "no:cacheprovider"];
 const TABLE: Table = Table { first_width: 20, width: 18 };
 
 /// Reports the runs and seconds to each racy program's first failure.
@@ -44,7 +48,9 @@ fn main() -> Result<()> {
         Corpus { directory: tempfile::tempdir()?, backspin: find_or_build(backspin)?, runs, jobs };
     let files = fs::read_dir(Path::new(REPOSITORY).join("bench/races"))?;
     let mut sources: Vec<_> = files.map(|file| Ok(file?.path())).collect::<Result<_>>()?;
-    sources.retain(|source| source.extension() == Some("c".as_ref()));
+    sources.retain(|source| {
+        ["c", "py", "js", "java"].iter().any(|it| source.extension() == Some(it.as_ref()))
+    });
     sources.sort();
 
     let mut failures = Vec::new();
@@ -55,7 +61,7 @@ fn main() -> Result<()> {
         let name =
             source.file_stem().and_then(OsStr::to_str).context("an odd file name")?.to_owned();
         if programs.is_empty() || programs.contains(&name) {
-            match corpus.measure(&source) {
+            match corpus.measure(&source, &name) {
                 Ok(cells) => TABLE.print_line([name].into_iter().chain(cells)),
                 Err(error) => failures.push(format!("{name}: {error:#}")),
             }
@@ -66,27 +72,21 @@ fn main() -> Result<()> {
 }
 
 impl Corpus {
-    fn measure(&self, source: &Path) -> Result<[String; 4]> {
-        let guests = Path::new(REPOSITORY).join("tests/guests");
-        for flags in [["-UFIXED", "-o", "racy"], ["-DFIXED", "-o", "fixed"]] {
-            let mut compiler = command_in(self.directory.path(), "cc");
-            run(compiler.args(["-O2", "-pthread", "-I"]).arg(&guests).args(flags).arg(source))?;
-        }
+    fn measure(&self, source: &Path, name: &str) -> Result<[String; 4]> {
+        let [racy, fixed] = self.build(source, name)?;
+        let [racy, fixed] =
+            [&racy, &fixed].map(|it| it.iter().map(String::as_str).collect::<Vec<_>>());
+        let is_c = source.extension() == Some("c".as_ref());
         let backspin = self.backspin.to_str().context("the binary's path is not UTF-8")?;
-        let record = [
-            backspin,
-            "record",
-            "--wait",
-            "-o",
-            "trace",
-            "--keep-failed",
-            "--timeout",
-            HANG_SECONDS,
-        ];
-        let (native, _) = self.first_failure(&["timeout", HANG_SECONDS, "./racy"])?;
-        let (plain, _) = self.first_failure(&[&record[..], &["./racy"]].concat())?;
-        let (chaotic, caught) =
-            self.first_failure(&[&record[..], &["--chaos", "./racy"]].concat())?;
+        let record = [backspin, "record", "--wait", "-o", "trace", "--keep-failed"];
+        let hang = if is_c { HANG_SECONDS } else { "60" };
+        let limited = [&record[..], &["--timeout", hang]].concat();
+        let (native, _) = self.first_failure(&[&["timeout", hang], &racy[..]].concat())?;
+        let (plain, _) = self.first_failure(&[&limited[..], &racy].concat())?;
+        let (chaotic, caught) = match is_c {
+            true => self.first_failure(&[&limited[..], &["--chaos"], &racy].concat())?,
+            false => self.hunt(&[&record[..], &["--chaos"], &HUNT, &racy].concat())?,
+        };
         ensure!(caught, "chaos did not catch it: {chaotic}");
         self.run(&[backspin, "replay", "-a", "trace"])?;
         let info: serde_json::Value =
@@ -95,8 +95,48 @@ impl Corpus {
 
         self.run(&["rm", "-r", "trace"])?;
         let (runs, jobs) = (format!("--max-runs={}", self.runs), format!("--jobs={}", self.jobs));
-        self.run(&[&record[..], &["--chaos", "--until-fail", &runs, &jobs, "./fixed"]].concat())?;
+        self.run(&[&limited[..], &["--chaos", "--until-fail", &runs, &jobs], &fixed].concat())?;
         Ok([native, plain, chaotic, format!("none in {}", self.runs)])
+    }
+
+    /// Returns the commands for the racy form and for the fixed one.
+    fn build(&self, source: &Path, name: &str) -> Result<[Vec<String>; 2]> {
+        let file = source.file_name().and_then(OsStr::to_str).context("an odd file name")?;
+        fs::copy(source, self.directory.path().join(file))?;
+        let racy = match source.extension().and_then(OsStr::to_str) {
+            Some("py") => [&PYTEST[..], &[file]].concat(),
+            Some("js") => vec!["node", file],
+            Some("java") => {
+                self.run(&["javac", "-Xlint:all", "-Werror", file])?;
+                vec!["java", "-XX:-UsePerfData", "-cp", ".", name]
+            }
+            _ => {
+                let guests = Path::new(REPOSITORY).join("tests/guests");
+                for flags in [["-UFIXED", "-o", "racy"], ["-DFIXED", "-o", "fixed"]] {
+                    let mut compiler = command_in(self.directory.path(), "cc");
+                    run(compiler
+                        .args(["-O2", "-pthread", "-I"])
+                        .arg(&guests)
+                        .args(flags)
+                        .arg(source))?;
+                }
+                return Ok(["./racy", "./fixed"].map(|program| vec![program.into()]));
+            }
+        };
+        let fixed = [&["env", "FIXED=1"], &racy[..]].concat();
+        Ok([racy, fixed].map(|words| words.into_iter().map(String::from).collect()))
+    }
+
+    /// Like [`Self::first_failure`], for a command that repeats the run itself.
+    fn hunt(&self, words: &[&str]) -> Result<(String, bool)> {
+        self.run(&["rm", "-rf", "trace"])?;
+        let hunt = attempt(command_in(self.directory.path(), words[0]).args(&words[1..]))?;
+        let number =
+            hunt.stderr.split_once("backspin: run ").and_then(|(_, it)| it.split_once(' '));
+        Ok(match number {
+            Some((number, _)) => (format!("run {number}, {:.1} s", hunt.seconds), true),
+            None => (hunt.stderr, false),
+        })
     }
 
     /// Describes it, and says whether there was one.
