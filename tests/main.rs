@@ -34,6 +34,7 @@ mod moments;
 mod pauses;
 mod points;
 mod programs;
+mod rings;
 mod seccomp;
 mod shape;
 mod signals;

@@ -48,6 +48,8 @@ pub const REAL_PROGRAMS: &[&str] = &[
     "redis", "postgres", "firefox",
 ];
 
+const RANDOM_READS: &str = "cp $WORKLOADS/reads.fio .; head -c 256M /dev/urandom > data; sync data";
+
 pub const ROWS: &[Row] = &[
     row("true", &["/bin/true"]),
     row("date", &["date", "+%N"]),
@@ -113,6 +115,8 @@ pub const ROWS: &[Row] = &[
         .setup("cc -O2 -pthread $GUESTS/barrier.c -o barrier"),
     row("time-stamps", &["./time_stamps", "100000"])
         .setup("cc -O2 -pthread $GUESTS/time_stamps.c -o time_stamps"),
+    row("random-reads", &["fio", "--ioengine=io_uring", "reads.fio"]).setup(RANDOM_READS),
+    row("random-reads-aio", &["fio", "--ioengine=libaio", "reads.fio"]).setup(RANDOM_READS),
     row("preemptions", &["./interrupted", "threads"])
         .setup("cc -O2 -pthread -I $GUESTS $WORKLOADS/interrupted.c -o interrupted")
         .pinned(),

@@ -45,4 +45,10 @@ pub const COMMONS: Addr = ARENA.start;
 pub const SPACE_SLOT: Addr = ARENA.start.offset(16 * MIB);
 
 /// Recording only: room for the outputs of calls too large for a thread's own scratch space.
-pub const LARGE_SCRATCH: Span = region(16 * GIB, 48 * GIB);
+pub const LARGE_SCRATCH: Span = region(16 * GIB, 32 * GIB);
+
+/// Recording only: what the fast path knows of the rings of asynchronous I/O, if there are any.
+pub const BOARD: Addr = LARGE_SCRATCH.end();
+
+/// Recording only: where the kernel writes the data of such I/O.
+pub const WINDOWS: Span = region(48 * GIB + 16 * MIB, 16 * GIB - 16 * MIB);

@@ -198,6 +198,8 @@ pub enum Event<'a> {
         offset: u64,
         length: u64,
     },
+    /// A request of asynchronous I/O has completed. What it wrote or sent comes just before.
+    Completion(#[serde(borrow)] Completion<'a>),
 }
 
 impl Event<'_> {
@@ -231,6 +233,25 @@ impl Call {
         let mut args = heapless::Vec::from_array(registers.syscall_args());
         args.truncate(arity);
         Self { number, args, resume: registers.ip(), digest: registers.digest_at_syscall() }
+    }
+}
+
+/// A request as the syscall that would have done the same. A transfer has one of these for each of its
+/// buffers, with as many bytes as went through that.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Completion<'a> {
+    pub number: u32,
+    pub args: [u64; 4],
+    pub result: i64,
+    /// The path or the socket address that it named, which the program need not have kept.
+    #[serde(borrow)]
+    pub name: Bytes<'a>,
+}
+
+impl Completion<'_> {
+    pub fn syscall_args(&self) -> [u64; 6] {
+        let [first, second, third, fourth] = self.args;
+        [first, second, third, fourth, 0, 0]
     }
 }
 

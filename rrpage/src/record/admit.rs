@@ -55,7 +55,9 @@ pub(super) fn opens_shown_cores(arena: &Arena, number: u32, args: &Args) -> bool
 #[inline(always)]
 pub fn has_fast_path(handler: Handler, args: &Args) -> bool {
     match handler {
-        Handler::Plain | Handler::Wake | Handler::Wait4 | Handler::File(_) => true,
+        Handler::Plain | Handler::Wake | Handler::Wait4 | Handler::EnterRing | Handler::File(_) => {
+            true
+        }
         Handler::Descriptor(call) => {
             !matches!(call, DescriptorCall::CloseRange | DescriptorCall::Unshare)
         }
@@ -192,7 +194,11 @@ pub(super) fn admit(
         Handler::Descriptor(call) => {
             !(is_output(0) || matches!(call, DescriptorCall::DuplicateOnto) && is_output(1))
         }
-        Handler::Plain | Handler::Wake | Handler::Wait4 | Handler::Signal(_) => true,
+        Handler::Plain
+        | Handler::Wake
+        | Handler::Wait4
+        | Handler::EnterRing
+        | Handler::Signal(_) => true,
         Handler::Memory(MemoryCall::Mremap) | Handler::Slow(_) => false,
     };
     ordinary.then_some(Admitted::Ordinary)

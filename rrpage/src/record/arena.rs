@@ -17,9 +17,9 @@ use trace_format::{Addr, Stream};
 use zerocopy::FromBytes;
 
 use super::{
-    Baton, Descriptors, Laps, Log, Notices, OutputLock, SpanList, ThreadSlot, WatchedFiles,
+    Baton, Board, Descriptors, Laps, Log, Notices, OutputLock, SpanList, ThreadSlot, WatchedFiles,
 };
-use crate::layout::{COMMONS, SPACE_SLOT};
+use crate::layout::{BOARD, COMMONS, SPACE_SLOT, WINDOWS};
 
 /// A part that can be mapped by itself.
 ///
@@ -36,6 +36,8 @@ unsafe impl Part for SpaceSlot {}
 unsafe impl Part for ThreadSlot {}
 // SAFETY: as above.
 unsafe impl Part for Descriptors {}
+// SAFETY: as above.
+unsafe impl Part for Board {}
 
 #[repr(C, align(4096))]
 pub struct Commons {
@@ -53,6 +55,7 @@ pub struct Commons {
 }
 
 const _: () = assert!(COMMONS.0 + size_of::<Commons>() as u64 <= SPACE_SLOT.0);
+const _: () = assert!(BOARD.0 + size_of::<Board>() as u64 <= WINDOWS.start.0);
 
 impl Commons {
     /// The most threads that a recording can have at once.
@@ -106,6 +109,8 @@ pub struct SpaceSlot {
     pub has_fork_advice: AtomicBool,
     /// It has had a writable shared mapping, which another group may come to share at any moment.
     pub maps_shared: AtomicBool,
+    /// It has rings of asynchronous I/O, and so a [`Board`].
+    pub has_rings: AtomicBool,
     /// Where the supervisor has changed or added code.
     pub patched: SpanList,
     /// Where objects are mapped.
@@ -143,6 +148,12 @@ impl Arena {
     pub fn space(&self) -> &SpaceSlot {
         // SAFETY: whoever made `self` has vouched for the mapping, and this is a `Part`.
         unsafe { &*(SPACE_SLOT.0 as *const SpaceSlot) }
+    }
+
+    #[inline(always)]
+    pub fn board(&self) -> Option<&Board> {
+        // SAFETY: this is a `Part`, and were it not mapped, the fault would never return here.
+        self.space().has_rings.load(Relaxed).then(|| unsafe { &*(BOARD.0 as *const Board) })
     }
 
     #[inline(always)]

@@ -3,6 +3,7 @@
 
 use core::arch::global_asm;
 use core::mem::offset_of;
+use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 use core::{ptr, slice};
 
@@ -145,6 +146,13 @@ impl ProgramMemory {
         unsafe { slice::from_raw_parts(span.start.0 as *const u8, span.length as usize) }
     }
 
+    /// A word that the kernel may change at any moment.
+    #[inline]
+    pub fn word(at: Addr) -> &'static AtomicU32 {
+        // SAFETY: the address is aligned and not null, and a fault never returns here.
+        unsafe { &*((at.0 & !3).max(4) as *const AtomicU32) }
+    }
+
     #[inline]
     fn transfer(to: u64, from: u64, length: usize) -> Result<(), Fault> {
         if length != 0 && (to == 0 || from == 0) {
@@ -198,8 +206,8 @@ pub(super) mod kernel {
                 inlateout("rax") i64::from(number) => result,
                 in("rdi") args[0], in("rsi") args[1],
                 // The supervisor shortens a timeout in these when it restarts the call.
-                inout("rdx") args[2] => _, inout("r10") args[3] => _,
-                in("r8") args[4], in("r9") args[5],
+                inout("rdx") args[2] => _, inout("r10") args[3] => _, inout("r8") args[4] => _,
+                in("r9") args[5],
                 in("r12") thread,
                 lateout("rcx") _, lateout("r11") _,
             );

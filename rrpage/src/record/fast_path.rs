@@ -16,7 +16,7 @@ use trace_format::{
 use super::admit::{Admitted, admit, opens_shown_cores};
 use super::entry::{ProgramMemory, kernel};
 use super::log::Draft;
-use super::{Arena, Baton, GroupSlot, Log, Phase, ThreadSlot, kernel_advice, memory_change};
+use super::{Arena, Baton, GroupSlot, Log, Phase, ThreadSlot, kernel_advice, memory_change, rings};
 use crate::gate::ring_doorbell;
 use crate::layout::RESERVED;
 
@@ -39,6 +39,12 @@ pub(super) fn record_call(arena: &Arena, thread: &ThreadSlot, number: u32) -> bo
     }
     if thread.holds_tick.load(Relaxed) && may_meet_mask(number, row, &args)
         || opens_shown_cores(arena, number, &args)
+    {
+        return false;
+    }
+    let submits = matches!(row.handler(), Handler::EnterRing);
+    if (submits || row.wait(&args) != Wait::Never && arena.board().is_some())
+        && rings::prepare(arena, thread, submits).is_none()
     {
         return false;
     }
@@ -265,7 +271,12 @@ impl FastCall<'_> {
             draft.push(&change);
         }
         draft.push_return(result);
+        let board = self.arena.board();
+        if let Some(board) = board {
+            draft = rings::publish(board, draft)?;
+        }
         thread.commit(log, draft.head()?, Phase::Done);
+        board.into_iter().for_each(rings::settle);
         thread.fast_calls.store(thread.fast_calls.load(Relaxed).wrapping_add(1), Relaxed);
         Some(())
     }

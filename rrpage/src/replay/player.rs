@@ -111,6 +111,11 @@ impl Player {
                 let bytes = unsafe { slice::from_raw_parts(start.as_ptr(), length as usize) };
                 return (digest_wide(bytes) == digest).then_some(());
             }
+            Event::Completion(ref completion) => {
+                if let Some(direction) = self.tap {
+                    tap::visit_completion(direction, completion, &mut self.tapper)?;
+                }
+            }
             Event::Clock(_) => {}
             _ => {
                 // SAFETY: the event's ranges lie outside `rrpage`'s memory.

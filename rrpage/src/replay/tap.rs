@@ -9,7 +9,8 @@ use linux_raw_sys::errno::EINPROGRESS;
 use linux_raw_sys::general::{PATH_MAX, UIO_MAXIOV};
 use linux_raw_sys::net::MSG_PEEK;
 use syscalls::Sysno;
-use trace_format::{Addr, Registers, Span};
+use trace_format::syscalls::uring::Transfer;
+use trace_format::{Addr, Completion, Registers, Span};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
 /// The size of a `sockaddr_storage`.
@@ -98,6 +99,22 @@ pub fn visit(
         (Sysno::recvmmsg, Read) if !peeks(fourth) => messages(Addr(second), count, to),
         _ => Some(()),
     }
+}
+
+/// The same for a request of asynchronous I/O. The event itself has any path or address.
+pub fn visit_completion(
+    direction: Direction,
+    completion: &Completion,
+    to: &mut impl Visitor,
+) -> Option<()> {
+    let (transfer, [_, start, length, flags]) =
+        (Transfer::of_call(completion.number), completion.args);
+    let is_wanted = transfer.is_some_and(|it| it.fills_memory() == (direction == Direction::Read));
+    let peeks = transfer == Some(Transfer::Receive) && flags as u32 & MSG_PEEK != 0;
+    if is_wanted && !peeks && completion.result > 0 {
+        to.copy(Piece::Data, Span { start: Addr(start), length })?;
+    }
+    Some(())
 }
 
 fn path(start: Addr, to: &mut impl Visitor) -> Option<()> {

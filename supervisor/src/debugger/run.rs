@@ -182,6 +182,7 @@ impl<'a> Run<'a> {
             | Event::Return(_)
             | Event::SetRegisters { .. }
             | Event::Input { .. }
+            | Event::Completion(_)
             | Event::Sample { .. }
             | Event::Warning(_) = entry.event()
         {

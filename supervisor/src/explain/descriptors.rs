@@ -45,6 +45,13 @@ impl Tables {
         {
             self.0.insert(spawn.process, self.0.get(&mark.process).cloned().unwrap_or_default());
         }
+        if let Event::Completion(done) = event {
+            return self.follow(
+                &Event::Return(done.result),
+                mark,
+                Some(&Called::of_request(done, mark)),
+            );
+        }
         let Some((call, sysno)) = call.and_then(|call| Some((*call, call.sysno()?))) else {
             return;
         };
@@ -123,6 +130,20 @@ fn path_in(nav: &mut Navigator, call: &Called) -> Result<Option<String>> {
     let Some(argument) = params.iter().position(|param| *param == Param::Text) else {
         return Ok(None);
     };
+    let mut kept = None;
+    nav.walk(&mut |event, mark, _| {
+        if let (Event::Completion(done), true) = (event, mark.index == call.mark.index) {
+            kept = Some(String::from_utf8_lossy(done.name.0).into());
+        }
+        if mark.index < call.mark.index {
+            ControlFlow::Continue(())
+        } else {
+            ControlFlow::Break(())
+        }
+    })?;
+    if kept.is_some() {
+        return Ok(kept);
+    }
     let here = nav.spot()?;
     nav.visit(call.mark)?;
     let bytes = nav.read_bytes(Addr(call.args[argument]), LONGEST_PATH);

@@ -5,8 +5,9 @@ use std::ops::ControlFlow;
 
 use anyhow::{Result, ensure};
 use syscalls::Sysno;
+use trace_format::syscalls::uring::Transfer;
 use trace_format::syscalls::{Args, describe};
-use trace_format::{Event, ProcessId, Registers, ThreadId, ThreadPast};
+use trace_format::{Completion, Event, ProcessId, Registers, ThreadId, ThreadPast};
 
 use crate::debugger::{Interrupted, Signal, SignalInfo};
 use crate::trace::{Context, Trace};
@@ -34,6 +35,11 @@ pub struct Called {
 }
 
 impl Called {
+    /// The call that a request of asynchronous I/O amounts to.
+    pub fn of_request(done: &Completion, mark: Mark) -> Self {
+        Self { mark, number: done.number, args: done.syscall_args() }
+    }
+
     pub fn sysno(&self) -> Option<Sysno> {
         Sysno::new(self.number as usize)
     }
@@ -107,6 +113,15 @@ pub struct ProcessLife {
     pub stderr: VecDeque<Called>,
 }
 
+impl ProcessLife {
+    fn note_stderr(&mut self, call: Called) {
+        if self.stderr.len() == STDERR_WRITES {
+            self.stderr.pop_front();
+        }
+        self.stderr.push_back(call);
+    }
+}
+
 #[derive(Default)]
 pub struct Survey {
     pub threads: BTreeMap<ThreadId, ThreadLife>,
@@ -144,10 +159,7 @@ impl Survey {
                 thread.last = Activity::Waiting(call);
                 match call.sysno() {
                     Some(Sysno::write | Sysno::writev) if call.args[0] as i32 == 2 => {
-                        if process.stderr.len() == STDERR_WRITES {
-                            process.stderr.pop_front();
-                        }
-                        process.stderr.push_back(call);
+                        process.note_stderr(call)
                     }
                     Some(Sysno::exit_group | Sysno::exit) => process.exit = Some(call),
                     Some(Sysno::kill) if call.args[1] as u8 == Signal::SIGKILL.0 => {
@@ -155,6 +167,11 @@ impl Survey {
                     }
                     _ => {}
                 }
+            }
+            (Event::Completion(done), _)
+                if done.number == Transfer::Write as u32 && done.args[0] == 2 =>
+            {
+                process.note_stderr(Called::of_request(done, mark))
             }
             (&Event::Return(result), Some(&call)) if !is_interruption(result) => {
                 thread.last = Activity::Returned(call);

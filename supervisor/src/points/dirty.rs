@@ -7,7 +7,7 @@ use std::rc::{Rc, Weak};
 use linux_raw_sys::general::{
     O_CLOEXEC, PAGE_IS_WRITTEN, PM_SCAN_CHECK_WPASYNC, PM_SCAN_WP_MATCHING, UFFD_USER_MODE_ONLY,
 };
-use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 use syscalls::Sysno;
 use trace_format::{PAGE_SIZE, Span};
 
@@ -45,7 +45,7 @@ impl WriteTracker {
     /// Only the task itself can make a `userfaultfd` for its memory. It does not keep it.
     pub fn new(stopped: &mut Stopped) -> io::Result<Self> {
         let task = stopped.task();
-        let process = open_process(task)?;
+        let process = task.open_pidfd()?;
         let flags = O_CLOEXEC | UFFD_USER_MODE_ONLY;
         let number = stopped.inject(Sysno::userfaultfd, &[flags.into()])?;
         let copy = pidfd_getfd(&process, number as i32, PidfdGetfdFlags::empty());
@@ -136,14 +136,4 @@ fn merge(spans: &mut Vec<Span>, more: &[Span]) {
         }
         touches
     });
-}
-
-/// A pidfd through which the task's descriptors can be reached.
-fn open_process(task: Task) -> io::Result<std::os::fd::OwnedFd> {
-    /// From Linux 6.9. Before that, only a process's first thread has a pidfd.
-    const PIDFD_THREAD: PidfdFlags = PidfdFlags::from_bits_retain(linux_raw_sys::general::O_EXCL);
-    let open = |id, flags| -> io::Result<_> {
-        Ok(pidfd_open(Pid::from_raw(id).ok_or(io::ErrorKind::InvalidInput)?, flags)?)
-    };
-    open(task.0, PIDFD_THREAD).or_else(|_| open(task.proc().thread_group()?, PidfdFlags::empty()))
 }

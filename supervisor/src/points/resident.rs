@@ -4,7 +4,6 @@
 use std::io;
 
 use linux_raw_sys::general::PROT_WRITE;
-use rrpage::layout::RESERVED;
 use trace_format::Span;
 
 use crate::procfs::Pagemap;
@@ -14,7 +13,7 @@ use crate::tracee::Task;
 /// The program's writable mappings, in order.
 pub fn writable_mappings(task: Task) -> io::Result<Vec<Mapping>> {
     let mut mappings = maps::read(task)?;
-    mappings.retain(|it| it.protection & PROT_WRITE != 0 && !it.range.overlaps(RESERVED));
+    mappings.retain(|it| it.protection & PROT_WRITE != 0 && !it.is_recorders());
     Ok(mappings)
 }
 

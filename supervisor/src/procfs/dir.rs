@@ -91,7 +91,16 @@ impl ProcDir {
 
     /// The numbers of its open descriptors.
     pub fn descriptors(self) -> io::Result<Vec<u32>> {
-        let entries = fs::read_dir(self.path("fd"))?.flatten();
+        self.numbers_in("fd")
+    }
+
+    /// The ids of its process's threads.
+    pub fn threads(self) -> io::Result<Vec<u32>> {
+        self.numbers_in("task")
+    }
+
+    fn numbers_in(self, directory: &str) -> io::Result<Vec<u32>> {
+        let entries = fs::read_dir(self.path(directory))?.flatten();
         Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
     }
 

@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
+use rrpage::layout::RESERVED;
 use trace_format::{Addr, Span};
 
 use super::dir::ProcDir;
@@ -28,6 +29,15 @@ pub struct Mapping {
     pub inode: u64,
     /// A path, a label such as `[stack]`, or nothing.
     pub name: PathBuf,
+}
+
+impl Mapping {
+    /// Whether it is no part of a recorded program's memory, which has only shadows of the kernel's rings.
+    pub fn is_recorders(&self) -> bool {
+        let is_ring = |name| self.name.as_os_str() == name;
+        self.range.overlaps(RESERVED)
+            || self.shared && ["anon_inode:[io_uring]", "/[aio] (deleted)"].into_iter().any(is_ring)
+    }
 }
 
 /// The task's mappings, in order of address.

@@ -1,12 +1,17 @@
 //! A tracee's open files, seen through `/proc`.
 
+use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
 use std::io;
 use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use linux_raw_sys::general::AT_FDCWD;
 use rustix::fs::{SeekFrom, seek};
+use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 use trace_format::{Addr, MAX_PAYLOAD};
 
 use crate::procfs::ProcDir;
@@ -27,6 +32,27 @@ impl FileId {
 /// A path that leads to the file, even if it has been deleted.
 pub fn link(task: Task, fd: u32) -> PathBuf {
     task.proc_path(format_args!("fd/{fd}")).into()
+}
+
+/// The recorder's way to the file that the task would reach by `name` from the descriptor `directory`.
+pub fn link_at(task: Task, directory: i32, name: &[u8]) -> PathBuf {
+    // The supervisor would take these to mean itself.
+    let own = name
+        .strip_prefix(b"/proc/self/")
+        .or(name.strip_prefix(b"/dev/").filter(|rest| rest.starts_with(b"fd/")));
+    let name = own.unwrap_or(name);
+    let base = match directory {
+        _ if own.is_some() => task.proc_path(""),
+        _ if name.starts_with(b"/") => task.proc_path("root"),
+        AT_FDCWD => task.proc_path("cwd/"),
+        fd => task.proc_path(format_args!("fd/{fd}/")),
+    };
+    OsStr::from_bytes(&[base.as_bytes(), name].concat()).into()
+}
+
+/// The open file itself. Containers refuse this.
+pub fn duplicate(task: Task, fd: u32) -> io::Result<OwnedFd> {
+    Ok(pidfd_getfd(task.open_pidfd()?, fd as i32, PidfdGetfdFlags::empty())?)
 }
 
 /// Opens it for reading, with an offset of its own.

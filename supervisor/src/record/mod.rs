@@ -5,8 +5,8 @@
 //! 1. [`call`], [`undo`] and [`arena`] know single tasks, and nothing of the trace.
 //! 2. [`model`] has the threads, and the types that say what state a stopped one is in.
 //! 3. The owners: [`journal`], [`samples`], [`twins`], [`points`], [`schedule`], [`instructions`],
-//!    [`signals`], [`outputs`], [`memory`], [`seccomp`], [`ptrace`], [`lifecycle`], [`syscalls`] and
-//!    [`snapshots`].
+//!    [`signals`], [`outputs`], [`memory`], [`rings`], [`completions`], [`seccomp`], [`ptrace`],
+//!    [`lifecycle`], [`syscalls`] and [`snapshots`].
 //! 4. [`recorder`] waits and dispatches. If it fails, [`pass_through`] takes over.
 
 mod arena;
@@ -14,6 +14,7 @@ mod attach;
 mod audit;
 mod call;
 mod chaos;
+mod completions;
 mod failure;
 mod files;
 mod install;
@@ -32,6 +33,7 @@ mod pending;
 mod points;
 mod ptrace;
 mod recorder;
+mod rings;
 mod run;
 mod run_attached;
 mod samples;

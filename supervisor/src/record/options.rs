@@ -38,6 +38,9 @@ pub struct Options {
     /// Show the program N CPUs, however many it really runs on
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub(super) num_cores: Option<u16>,
+    /// Show the program a kernel without these interfaces, so that it falls back to others
+    #[arg(long, value_name = "LIST", value_delimiter = ',', ignore_case = true)]
+    pub(super) hide: Vec<Interface>,
     /// Stop recording, and let the program run on, before the trace exceeds SIZE (such as 500M)
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     max_size: Option<u64>,
@@ -88,6 +91,14 @@ enum Points {
     State,
     /// By the CPU's count of retired conditional branches, which needs a PMU and no hashing
     Rcb,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Interface {
+    #[value(name = "io_uring", aliases = ["io-uring", "uring"])]
+    IoUring,
+    #[value(alias = "libaio")]
+    Aio,
 }
 
 impl Options {

@@ -96,6 +96,7 @@ pub(super) fn lay_foundation(
         parent: Rc::new(Parent::new(line, stops.clone(), options.timeout, options.duration)),
         journal: Rc::new(Journal::new(writer, threads.clone(), options.max_pause.is_none())),
         trapping: Rc::new(Trapping::new(!options.no_syscall_buffer)),
+        rings: Rc::default(),
         counters: Rc::default(),
         pauses: Rc::new(Pauses::new(options.max_pause)),
         stops: stops.clone(),

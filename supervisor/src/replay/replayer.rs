@@ -256,6 +256,12 @@ impl Replayer {
                 }
                 thread.registers.rax = result as u64;
             }
+            Event::Completion(ref completion) => {
+                if let Some(tap) = &self.output.tap {
+                    let task = processes.current()?.1.host_to_read().task();
+                    tap.before_completion(task, self.position.index(), completion);
+                }
+            }
             Event::SetRegisters { registers, extended } => {
                 let area = (!extended.0.is_empty()).then(|| self.relayout.apply(extended.0));
                 processes.set_registers(registers, area)?;

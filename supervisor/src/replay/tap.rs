@@ -8,7 +8,7 @@ use std::cell::RefCell;
 use anyhow::Result;
 use rrpage::replay::TAPPED;
 use rrpage::replay::tap::{self, Direction, Piece, Record, Visitor};
-use trace_format::{Addr, Registers, Span};
+use trace_format::{Addr, Completion, Registers, Span};
 use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 
 use crate::tracee::Task;
@@ -45,9 +45,17 @@ impl Tap {
 
     /// Is called before the `Return` at `index` is played alone.
     pub fn before_return(&self, task: Task, index: u64, registers: &Registers, result: i64) {
+        self.copy(task, index, &|copier| tap::visit(self.direction, registers, result, copier));
+    }
+
+    pub fn before_completion(&self, task: Task, index: u64, completion: &Completion) {
+        self.copy(task, index, &|copier| tap::visit_completion(self.direction, completion, copier));
+    }
+
+    fn copy(&self, task: Task, index: u64, visit: &dyn Fn(&mut Copier) -> Option<()>) {
         let mut copier = Copier { task, records: Vec::new() };
         // A call can succeed on memory that is not there, as a write to `/dev/null` does.
-        let _ = tap::visit(self.direction, registers, result, &mut copier);
+        let _ = visit(&mut copier);
         if !copier.records.is_empty() {
             self.blocks.borrow_mut().push(Tapped { index, records: copier.records });
         }

@@ -14,6 +14,7 @@ pub mod ptrace;
 pub mod query;
 pub mod scatter;
 pub mod userfaultfd;
+pub mod words;
 
 use std::io;
 

@@ -1,6 +1,9 @@
 //! The id of a traced kernel thread, and what can be done to it whether or not it is stopped.
 
 use std::io;
+use std::os::fd::OwnedFd;
+
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use crate::faults;
 use crate::sys::process;
@@ -17,6 +20,18 @@ impl Task {
     /// Asks for a `Stop::Interrupted`. Another stop may come first, or in its place.
     pub fn interrupt(self) -> io::Result<()> {
         ptrace::command(Command::Interrupt, self.0, 0, 0)
+    }
+
+    /// A pidfd through which its descriptors can be reached.
+    pub fn open_pidfd(self) -> io::Result<OwnedFd> {
+        /// From Linux 6.9. Before that, only a process's first thread has a pidfd.
+        const PIDFD_THREAD: PidfdFlags =
+            PidfdFlags::from_bits_retain(linux_raw_sys::general::O_EXCL);
+        let open = |id, flags| -> io::Result<_> {
+            Ok(pidfd_open(Pid::from_raw(id).ok_or(io::ErrorKind::InvalidInput)?, flags)?)
+        };
+        open(self.0, PIDFD_THREAD)
+            .or_else(|_| open(self.proc().thread_group()?, PidfdFlags::empty()))
     }
 
     pub fn send(self, signal: Signal) -> io::Result<()> {

@@ -25,6 +25,8 @@ pub enum Handler {
     Wake,
     /// `wait4` and `waitid`, by which a tracer also learns that a thread has stopped.
     Wait4,
+    /// `io_uring_enter`.
+    EnterRing,
     File(FileCall),
     Descriptor(DescriptorCall),
     Memory(MemoryCall),
@@ -131,6 +133,8 @@ pub enum SlowCall {
     /// `PR_SET_SYSCALL_USER_DISPATCH`.
     UserDispatch,
     PerfEventOpen,
+    /// Any other call of `io_uring`, or one of native AIO.
+    Ring,
     /// `SIOCETHTOOL`, whose output has a size that its command decides.
     Ethtool,
     /// It writes a file's pages to the disk.

@@ -5,6 +5,7 @@ mod marshal;
 mod param;
 mod row;
 mod table;
+pub mod uring;
 
 pub use handler::{
     DescriptorCall, FileCall, FileChange, Handler, MemoryCall, SignalCall, SlowCall, TimerSetting,

@@ -39,6 +39,8 @@ enum Haste {
 pub enum Timeout {
     Milliseconds(u8),
     Timespec(u8),
+    /// Three words, of which the last is null or leads to a `timespec`.
+    Indirect(u8),
 }
 
 /// Other rows, selected by some bits of an argument.
@@ -110,7 +112,7 @@ impl Syscall {
     pub fn timeout(&self, args: &Args) -> Option<Timeout> {
         self.timeout.filter(|timeout| match *timeout {
             Timeout::Milliseconds(arg) => args[usize::from(arg)] as i32 > 0,
-            Timeout::Timespec(arg) => args[usize::from(arg)] != 0,
+            Timeout::Timespec(arg) | Timeout::Indirect(arg) => args[usize::from(arg)] != 0,
         })
     }
 

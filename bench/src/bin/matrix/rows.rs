@@ -45,6 +45,14 @@ pub const ROWS: &[Row] = &[
     row("postgres", "sh -e postgres.sh"),
     row("postgres-from-root", "runuser --preserve-environment -u nobody -- sh -e postgres.sh")
         .needs_root(),
+    row("mariadb-aio", "sh -e mariadb.sh aio").client("sh -e mariadb-client.sh"),
+    row("mariadb-io_uring", "sh -e mariadb.sh io_uring").client("sh -e mariadb-client.sh"),
+    row("fio-libaio", "sh -e fio.sh libaio"),
+    row("fio-io_uring", "sh -e fio.sh io_uring"),
+    row("echo", "./echo")
+        .setup("cc -O2 echo.c -luring -o echo")
+        .client("python3 echo-client.py")
+        .quick(),
     row("sqlite-mmap", "sh -e sqlite-mmap.sh").quick(),
     row("lmdb", "./lmdb").setup("cc -O2 lmdb.c -llmdb -o lmdb").quick(),
     row("cpython-threading", "python3 cpython.py test_threading"),
@@ -89,6 +97,7 @@ pub const ROWS: &[Row] = &[
             inode-flags inotify iomix ioprio lease link locka lockf lockofd mknod open readahead
             rename revio seek symlink sync-file touch utime xattr",
     ),
+    row("stress-aio", "sh stress.sh aio aiol io-uring"),
     row(
         "stress-scheduler",
         "sh stress.sh affinity clone close daemon exec exit-group fork nice pthread ptrace

@@ -17,6 +17,7 @@ pub fn describe(event: &Event) -> String {
         Event::Switch(thread) => format!("switch to thread {}", thread.0),
         Event::Enter(call) => syscall::call(call),
         Event::Return(result) => format!("= {}", syscall::result(*result, false)),
+        Event::Completion(completion) => syscall::completion(completion),
         Event::Write { address, bytes } => format!("wrote {address}: {}", preview(bytes.0)),
         Event::Poke { address, bytes } => format!("poke {address}: {}", preview(bytes.0)),
         Event::Output { stream, address, length, .. } => {

@@ -2,9 +2,11 @@
 
 use linux_raw_sys::general::AT_FDCWD;
 use syscalls::{Errno, Sysno};
-use trace_format::Call;
+use trace_format::syscalls::uring::REGISTERED_FILE;
 use trace_format::syscalls::{Args, Param, Syscall, command_name, describe};
+use trace_format::{Addr, Call, Completion};
 
+use super::text::name;
 use crate::tracee::Signal;
 
 fn padded(call: &Call) -> Args {
@@ -26,10 +28,20 @@ pub fn call(call: &Call) -> String {
     }
 }
 
+pub fn completion(done: &Completion) -> String {
+    let arity = describe(done.number, &done.syscall_args()).arity();
+    let args = done.args.into_iter().take(arity).collect();
+    let made = call(&Call { number: done.number, args, resume: Addr::NULL, digest: 0 });
+    let named =
+        if done.name.0.is_empty() { String::new() } else { format!(" of {}", name(done.name.0)) };
+    format!("completed {made}{named} = {}", result(done.result, false))
+}
+
 fn argument(value: u64, kind: Param, call: &Call) -> String {
     let low = value as u32;
     match kind {
         Param::Fd if low as i32 == AT_FDCWD => "AT_FDCWD".into(),
+        Param::Fd if value >> 30 == 1 => format!("registered file {}", value - REGISTERED_FILE),
         Param::Signal if (1..=64).contains(&low) => Signal(low as u8).to_string(),
         Param::Fd | Param::Int | Param::Signal => (low as i32).to_string(),
         Param::Unsigned => low.to_string(),

@@ -108,7 +108,18 @@ impl Searcher {
         }
         let id = self.context.thread.ids?.process;
         match *event {
-            Event::Return(result) => self.finish_call(id, result, pieces)?,
+            Event::Return(result) => self.finish_call(id, self.call()?, result, pieces)?,
+            Event::Completion(done) => {
+                let (call, name) =
+                    (Sysno::new(done.number as usize)?, [(0, Piece::Name, done.name.0)]);
+                let made = (call, done.syscall_args(), self.origin(self.context.stops)?);
+                self.finish_call(
+                    id,
+                    made,
+                    done.result,
+                    if pieces.is_empty() { &name } else { pieces },
+                )?
+            }
             Event::Write { bytes, .. } if bytes.0.len() == 8 => bytes.0.clone_into(&mut self.pair),
             Event::OutputCopy { bytes, .. } if self.direction == Direction::Written => {
                 let (call, args, origin) = self.call()?;
@@ -147,20 +158,23 @@ impl Searcher {
 
     /// The call that the current thread is in.
     fn call(&self) -> Option<(Sysno, Args, Origin)> {
-        let thread = &self.context.thread;
-        let ((call, event), ids) = (thread.call.as_ref()?, thread.ids?);
+        let (call, event) = self.context.thread.call.as_ref()?;
         let args = std::array::from_fn(|position| call.args.get(position).copied().unwrap_or(0));
-        let origin = Origin { event: *event, time: thread.time, pid: ids.pid, tid: ids.tid };
-        Some((Sysno::new(call.number as usize)?, args, origin))
+        Some((Sysno::new(call.number as usize)?, args, self.origin(*event)?))
+    }
+
+    fn origin(&self, event: u64) -> Option<Origin> {
+        let (time, ids) = (self.context.thread.time, self.context.thread.ids?);
+        Some(Origin { event, time, pid: ids.pid, tid: ids.tid })
     }
 
     fn finish_call(
         &mut self,
         id: ProcessId,
+        (call, args, origin): (Sysno, Args, Origin),
         result: i64,
         pieces: &[(u64, Piece, &[u8])],
     ) -> Option<()> {
-        let (call, args, origin) = self.call()?;
         let descriptors = &mut self.processes.get_mut(&id)?.descriptors;
         if pieces.iter().all(|(_, piece, _)| *piece == Piece::Name) {
             if matches!(call, Sysno::sendfile | Sysno::splice | Sysno::copy_file_range) {
@@ -175,7 +189,10 @@ impl Searcher {
 
         let channel = &mut *descriptors.channel(args[0] as u32).borrow_mut();
         let offset = offset_given(call, &args);
-        if offset != channel.position {
+        // A request on a pipe or a socket usually has an offset of zero, which means nothing.
+        let is_request =
+            self.context.thread.call.as_ref().is_none_or(|it| it.0.number != call.id() as u32);
+        if offset != channel.position && !(is_request && offset == Some(0)) {
             self.report.end_line(&mut channel.lines, &channel.name);
         }
         channel.position = offset.map(|offset| offset.wrapping_add(result as u64));

@@ -124,7 +124,7 @@ fn by_kernel(nav: &mut Navigator, place: Place, span: Span, value: u64) -> Resul
     let Some(call) = call else {
         nav.visit(Mark { index: mark.index - 1, ..mark })?;
         return Ok(Writer::Lost(
-            "the kernel wrote it outside any syscall, as it does for a signal".into(),
+            "the kernel wrote it outside any syscall, as it does for a signal or on a completion ring".into(),
         ));
     };
     if let Effect::Mapped(Backing::Shared { .. }) = effect {
@@ -158,8 +158,20 @@ fn by_kernel(nav: &mut Navigator, place: Place, span: Span, value: u64) -> Resul
 }
 
 fn next_effect(nav: &mut Navigator, span: Span) -> Result<Option<(Effect, Mark, Option<Called>)>> {
-    let (now, process, mut found) = (nav.debugger.event_index(), nav.debugger.process(), None);
+    let (now, process) = (nav.debugger.event_index(), nav.debugger.process());
+    let mut found: Option<(Effect, Mark, Option<Called>)> = None;
     nav.walk(&mut |event, mark, call| {
+        // The event for a request of asynchronous I/O follows the writes that it has made.
+        if let Some((_, written, by)) = &mut found {
+            if let Event::Completion(done) = event {
+                *by = Some(Called::of_request(done, Mark { index: written.index - 1, ..*written }));
+            }
+            return if matches!(event, Event::Write { .. }) {
+                ControlFlow::Continue(())
+            } else {
+                ControlFlow::Break(())
+            };
+        }
         let effect = match *event {
             _ if mark.index <= now => None,
             Event::ObjectWrite { .. } | Event::ObjectResize { .. }
@@ -187,7 +199,10 @@ fn next_effect(nav: &mut Navigator, span: Span) -> Result<Option<(Effect, Mark, 
             _ => None,
         };
         found = effect.map(|effect| (effect, mark, call.copied()));
-        if found.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        match found {
+            None | Some((Effect::Wrote(_), ..)) => ControlFlow::Continue(()),
+            Some(_) => ControlFlow::Break(()),
+        }
     })?;
     Ok(found)
 }

@@ -5,8 +5,8 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use linux_raw_sys::general::{
-    MADV_DOFORK, MADV_DONTDUMP, MADV_DONTFORK, MAP_ANONYMOUS, MAP_FIXED_NOREPLACE, MAP_PRIVATE,
-    MAP_SHARED, O_CLOEXEC, O_NOCTTY, O_NONBLOCK, O_RDWR, PROT_READ, PROT_WRITE,
+    MADV_DOFORK, MADV_DONTDUMP, MADV_DONTFORK, MAP_ANONYMOUS, MAP_FIXED, MAP_FIXED_NOREPLACE,
+    MAP_PRIVATE, MAP_SHARED, O_CLOEXEC, O_NOCTTY, O_NONBLOCK, O_RDWR, PROT_READ, PROT_WRITE,
 };
 use linux_raw_sys::net::{AF_UNIX, SOCK_STREAM};
 use rrpage::layout::PRIVATE;
@@ -20,6 +20,7 @@ use rustix::process::{
     Pid, PidfdFlags, PidfdGetfdFlags, Resource, Rlimit, pidfd_getfd, pidfd_open, prlimit,
 };
 use syscalls::Sysno;
+use trace_format::syscalls::Args;
 use trace_format::{Addr, PAGE_SIZE, Span};
 use zerocopy::IntoBytes;
 
@@ -41,55 +42,97 @@ pub struct Piece<'a> {
 
 impl Piece<'_> {
     pub fn deliver(&self, stopped: &mut Stopped, memory: &Memory) -> io::Result<()> {
-        let delivered = faults::as_one(|| match self.map(stopped, memory) {
-            Err(error) if Errno::from_io_error(&error) == Some(Errno::MFILE) => {
-                with_more_descriptors(stopped, |stopped| self.map(stopped, memory))
-            }
-            outcome => outcome,
-        });
-        refusable(delivered)?.map_err(|errno| {
-            io::Error::other(format!("cannot map the recorder's shared memory in it: {errno}"))
+        with_descriptor(stopped, memory, self.file, &mut |stopped, fd| {
+            let protection = (PROT_READ | PROT_WRITE).into();
+            let flags = (MAP_SHARED | MAP_FIXED_NOREPLACE).into();
+            let args = [self.range.start.0, self.range.length, protection, flags, fd, 0];
+            map_for_recorder(stopped, memory, &args, self.is_inherited)
         })
     }
+}
 
-    fn map(&self, stopped: &mut Stopped, memory: &Memory) -> io::Result<()> {
-        let fd = match self.open_by_path(stopped, memory)? {
+/// Has a tracee map a part of `file`. Any `range` of the recorder's replaces what was there. One that
+/// starts at null is for the program, and goes where the kernel finds room. Returns its start.
+pub fn map_part(
+    stopped: &mut Stopped,
+    memory: &Memory,
+    file: BorrowedFd,
+    offset: u64,
+    range: Span,
+    protection: u32,
+) -> io::Result<Addr> {
+    let mut start = range.start;
+    let flags = MAP_SHARED | if start.is_null() { 0 } else { MAP_FIXED };
+    with_descriptor(stopped, memory, file, &mut |stopped, fd| {
+        let args = [range.start.0, range.length, protection.into(), flags.into(), fd, offset];
+        if !range.start.is_null() {
+            return map_for_recorder(stopped, memory, &args, false);
+        }
+        start = Addr(stopped.inject(Sysno::mmap, &args)?);
+        stopped.inject(Sysno::close, &[fd]).map(drop)
+    })?;
+    Ok(start)
+}
+
+/// Makes the `mmap` with these arguments, keeps that out of core files, and closes its descriptor.
+fn map_for_recorder(
+    stopped: &mut Stopped,
+    memory: &Memory,
+    args: &Args,
+    is_inherited: bool,
+) -> io::Result<()> {
+    let advice = |advice: u32| [args[0], args[1], advice.into()];
+    let calls: [(Sysno, &[u64]); _] = [
+        (Sysno::mmap, args),
+        (Sysno::madvise, &advice(if is_inherited { MADV_DOFORK } else { MADV_DONTFORK })),
+        (Sysno::madvise, &advice(MADV_DONTDUMP)),
+        (Sysno::close, &[args[4]]),
+    ];
+    stopped.inject_all(memory, ROOM, &calls)
+}
+
+/// Gives the tracee a descriptor for `file`, which `map` closes if it succeeds.
+fn with_descriptor(
+    stopped: &mut Stopped,
+    memory: &Memory,
+    file: BorrowedFd,
+    map: &mut dyn FnMut(&mut Stopped, u64) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut attempt = |stopped: &mut Stopped| {
+        let fd = match open_by_path(stopped, memory, file)? {
             Some(fd) => fd,
             // It has another user, root or namespace, from which the supervisor's files are closed to it.
-            None => send_descriptor(stopped, self.file)?,
+            None => send_descriptor(stopped, file)?,
         };
-        let (Span { start: Addr(start), length }, protection) =
-            (self.range, PROT_READ | PROT_WRITE);
-        let flags = MAP_SHARED | MAP_FIXED_NOREPLACE;
-        let advice = |advice: u32| [start, length, advice.into()];
-        let calls: [(Sysno, &[u64]); _] = [
-            (Sysno::mmap, &[start, length, protection.into(), flags.into(), fd]),
-            (Sysno::madvise, &advice(if self.is_inherited { MADV_DOFORK } else { MADV_DONTFORK })),
-            (Sysno::madvise, &advice(MADV_DONTDUMP)),
-            (Sysno::close, &[fd]),
-        ];
-        stopped
-            .inject_all(memory, ROOM, &calls)
-            .or_else(|error| stopped.inject(Sysno::close, &[fd]).and(Err(error)))
-    }
-
-    fn open_by_path(&self, stopped: &mut Stopped, memory: &Memory) -> io::Result<Option<u64>> {
-        memory.poke(
-            ROOM,
-            ProcDir::own().path(format_args!("fd/{}\0", self.file.as_raw_fd())).as_bytes(),
-        )?;
-        let flags = O_RDWR | O_CLOEXEC | O_NOCTTY | O_NONBLOCK;
-        let Ok(fd) = refusable(stopped.inject(Sysno::open, &[ROOM.0, flags.into()]))? else {
-            return Ok(None);
-        };
-        // In another pid namespace, that path may name someone else's file.
-        let (ours, theirs) =
-            (fstat(self.file)?, rustix::fs::stat(files::link(stopped.task(), fd as u32)));
-        if theirs.is_ok_and(|theirs| (theirs.st_dev, theirs.st_ino) == (ours.st_dev, ours.st_ino)) {
-            return Ok(Some(fd));
+        map(stopped, fd).or_else(|error| stopped.inject(Sysno::close, &[fd]).and(Err(error)))
+    };
+    let delivered = faults::as_one(|| match attempt(stopped) {
+        Err(error) if Errno::from_io_error(&error) == Some(Errno::MFILE) => {
+            with_more_descriptors(stopped, attempt)
         }
-        stopped.inject(Sysno::close, &[fd]).map(|_| None)
+        outcome => outcome,
+    });
+    refusable(delivered)?.map_err(|errno| {
+        io::Error::other(format!("cannot map the recorder's shared memory in it: {errno}"))
+    })
+}
+
+fn open_by_path(
+    stopped: &mut Stopped,
+    memory: &Memory,
+    file: BorrowedFd,
+) -> io::Result<Option<u64>> {
+    memory.poke(ROOM, ProcDir::own().path(format_args!("fd/{}\0", file.as_raw_fd())).as_bytes())?;
+    let flags = O_RDWR | O_CLOEXEC | O_NOCTTY | O_NONBLOCK;
+    let Ok(fd) = refusable(stopped.inject(Sysno::open, &[ROOM.0, flags.into()]))? else {
+        return Ok(None);
+    };
+    // In another pid namespace, that path may name someone else's file.
+    let (ours, theirs) = (fstat(file)?, rustix::fs::stat(files::link(stopped.task(), fd as u32)));
+    if theirs.is_ok_and(|theirs| (theirs.st_dev, theirs.st_ino) == (ours.st_dev, ours.st_ino)) {
+        return Ok(Some(fd));
     }
+    stopped.inject(Sysno::close, &[fd]).map(|_| None)
 }
 
 /// Lets a process that has used up its descriptors have a few more for a moment, if its hard limit allows.

@@ -13,4 +13,5 @@ mod delivery;
 mod space;
 
 pub use commons::{Index, Slots};
+pub use delivery::map_part;
 pub use space::{DescriptorTable, OwnSlot, SpaceArena};

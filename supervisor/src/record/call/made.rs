@@ -1,8 +1,6 @@
 //! A syscall between its `Enter` and its `Return`.
 
-use std::ffi::OsStr;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::rc::Rc;
 
@@ -14,6 +12,7 @@ use trace_format::{Addr, Event, Registers, Span};
 use super::memory::{TaskMemory, end_of_writable};
 use super::scratch::{LargeScratch, Lease, is_bulk_read};
 use super::sockets;
+use crate::record::files;
 use crate::tracee::{Stopped, Task, image};
 
 /// An `orig_rax` that means "in no syscall", as the kernel reads only its low half. Every entry to
@@ -49,6 +48,8 @@ pub struct Call {
     pub restarted: bool,
     /// The kernel is not making it, and only lets the thread sleep.
     pub is_emulated: bool,
+    /// Tracing has woken it from a wait that it ended with no error, so it has to be made again.
+    pub has_ended_early: bool,
     /// Where the kernel writes the outputs. A call that nothing has prepared has none to collect.
     pub(super) plan: Option<Plan>,
     large_scratch: Option<Rc<Lease>>,
@@ -68,6 +69,7 @@ impl Call {
             registers: *registers,
             restarted: false,
             is_emulated: false,
+            has_ended_early: false,
             plan: None,
             large_scratch: None,
         }
@@ -82,18 +84,8 @@ impl Call {
         let mut name = [0; PATH_MAX as usize];
         let length = task.read_some(Addr(self.argument(path)), &mut name)?;
         let name = name[..length].split(|byte| *byte == 0).next().unwrap_or_default();
-        // The supervisor would take these to mean itself.
-        let own = name
-            .strip_prefix(b"/proc/self/")
-            .or(name.strip_prefix(b"/dev/").filter(|rest| rest.starts_with(b"fd/")));
-        let name = own.unwrap_or(name);
-        let base = match directory.map_or(AT_FDCWD, |directory| self.argument(directory) as i32) {
-            _ if own.is_some() => task.proc_path(""),
-            _ if name.starts_with(b"/") => task.proc_path("root"),
-            AT_FDCWD => task.proc_path("cwd/"),
-            fd => task.proc_path(format_args!("fd/{fd}/")),
-        };
-        Ok(PathBuf::from(OsStr::from_bytes(&[base.as_bytes(), name].concat())))
+        let directory = directory.map_or(AT_FDCWD, |directory| self.argument(directory) as i32);
+        Ok(files::link_at(task, directory, name))
     }
 
     pub fn enter_event(&self) -> Event<'static> {

@@ -84,7 +84,7 @@ pub fn timeout_of(call: &Call) -> Option<Timeout> {
     call.row.timeout(&call.args).or((call.number == __NR_nanosleep).then_some(Timeout::Timespec(0)))
 }
 
-/// Takes the time since `began` off the timeout that the kernel gets. `spare` has room for a `timespec`.
+/// Takes the time since `began` off the timeout that the kernel gets. `spare` has room for five words.
 pub fn shorten_timeout(task: Task, call: &mut Call, began: u64, spare: Addr) -> io::Result<()> {
     let waited = Duration::from_nanos(now().saturating_sub(began));
     let (position, argument) = match timeout_of(call) {
@@ -93,14 +93,20 @@ pub fn shorten_timeout(task: Task, call: &mut Call, began: u64, spare: Addr) -> 
             let whole = u64::from(call.argument(position) as u32);
             (position, whole.saturating_sub(waited.as_millis() as u64))
         }
-        Some(Timeout::Timespec(position)) => {
-            let whole = task.read_value::<[u64; 2]>(Addr(call.argument(position)));
+        Some(timeout @ (Timeout::Timespec(position) | Timeout::Indirect(position))) => {
+            let mut words = [0, 0, call.argument(position)];
+            let is_indirect = matches!(timeout, Timeout::Indirect(_));
+            if is_indirect {
+                words = refusable(task.read_value(Addr(words[2])))?.unwrap_or_default();
+            }
+            let whole = task.read_value::<[u64; 2]>(Addr(words[2]));
             let Ok([seconds, nanoseconds]) = refusable(whole)? else { return Ok(()) };
             let whole =
                 Duration::from_secs(seconds).saturating_add(Duration::from_nanos(nanoseconds));
             let left = whole.saturating_sub(waited);
-            task.write(spare, [left.as_secs(), left.subsec_nanos().into()].as_bytes())?;
-            (position, spare.0)
+            let copy = [left.as_secs(), left.subsec_nanos().into(), words[0], words[1], spare.0];
+            task.write(spare, copy.as_bytes())?;
+            (position, if is_indirect { spare.0 + 16 } else { spare.0 })
         }
     };
     call.kernel_args[usize::from(position)] = argument;

@@ -1,14 +1,13 @@
 //! What the recorder has to know of a socket whose call it has disturbed.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use linux_raw_sys::errno::{EAGAIN, EALREADY, EINPROGRESS};
 use linux_raw_sys::general::__NR_connect;
 use linux_raw_sys::net::{SO_RCVTIMEO_OLD, SO_SNDTIMEO_OLD, SOL_SOCKET};
 use rustix::net::sockopt::{Timeout, socket_timeout};
-use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use rustix::termios::{LocalModes, SpecialCodeIndex, tcgetattr};
 use syscalls::Sysno;
 use trace_format::Addr;
@@ -77,12 +76,12 @@ pub fn has_no_timeout(task: Task, call: &Call) -> bool {
 
 fn peek(task: Task, call: &Call) -> Option<Option<Duration>> {
     let kind = timeout_of(task, call)?;
-    socket_timeout(duplicate(task, call.args[0] as u32)?, kind).ok()
+    socket_timeout(files::duplicate(task, call.args[0] as u32).ok()?, kind).ok()
 }
 
 /// How many bytes a read waits for: a stream's `SO_RCVLOWAT`, or a terminal's `VMIN`.
 pub(super) fn least_read(task: Task, fd: u32) -> Option<u64> {
-    let file = duplicate(task, fd)?;
+    let file = files::duplicate(task, fd).ok()?;
     if is_stream(task, fd) {
         return sys::query::receive_low_water(file.as_fd()).ok().map(u64::from);
     }
@@ -91,11 +90,6 @@ pub(super) fn least_read(task: Task, fd: u32) -> Option<u64> {
     let counts = !settings.local_modes.contains(LocalModes::ICANON)
         && settings.special_codes[SpecialCodeIndex::VTIME] == 0;
     counts.then(|| settings.special_codes[SpecialCodeIndex::VMIN].into())
-}
-
-fn duplicate(task: Task, fd: u32) -> Option<OwnedFd> {
-    let process = pidfd_open(Pid::from_raw(task.proc().thread_group().ok()?)?, PidfdFlags::empty());
-    pidfd_getfd(process.ok()?, fd as i32, PidfdGetfdFlags::empty()).ok()
 }
 
 /// The result of a call whose socket's timeout has passed.

@@ -8,7 +8,7 @@ use std::io;
 
 use rrpage::layout::RESERVED;
 use trace_format::syscalls::{self, Fault, Memory};
-use trace_format::{Addr, Event, digest_wide};
+use trace_format::{Addr, Event, Span, digest_wide};
 
 use super::events::{Journal, read_memory};
 use crate::record::call::Call;
@@ -32,12 +32,16 @@ impl Journal {
     }
 
     pub fn log_sent(&self, thread: &Thread, call: &Call, result: i64) -> io::Result<()> {
-        let (task, mut spans) = (thread.task(), call.sent(thread.task(), result)?);
+        self.log_sent_spans(thread, call.sent(thread.task(), result)?)
+    }
+
+    pub fn log_sent_spans(&self, thread: &Thread, mut spans: Vec<Span>) -> io::Result<()> {
+        let task = thread.task();
         spans.retain(|span| !span.overlaps(RESERVED));
         if spans.is_empty() {
             return Ok(());
         }
-        self.log_read(thread, result as u64, move |emit| {
+        self.log_read(thread, spans.iter().map(|span| span.length).sum(), move |emit| {
             spans.into_iter().try_for_each(|span| {
                 read_memory(task, span, |address, bytes| emit(&input(address, bytes.0)))
             })

@@ -7,7 +7,6 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use linux_raw_sys::general::{PROT_EXEC, PROT_WRITE};
-use rrpage::layout::RESERVED;
 use trace_format::{Addr, Backing, Bytes, Event, HLT, Span, ThreadId};
 
 use super::copies::{Copies, Request};
@@ -484,5 +483,5 @@ impl Owner for AddressSpaces {
 pub fn is_replayed(mapping: &Mapping) -> bool {
     let is_kernels =
         mapping.name.to_str().is_some_and(|name| name.starts_with("[v") && name != "[vdso]");
-    !is_kernels && !mapping.range.overlaps(RESERVED)
+    !is_kernels && !mapping.is_recorders()
 }

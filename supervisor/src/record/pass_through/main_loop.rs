@@ -13,6 +13,7 @@ use trace_format::{Addr, Instruction, Registers};
 
 use super::filters;
 use super::release::Release;
+use super::rings;
 use super::shortcuts::{self, Shortcuts};
 use crate::cpu::Shown;
 use crate::record::call::{Call, CloneRequest, is_in_syscall, restart};
@@ -63,13 +64,19 @@ impl<'a> PassThrough<'a> {
                 when_outlived();
             }
             self.claim_orphans();
+            let with_rings = self.base.rings.tasks();
+            with_rings.iter().for_each(|task| self.base.rings.exchange(*task));
             if !stops.is_empty() {
                 while let Some((task, waited)) = stops.pop() {
                     self.take(task, waited);
                 }
                 polling.expect_more(Instant::now());
             } else if !polling.goes_on(Instant::now()) {
-                parent.sleep(LONGEST_SLEEP);
+                parent.sleep(if with_rings.is_empty() {
+                    LONGEST_SLEEP
+                } else {
+                    rings::POLLING_INTERVAL
+                });
             }
             parent.enforce_limits(Instant::now());
         }
@@ -83,6 +90,7 @@ impl<'a> PassThrough<'a> {
             .iter()
             .for_each(|(task, entry)| Release::new(self.base, *task, entry).restore_surroundings());
         self.base.threads.filter(|_| true).iter().for_each(|thread| thread.recall());
+        rings::await_fast_paths(self.base);
         for (task, entry) in entries.iter().filter(|(task, _)| !self.base.stops.has_news_of(*task))
         {
             match entry.take_stranded() {
@@ -157,6 +165,7 @@ impl<'a> PassThrough<'a> {
 
     fn forget(&mut self, task: Task) {
         self.undo.close(task);
+        self.base.rings.forget(task);
         self.calls_began.remove(&task);
         self.left_their_spaces.remove(&task);
         self.base.threads.get(task).inspect(|thread| self.base.threads.remove(thread));
@@ -168,6 +177,7 @@ impl<'a> PassThrough<'a> {
             && let former = Task(stopped.event_message()? as i32)
             && former != task
         {
+            self.base.rings.forget(former);
             self.base.threads.rename(former, task);
             self.base.stops.forget(former);
             self.calls_began.remove(&former);
@@ -176,7 +186,11 @@ impl<'a> PassThrough<'a> {
             Stop::GroupStop(_) | Stop::Interrupted => {
                 parent.note_job_control(task.0, stop != Stop::Interrupted)
             }
-            Stop::Exec => drop(self.left_their_spaces.insert(task)),
+            Stop::Spawned => self.adopt(Task(stopped.event_message()? as i32)),
+            Stop::Exec => {
+                self.base.rings.forget(task);
+                self.left_their_spaces.insert(task);
+            }
             Stop::Seccomp if self.answers_for_filters(&mut stopped)? => {
                 return stopped.resume(Resume::Continue);
             }
@@ -186,10 +200,18 @@ impl<'a> PassThrough<'a> {
         if matches!(stop, Stop::Signal(_)) && shortcuts::leave(&stopped)? {
             self.calls_began.insert(task, restart::now());
         }
+        let is_new = !self.calls_began.contains_key(&task);
+        self.adopt(task);
+        let ring_user_call = self.serve_rings(&mut stopped, stop)?;
+        if let Some(call) = ring_user_call.clone().filter(rings::concerns_ring) {
+            let entry = self.undo.open(task);
+            let began = self.calls_began.get(&task).copied().filter(|_| entry.is_restarting());
+            self.calls_began.insert(task, began.unwrap_or_else(restart::now));
+            return rings::enter(&self.base.rings, stopped, call, &entry, began);
+        }
         if let Some(entry) = self.undo.get(task) {
             return self.release(stopped, stop, &entry);
         }
-        let is_new = !self.calls_began.contains_key(&task);
         match stop {
             Stop::Interrupted | Stop::GroupStop(_) if is_new && self.is_fork_unreleased() => {
                 self.base.stops.keep_newborn(stopped, stop);
@@ -201,10 +223,12 @@ impl<'a> PassThrough<'a> {
                 keep_child_traced(&stopped)?;
                 // A filter of the program's may look at where a call comes from.
                 let is_unfiltered = |it: &Rc<Thread>| !it.slot.allowed.has_filters();
-                if let Some(thread) = self.base.threads.get(task).filter(is_unfiltered) {
+                if let Some(thread) = self.base.threads.get(task).filter(is_unfiltered)
+                    && !self.base.rings.is_used_by(task)
+                {
                     self.shortcuts.make(&thread, &self.base.threads, self.undo);
                 }
-                stopped.resume(Resume::Continue)
+                stopped.resume(rings::way_into(ring_user_call.as_ref()))
             }
             Stop::Signal(Signal::SIGSEGV)
                 if emulate_trapped(self.cpu, &stopped).unwrap_or(false) =>
@@ -226,6 +250,24 @@ impl<'a> PassThrough<'a> {
         }
     }
 
+    /// Gives a task that has made no call yet the rings that it has inherited.
+    fn adopt(&self, task: Task) {
+        if !self.calls_began.contains_key(&task) && !self.left_their_spaces.contains(&task) {
+            rings::adopt(&self.base.rings, task);
+        }
+    }
+
+    /// Brings a task's rings up to date. If it has any and is released, gives the call that it has entered.
+    fn serve_rings(&self, stopped: &mut Stopped, stop: Stop) -> io::Result<Option<Call>> {
+        let (task, all, entry) = (stopped.task(), &self.base.rings, self.undo.get(stopped.task()));
+        entry.iter().try_for_each(|entry| rings::leave(all, stopped, stop, entry))?;
+        all.exchange(task);
+        if stop != Stop::Seccomp || !all.is_used_by(task) || !entry.is_none_or(is_released) {
+            return Ok(None);
+        }
+        rings::entered_call(stopped)
+    }
+
     fn deliver(&mut self, stopped: Stopped) -> io::Result<()> {
         let (task, info) = (stopped.task(), stopped.signal_info()?);
         if !init::survives(task, &info)? || Disposition::of(&info, task)? != Disposition::Kill {
@@ -245,8 +287,6 @@ impl<'a> PassThrough<'a> {
             return filters::refuse(stopped, why).map(|()| true);
         }
         // A task that is not released yet will make the call again once it is.
-        let is_released =
-            |it: Rc<Entry>| it.is_restored() && matches!(*it.position(), Position::Live);
         if why != Trapped::Native || !self.undo.get(task).is_none_or(is_released) {
             return Ok(false);
         }
@@ -288,6 +328,10 @@ impl<'a> PassThrough<'a> {
         }
         parent.resume(Resume::ToSyscallExit)
     }
+}
+
+fn is_released(entry: Rc<Entry>) -> bool {
+    entry.is_restored() && matches!(*entry.position(), Position::Live)
 }
 
 /// The flag that this clears stays cleared, which only the program's own registers could show.

@@ -15,6 +15,7 @@ mod detach;
 mod filters;
 mod main_loop;
 mod release;
+mod rings;
 mod settle;
 mod shortcuts;
 

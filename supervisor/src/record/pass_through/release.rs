@@ -20,8 +20,8 @@ use crate::record::trapping::{backend_of, forced};
 use crate::record::undo::{Entry, Position};
 use crate::tracee::{Memory, Resume, Signal, SignalInfo, Stop, Stopped, Task, is_gone};
 
-/// How far below the stack pointer a `timespec` can lie: past the red zone, where a signal's frame would.
-const BELOW_RED_ZONE: u64 = 128 + 16;
+/// How far below the stack pointer a timeout can lie: past the red zone, where a signal's frame would.
+pub const BELOW_RED_ZONE: u64 = 128 + 48;
 
 pub struct Release<'a> {
     task: Task,

@@ -151,7 +151,9 @@ impl<'a> Dispatch<'a> {
         };
         let is_signal_due =
             !job_stopped && signals.deadline(thread).is_some_and(|due| due <= Instant::now());
-        let is_due = scheduler.preempts(&turn, registers.ip()) || is_signal_due;
+        let is_due = scheduler.preempts(&turn, registers.ip())
+            || is_signal_due
+            || self.owners.completions.are_due(thread);
         let is_urgent = scheduler.is_suspended(thread)
             || self.base.parent.has_timed_out()
             || snapshots.is_gathering();

@@ -181,6 +181,7 @@ impl<'a> Recorder<'a> {
         for other in threads.of_pid(leader.0).into_iter().filter(|it| it.task() != former) {
             self.bury(&other, 0);
         }
+        self.base.rings.forget(former);
         threads.rename(former, leader);
         if former != leader {
             stops.forget(former);
@@ -306,11 +307,12 @@ impl<'a> Recorder<'a> {
     }
 
     /// Asks each owner in turn what it has in store for a thread at rest, and lets it run if that is all.
-    fn proceed(&self, turn: Turn<AtRest>) -> Result<Next> {
+    fn proceed(&self, mut turn: Turn<AtRest>) -> Result<Next> {
         let Owners { points, spaces, signals, scheduler, instructions, exits, .. } = &self.owners;
         let thread = &turn.thread();
         points.note_rest(&turn)?;
         thread.slot.mark_done();
+        self.owners.completions.publish(&mut turn, signals.awaits_rest(thread))?;
         if let Some(reading) = self.base.journal.take_pending(thread) {
             return Ok(Next::After(reading, Continuation::AtRest(turn.keep())));
         }
@@ -428,7 +430,8 @@ impl<'a> Recorder<'a> {
             }
             let (is_any_dying, dead) = exits.dying();
             dead.iter().for_each(|(thread, status)| self.bury(thread, *status));
-            is_urgent |= is_any_dying | scheduler.tick(&groups, now);
+            is_urgent |=
+                is_any_dying | scheduler.tick(&groups, now) | self.owners.completions.tick();
         }
         self.clock.schedule_tick(now, is_urgent);
         Ok(())

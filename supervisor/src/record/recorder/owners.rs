@@ -9,6 +9,7 @@ use crate::record::arena::Slots;
 use crate::record::attach::Adoption;
 use crate::record::audit::Audit;
 use crate::record::chaos::{Chaos, ChaosTraps};
+use crate::record::completions::Completions;
 use crate::record::instructions::Instructions;
 use crate::record::journal::Journal;
 use crate::record::lifecycle::{Births, Execs, Exits, Kills};
@@ -20,6 +21,7 @@ use crate::record::parent::Parent;
 use crate::record::pauses::Pauses;
 use crate::record::points::Points;
 use crate::record::ptrace::Tracers;
+use crate::record::rings::Rings;
 use crate::record::schedule::{Groups, Scheduler};
 use crate::record::seccomp::Filters;
 use crate::record::signals::Signals;
@@ -38,6 +40,7 @@ pub struct Foundation {
     pub threads: Rc<Threads>,
     pub journal: Rc<Journal>,
     pub trapping: Rc<Trapping>,
+    pub rings: Rc<Rings>,
     pub counters: Rc<Counters>,
     pub pauses: Rc<Pauses>,
 }
@@ -54,6 +57,7 @@ pub struct Owners {
     pub(super) spaces: Rc<AddressSpaces>,
     pub(super) outputs: Rc<Outputs>,
     pub(super) tracers: Rc<Tracers>,
+    pub(super) completions: Rc<Completions>,
     pub(super) births: Rc<Births>,
     pub(super) execs: Execs,
     pub(super) exits: Rc<Exits>,
@@ -105,6 +109,14 @@ impl Owners {
             objects,
         );
         let spaces = Rc::new(spaces);
+        let completions = Rc::new(Completions::new(
+            base.rings.clone(),
+            threads(),
+            journal(),
+            points.clone(),
+            spaces.clone(),
+            outputs.clone(),
+        ));
         let filters =
             Rc::new(Filters::new(threads(), twins.clone(), signals.clone(), spaces.clone()));
 
@@ -125,6 +137,7 @@ impl Owners {
             scheduler.clone(),
             signals.clone(),
             spaces.clone(),
+            completions.clone(),
             filters.clone(),
             tracers.clone(),
         ];
@@ -182,7 +195,9 @@ impl Owners {
             births.clone(),
             exits.clone(),
             tracers.clone(),
+            completions.clone(),
             cores,
+            options.hide.clone(),
         );
         let syscalls = Syscalls::new(
             families,
@@ -226,6 +241,7 @@ impl Owners {
             spaces,
             outputs,
             tracers,
+            completions,
             births,
             execs,
             exits,

@@ -263,7 +263,9 @@ fn changed_by_fast_path(call: &Call) -> u32 {
     // The fast path tries such advice from a site of its own, and then gives other advice.
     let advice = (is_advice && kernel_advice(call.args[2]) != call.args[2]).then_some(2);
     let timeout = call.row.timeout(&call.args).map(|timeout| match timeout {
-        Timeout::Milliseconds(position) | Timeout::Timespec(position) => position.into(),
+        Timeout::Milliseconds(position)
+        | Timeout::Timespec(position)
+        | Timeout::Indirect(position) => position.into(),
     });
     let params = call.row.params().iter().enumerate();
     let outputs = params.filter(|(_, it)| matches!(it, Param::Out(_))).map(|(at, _)| at);

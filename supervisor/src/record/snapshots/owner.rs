@@ -340,7 +340,10 @@ impl Snapshots {
             .retain(|task, (id, _)| self.threads.get(*task).is_some_and(|it| it.id == *id));
         let mut still = self.withheld.borrow().len() + self.in_vfork.borrow().len();
         waiters(&mut |waiter| {
-            still += usize::from(!matches!(waiter, Continuation::Death(_)));
+            // A call that waits with the baton has set the kernel to change a mapped file.
+            let is_writing =
+                matches!(waiter, Continuation::Syscall(it) if it.thread().holds_baton());
+            still += usize::from(!is_writing && !matches!(waiter, Continuation::Death(_)));
             Ok(())
         })?;
         if still == self.threads.count() && still != 0 && self.freezer.is_ready() {

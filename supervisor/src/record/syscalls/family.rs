@@ -46,6 +46,8 @@ pub enum Verdict {
     Join(Rc<Group>),
     /// The thread first waits for this, without the baton.
     Await(Pending),
+    /// The same, but the thread keeps the baton.
+    Hold(Pending),
     /// It would block with the baton held, so the thread sleeps for a while and makes it again.
     Later,
     /// The supervisor plays the kernel's part, so the thread sleeps in the call's place. A signal or an

@@ -263,7 +263,9 @@ impl Syscalls {
         if live.ip() == image::RECORD_RETURNED && is_in_syscall(&live) {
             let mut call = last_fast_call(&thread.slot);
             call.kernel_args = live.syscall_args();
-            if Remainder::of(thread.task(), &call, &live)?.is_some() {
+            if Remainder::of(thread.task(), &call, &live)?.is_some()
+                || self.has_ended_early(thread, &call, &live)
+            {
                 thread.undo.note_woken();
                 return self.take_over(halted, &live);
             }
@@ -498,6 +500,7 @@ impl Syscalls {
 
     fn begin(&self, mut turn: Turn, mut syscall: Box<Syscall>) -> Result<Next> {
         let (thread, call) = (&turn.thread(), &mut syscall.call);
+        self.families.completions().forward(&mut turn)?;
         match syscall.family.before(&mut turn, call)? {
             Verdict::Run => {}
             Verdict::Return(result) => return self.skip(turn, &call.registers, result),
@@ -508,6 +511,10 @@ impl Syscalls {
             Verdict::Await(pending) => {
                 self.stages.set(thread.id, Stage::Entered(syscall));
                 return Ok(Next::After(pending, Continuation::Syscall(turn.release())));
+            }
+            Verdict::Hold(pending) => {
+                self.stages.set(thread.id, Stage::Entered(syscall));
+                return Ok(Next::After(pending, Continuation::Syscall(turn.keep())));
             }
             Verdict::Sleep(deadline) => return self.sleep(turn, syscall, deadline),
             Verdict::Later => {
@@ -589,7 +596,16 @@ impl Syscalls {
             self.stages.set(thread.id, Stage::Remainder(syscall, remainder.into()));
             return Ok(Next::Resumed);
         }
+        syscall.call.has_ended_early = !must_rest
+            && self.has_ended_early(thread, &call, &left)
+            && self.was_woken(thread, &syscall, Disposition::ignores_all_pending)?;
         Ok(self.await_completion(halted, syscall, left))
+    }
+
+    /// A wait for a ring's completions has no error to show for it when it is woken.
+    fn has_ended_early(&self, thread: &Thread, call: &Call, left: &Registers) -> bool {
+        let rings = self.families.completions().rings();
+        is_in_syscall(left) && rings.has_ended_early(thread.task(), call, left.rax as i64)
     }
 
     /// Whether it is only tracing that has woken a thread in its call. `by_signals` says whether the

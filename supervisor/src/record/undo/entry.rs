@@ -148,6 +148,13 @@ impl Entry {
         self.note(Position::At(registers.into()));
     }
 
+    /// For a call that has returned, and whose result the recorder has changed in a way that it cannot repeat.
+    pub fn amend_result(&self, result: i64) {
+        if let Position::Returned(_, registers) = &mut *self.position.borrow_mut() {
+            registers.rax = result as u64;
+        }
+    }
+
     pub fn note(&self, position: Position) {
         self.position.replace(position);
         self.has_named_child.set(false);

@@ -84,7 +84,8 @@ impl Plan {
                 self.threads[self.current].1 =
                     Some((start.index + self.events, start.event_number + self.stops));
             }
-            Event::Return(_) | Event::Write { .. } | Event::Input { .. } => {}
+            Event::Return(_) | Event::Write { .. } | Event::Input { .. } | Event::Completion(_) => {
+            }
             Event::Clock(now) if self.output_length > 0 => {
                 let waited = now.saturating_sub(*self.output_time.get_or_insert(now));
                 return (waited < OUTPUT_DELAY_NANOSECONDS).then_some(());

@@ -194,6 +194,7 @@ impl Outline {
             // These change only registers and memory, or nothing at all.
             Event::Write { .. }
             | Event::Input { .. }
+            | Event::Completion(_)
             | Event::Sample { .. }
             | Event::Output { .. }
             | Event::OutputCopy { .. }

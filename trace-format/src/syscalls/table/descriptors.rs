@@ -22,10 +22,6 @@ const fn copy(source: u8, source_offset: Option<u8>, target_offset: Option<u8>) 
     FileChange::Copy { source, source_offset, target_offset }
 }
 
-const fn ring(row: Syscall) -> Syscall {
-    row.hidden(ENOSYS, "asynchronous I/O changes memory outside syscalls")
-}
-
 #[rustfmt::skip]
 pub const ROWS: &[Syscall] = &[
     reading(read, &[Fd, bytes(2), Size]),
@@ -89,16 +85,6 @@ pub const ROWS: &[Syscall] = &[
     reading(epoll_pwait2, &[Fd, EVENTS, Int, Pointer, Pointer, Size]).within(Timespec(3)),
     absent(epoll_ctl_old),
     absent(epoll_wait_old),
-
-    ring(call(io_setup, &[Unsigned, Pointer])),
-    ring(call(io_destroy, &[Pointer])),
-    ring(call(io_submit, &[Pointer, Long, Pointer])),
-    ring(call(io_cancel, &[Pointer, Pointer, Pointer])),
-    ring(call(io_getevents, &[Pointer, Long, Long, Pointer, Pointer])),
-    ring(call(io_pgetevents, &[Pointer, Long, Long, Pointer, Pointer, Pointer])),
-    ring(call(io_uring_setup, &[Unsigned, Pointer])),
-    ring(call(io_uring_enter, &[Fd, Unsigned, Unsigned, Flags, Pointer, Size])),
-    ring(call(io_uring_register, &[Fd, Unsigned, Pointer, Unsigned])),
 ];
 
 #[rustfmt::skip]

@@ -7,6 +7,7 @@ mod ioctl;
 mod ipc;
 mod memory;
 mod processes;
+mod rings;
 mod signals;
 mod sockets;
 mod system;
@@ -39,6 +40,7 @@ const SUBJECTS: &[&[Syscall]] = &[
     ipc::ROWS,
     memory::ROWS,
     processes::ROWS,
+    rings::ROWS,
     signals::ROWS,
     sockets::ROWS,
     system::ROWS,

@@ -4,12 +4,13 @@
 use std::rc::Rc;
 
 use crate::record::call::Call;
+use crate::record::completions::Completions;
 use crate::record::failure::Result;
 use crate::record::journal::Journal;
 use crate::record::model::Turn;
 use crate::record::syscalls::family::Family;
 
-pub struct SetCredentials(pub Rc<Journal>);
+pub struct SetCredentials(pub Rc<Journal>, pub Rc<Completions>);
 
 impl Family for SetCredentials {
     /// Each thread makes the call for itself, and so wipes its own slot.
@@ -20,6 +21,7 @@ impl Family for SetCredentials {
             space.slot.wipe()?;
             thread.slot.wipe()?;
             space.large_scratch.wipe(turn)?;
+            self.1.rings().trim(thread.task());
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use linux_raw_sys::errno::ENODEV;
 use linux_raw_sys::general::{
@@ -20,8 +20,10 @@ use trace_format::{Addr, PAGE_SIZE, Span};
 
 use super::mapping::ChangeMappings;
 use super::plain::refuse;
+use super::ring;
 use crate::procfs::maps::{self, Mapping};
 use crate::record::call::Call;
+use crate::record::completions::Completions;
 use crate::record::failure::{Failure, Result};
 use crate::record::files::{self, FileId};
 use crate::record::journal::Journal;
@@ -30,10 +32,18 @@ use crate::record::model::{Thread, Turn};
 use crate::record::pending::Pending;
 use crate::record::syscalls::family::{Family, Verdict};
 
+/// A write through a ring that takes longer is waiting for something that the mapper may have to do.
+const LONGEST_WAIT_FOR_REQUEST: Duration = Duration::from_secs(2);
+const LOOK_INTERVAL: Duration = Duration::from_micros(200);
+
 pub struct Mmap {
     change: ChangeMappings,
     journal: Rc<Journal>,
     spaces: Rc<AddressSpaces>,
+    completions: Rc<Completions>,
+    began: Instant,
+    /// The program gets a shadow in place of what it maps.
+    is_ring: bool,
     /// Keeps writes off a file that is about to be copied.
     expected: Option<Rc<Expected>>,
     /// Makes writes to a file that is copied already take turns with this call.
@@ -42,23 +52,51 @@ pub struct Mmap {
 }
 
 impl Mmap {
-    pub fn new(change: ChangeMappings, journal: Rc<Journal>, spaces: Rc<AddressSpaces>) -> Self {
-        Self { change, journal, spaces, expected: None, known: None, has_waited_for_copy: false }
+    pub fn new(
+        change: ChangeMappings,
+        journal: Rc<Journal>,
+        spaces: Rc<AddressSpaces>,
+        completions: Rc<Completions>,
+    ) -> Self {
+        Self {
+            change,
+            journal,
+            spaces,
+            completions,
+            began: Instant::now(),
+            is_ring: false,
+            expected: None,
+            known: None,
+            has_waited_for_copy: false,
+        }
     }
 }
 
 impl Family for Mmap {
     fn before(&mut self, turn: &mut Turn, call: &mut Call) -> Result<Verdict> {
         self.spaces.objects().make_room();
+        self.is_ring = self.completions.witness(turn, &mut |rings, stopped, witness| {
+            rings.enter(stopped, call, Some(witness)).map(|()| rings.is_in_call(stopped.task()))
+        })?;
+        if self.is_ring {
+            return Ok(Verdict::Run);
+        }
         if call.args[3] as u32 & MAP_ANONYMOUS == 0
-            && let Some(verdict) = self.prepare_file(&turn.thread(), call)?
+            && let Some(verdict) = self.prepare_file(turn, call)?
         {
             return Ok(verdict);
         }
         self.change.before(turn, call)
     }
 
+    fn amend(&mut self, turn: &mut Turn, call: &Call, result: i64) -> Result<i64> {
+        Ok(if self.is_ring { ring::leave(&self.completions, turn, call, result)? } else { result })
+    }
+
     fn after(&mut self, turn: &mut Turn, call: &Call, result: i64) -> Result<()> {
+        if self.is_ring {
+            return Ok(());
+        }
         self.change.after(turn, call, result)?;
         let Ok(start) = u64::try_from(result).map(Addr) else { return Ok(()) };
         let (thread, range) = (&turn.thread(), Span::pages(start, call.args[1]));
@@ -74,8 +112,8 @@ impl Family for Mmap {
 
 impl Mmap {
     /// Returns a verdict if the call cannot run yet, or at all.
-    fn prepare_file(&mut self, thread: &Rc<Thread>, call: &Call) -> Result<Option<Verdict>> {
-        let [_, length, _, flags, fd, offset] = call.args;
+    fn prepare_file(&mut self, turn: &mut Turn, call: &Call) -> Result<Option<Verdict>> {
+        let (thread, [_, length, _, flags, fd, offset]) = (&turn.thread(), call.args);
         let link = &files::link(thread.task(), fd as u32);
         let Ok(status) = fs::metadata(link) else { return Ok(None) };
         if status.file_type().is_socket() && is_tcp(link) {
@@ -97,6 +135,14 @@ impl Mmap {
             && let Some(pending) = self.expect(thread, fd as u32, &status)?
         {
             return Ok(Some(Verdict::Await(pending)));
+        }
+        if current.is_none()
+            && self.began.elapsed() < LONGEST_WAIT_FOR_REQUEST
+            && self.completions.rings().is_writing_to(FileId::of(&status))
+        {
+            // The kernel finishes most requests in the thread that made them, which may be this one.
+            turn.ring_doorbell()?;
+            return Ok(Some(Verdict::Await(Pending::until_time(Instant::now() + LOOK_INTERVAL))));
         }
         let writes_through = is_shared && files::is_open_for_writing(thread.task(), fd as u32)?;
         let mut object = current;

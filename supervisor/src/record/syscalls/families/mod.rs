@@ -29,6 +29,7 @@ mod ptrace;
 mod registry;
 mod remap;
 mod remote_write;
+mod ring;
 mod rseq;
 mod seccomp;
 mod settings;

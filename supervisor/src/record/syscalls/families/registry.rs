@@ -4,6 +4,7 @@
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use linux_raw_sys::errno::ENOSYS;
 use rrpage::record::opened_path;
 use trace_format::syscalls::{FileCall, Handler, MemoryCall, SignalCall, SlowCall};
 
@@ -28,16 +29,19 @@ use super::pi_futex::{PiFutex, PiFutexes};
 use super::plain::{EndTrace, PerfEventOpen, Plain, Refuse, Undescribed};
 use super::ptrace::Ptrace;
 use super::remote_write::RemoteWrite;
+use super::ring::{UseRing, interface_of};
 use super::seccomp::Seccomp;
 use super::settings::{Dumpable, Faulting, SetName, SetSegmentBase, SetSubreaper, SetUserDispatch};
 use super::shm::{Shmat, Shmdt};
 use super::signal::{SetTimer, Sigaction, Sigprocmask, Sigreturn};
 use super::wait::Wait;
 use crate::record::call::Call;
+use crate::record::completions::Completions;
 use crate::record::journal::Journal;
 use crate::record::lifecycle::{Births, Exits, LastCall};
 use crate::record::memory::AddressSpaces;
 use crate::record::model::{Thread, Threads};
+use crate::record::options::Interface;
 use crate::record::outputs::Outputs;
 use crate::record::points::Points;
 use crate::record::ptrace::Tracers;
@@ -60,6 +64,8 @@ pub struct Families {
     filters: Rc<Filters>,
     births: Rc<Births>,
     exits: Rc<Exits>,
+    completions: Rc<Completions>,
+    hidden: Vec<Interface>,
     tracers: Rc<Tracers>,
     pi_futexes: Rc<PiFutexes>,
     cores: Option<Rc<ShownCores>>,
@@ -80,7 +86,9 @@ impl Families {
         births: Rc<Births>,
         exits: Rc<Exits>,
         tracers: Rc<Tracers>,
+        completions: Rc<Completions>,
         cores: Option<ShownCores>,
+        hidden: Vec<Interface>,
     ) -> Self {
         threads.slots().commons().shows_cores.store(cores.is_some(), Relaxed);
         let pi_futexes = Rc::new(PiFutexes::new(threads.clone(), journal.clone(), spaces.clone()));
@@ -96,6 +104,8 @@ impl Families {
             filters,
             births,
             exits,
+            completions,
+            hidden,
             tracers,
             pi_futexes,
             cores: cores.map(Rc::new),
@@ -117,6 +127,10 @@ impl Families {
         let (threads, journal) = (|| self.threads.clone(), || self.journal.clone());
         let (spaces, signals, exits) =
             (|| self.spaces.clone(), || self.signals.clone(), || self.exits.clone());
+        if interface_of(call).is_some_and(|it| self.hidden.contains(&it)) {
+            return Box::new(Refuse { errno: ENOSYS, reason: "", quiet: true, journal: journal() });
+        }
+        let completions = || self.completions.clone();
         let mapped = || MappedFile::new(journal(), spaces());
         let remote = || RemoteWrite::new(threads(), journal(), spaces());
         match handler {
@@ -124,6 +138,9 @@ impl Families {
                 Box::new(Plain)
             }
             Handler::Wait4 => Box::new(Wait { journal: journal(), tracers: self.tracers.clone() }),
+            Handler::EnterRing | Handler::Slow(SlowCall::Ring) => {
+                Box::new(UseRing::new(completions(), journal(), spaces(), self.outputs.clone()))
+            }
             Handler::File(FileCall::Change { fd, change }) => {
                 let (copy, outputs) =
                     (OutputCopy::new(journal(), self.outputs.clone()), self.outputs.clone());
@@ -136,7 +153,7 @@ impl Families {
             Handler::Memory(call) => {
                 let change = ChangeMappings::new(call, journal(), self.points.clone(), spaces());
                 if call == MemoryCall::Mmap {
-                    Box::new(Mmap::new(change, journal(), spaces()))
+                    Box::new(Mmap::new(change, journal(), spaces(), completions()))
                 } else {
                     Box::new(change)
                 }
@@ -166,7 +183,9 @@ impl Families {
             Handler::Slow(SlowCall::SetTidAddress) => Box::new(SetTidAddress(exits())),
             Handler::Slow(SlowCall::SetSegmentBase) => Box::new(SetSegmentBase),
             Handler::Slow(SlowCall::SetName) => Box::new(SetName(journal())),
-            Handler::Slow(SlowCall::SetCredentials) => Box::new(SetCredentials(journal())),
+            Handler::Slow(SlowCall::SetCredentials) => {
+                Box::new(SetCredentials(journal(), completions()))
+            }
             Handler::Slow(SlowCall::SetSubreaper) => Box::new(SetSubreaper(self.twins.clone())),
             Handler::Slow(SlowCall::Dumpable) => Box::new(Dumpable),
             Handler::Slow(SlowCall::Faulting) => Box::new(Faulting(journal())),
@@ -196,6 +215,10 @@ impl Families {
             Handler::Slow(SlowCall::Populate) => Box::new(Populate(spaces())),
             Handler::Slow(SlowCall::ReadImpliesExec) => Box::new(ReadImpliesExec(spaces())),
         }
+    }
+
+    pub fn completions(&self) -> &Completions {
+        &self.completions
     }
 
     pub fn note_exec(&self, thread: &Thread) {

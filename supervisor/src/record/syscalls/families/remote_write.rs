@@ -108,7 +108,7 @@ impl RemoteWrite {
 }
 
 /// The path of the `/proc/PID/mem` that a descriptor's link leads to, and the id in it.
-fn memory_file(link: &Path) -> Option<(PathBuf, i32)> {
+pub fn memory_file(link: &Path) -> Option<(PathBuf, i32)> {
     let path = fs::read_link(link).ok().filter(|path| path.ends_with("mem"))?;
     let tid = path.parent()?.file_name()?.to_str()?.parse().ok()?;
     (rustix::fs::statfs(link).ok()?.f_type as u32 == PROC_SUPER_MAGIC).then_some((path, tid))
