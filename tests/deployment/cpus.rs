@@ -1,7 +1,4 @@
-//! Traces that travel to another CPU, and to a later release.
-
-use std::fs;
-use std::path::Path;
+//! Traces that travel to another CPU, or to a release that cannot replay them.
 
 use linux_raw_sys::errno::ENODEV;
 use syscalls::Sysno;
@@ -135,18 +132,4 @@ fn a_trace_for_another_layout_of_memory_is_refused() {
     sandbox.record(&["-o", "trace"], &["true"]).succeeds();
     edit(&sandbox, "trace/events", |file| forge::header(file, |it| it.entry = Addr(0x7000_0000)));
     replay(&sandbox, "trace").exits_with(65).complains_of(&["release"]);
-}
-
-#[test]
-fn stored_traces_replay() {
-    let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/stored");
-    let paths = fs::read_dir(stored).unwrap().map(|entry| entry.unwrap().path());
-    let traces: Vec<_> = paths.filter(|path| path.extension() == Some("pack".as_ref())).collect();
-    assert!(!traces.is_empty());
-    for trace in traces {
-        let sandbox = Sandbox::new();
-        sandbox.write("stored", fs::read(&trace).unwrap());
-        let expected = fs::read_to_string(trace.with_extension("txt")).unwrap();
-        assert_eq!(replay(&sandbox, "stored").succeeds().stdout, expected);
-    }
 }

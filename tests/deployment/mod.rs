@@ -8,6 +8,7 @@ mod injection;
 mod kernels;
 mod managing;
 mod packing;
+mod stored;
 
 use std::fs;
 use std::process::Command;
