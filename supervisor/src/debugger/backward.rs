@@ -9,6 +9,7 @@ use trace_format::{Event, ThreadId};
 
 use super::catches::Catches;
 use super::run::{Leg, Run};
+use super::scouts::Scouts;
 use super::stop::{Motion, Stop, StopReason};
 use super::timeline::Moment;
 use super::traps::Traps;
@@ -88,7 +89,7 @@ fn undo_instruction(run: &mut Run, traps: &Traps) -> Result<Option<StopReason>> 
 /// Goes back to the last hit from `floor` on, which is between events. If there is none, it ends
 /// up no earlier than `floor`.
 fn search(run: &mut Run, traps: &Traps, floor: Moment) -> Result<Option<StopReason>> {
-    let from = run.now();
+    let (from, mut scouts) = (run.now(), Scouts::new(run, traps, floor));
     loop {
         match travel::measure_with(run, traps)? {
             Seen::Unknown => {}
@@ -100,7 +101,7 @@ fn search(run: &mut Run, traps: &Traps, floor: Moment) -> Result<Option<StopReas
                 return travel::go_to(run, moment).map(|()| Some(reason));
             }
         }
-        let end = run.now();
+        let end = scouts.skip_clear(run)?;
         if end <= floor {
             return Ok(None);
         }

@@ -24,6 +24,7 @@ mod options;
 mod partway;
 mod request;
 mod run;
+mod scouts;
 mod session;
 mod start;
 mod stop;

@@ -346,9 +346,15 @@ impl<'a> Run<'a> {
         Ok(Counted { outcome, hit, end: self.now() })
     }
 
+    /// Fails with [`Interrupted`] if the user has asked for that.
+    pub fn heed_user(&self) -> Result<()> {
+        ensure!(!self.alarm.is_interrupted(), Interrupted);
+        Ok(())
+    }
+
     /// Heeds the alarm, and sets it again.
     fn prepare(&mut self) -> Result<()> {
-        ensure!(!self.alarm.is_interrupted(), Interrupted);
+        self.heed_user()?;
         if self.takes_checkpoints && self.timeline.until_checkpoint().is_zero() {
             self.checkpoint()?;
         }

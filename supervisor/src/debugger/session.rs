@@ -73,7 +73,16 @@ impl Debugger {
         let (origin, census) = options.origin(trace)?;
         let mut replayer = Replayer::new(trace, options.output)?;
         let _pinned = replayer.pin();
-        let starts = StartingPoints::reach(&mut replayer, origin)?;
+        let starts =
+            match (StartingPoints::reach(&mut replayer, origin), trace.without_first_segment()) {
+                (Err(error), Some(rest)) if error.is::<Damaged>() => {
+                    let event = rest.stops_before() + 1;
+                    eprintln!("backspin: warning: doing without all before event {event}: {error}");
+                    drop((replayer, _pinned));
+                    return Self::new(&rest, options);
+                }
+                (reached, _) => reached?,
+            };
         let mut debugger = Self {
             trace: trace.clone(),
             timeline: Timeline::new(&replayer, options.checkpoint_memory)?,

@@ -76,9 +76,10 @@ pub fn play_until(replayer: &mut Replayer, index: u64, alarm: &Alarm) -> Result<
     Ok(())
 }
 
-/// The indices of the snapshots, but for one that the trace starts with.
+/// The indices of the snapshots that come after the start of the trace.
 pub fn later_snapshots(trace: &Trace) -> Vec<u64> {
-    trace.snapshots().iter().skip(trace.start().iter().len()).map(|it| it.index).collect()
+    let indices = trace.snapshots().iter().map(|it| it.index);
+    indices.filter(|index| trace.start().is_none_or(|start| start.index < *index)).collect()
 }
 
 /// Loads the latest of `snapshots` that is `within` these indices, and returns its index. Any that is

@@ -181,6 +181,11 @@ impl Timeline {
         snapshots.rfind(|earlier| *earlier < moment).map_or(live, |snapshot| snapshot.max(live))
     }
 
+    /// Their indices, in order.
+    pub fn snapshots(&self) -> &[u64] {
+        &self.snapshots
+    }
+
     /// Whether it may have skipped parts of the run, which then have no checkpoints.
     pub fn has_snapshots(&self) -> bool {
         !self.snapshots.is_empty()

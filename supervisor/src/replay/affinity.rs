@@ -6,24 +6,43 @@
 //! core, and the replay moves to one that gives the same answers.
 
 use rustix::thread::{CpuSet, sched_getaffinity};
+use trace_format::PAGE_SIZE;
 
 use crate::cpu::core_identity;
+use crate::procfs;
 use crate::sys::affinity::{Pinned, pin};
+use crate::trace::Trace;
+
+/// What a replayer is taken to need besides the pages of a snapshot, mainly for mapped files.
+const LEAST_MEMORY: u64 = 256 << 20;
 
 /// The other cores that this thread may run on.
 pub fn cores_besides(own: usize) -> impl Iterator<Item = usize> {
-    let allowed = sched_getaffinity(None).unwrap_or_default();
+    others(sched_getaffinity(None).unwrap_or_default(), own)
+}
+
+fn others(allowed: CpuSet, own: usize) -> impl Iterator<Item = usize> {
     (own + 1..CpuSet::MAX_CPU).chain(0..own).filter(move |core| allowed.is_set(*core))
 }
 
 pub struct Affinity {
     core: usize,
+    /// Those that this thread could run on before it was pinned.
+    allowed: CpuSet,
     has_warned: bool,
 }
 
 impl Affinity {
     pub fn new(core: usize) -> Self {
-        Self { core, has_warned: false }
+        Self { core, allowed: sched_getaffinity(None).unwrap_or_default(), has_warned: false }
+    }
+
+    /// The other cores, as many as memory allows to have a replay of this trace too.
+    pub fn spare_cores(&self, trace: &Trace) -> Vec<usize> {
+        let pages = trace.snapshots().iter().map(|it| it.landmark.pages).max().unwrap_or(0);
+        let memory = procfs::machine_memory().map_or(0, |memory| memory.available / 2);
+        let affordable = memory / pages.saturating_mul(PAGE_SIZE).saturating_add(LEAST_MEMORY);
+        others(self.allowed, self.core).take((affordable as usize).saturating_sub(1)).collect()
     }
 
     /// Keeps this thread on the core until the guard is dropped.

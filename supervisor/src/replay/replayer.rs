@@ -55,7 +55,7 @@ impl Replayer {
         Self::on_core(trace, output, rustix::thread::sched_getcpu(), false)
     }
 
-    pub(super) fn on_core(
+    pub fn on_core(
         trace: &Trace,
         output: OutputOptions,
         core: usize,
@@ -132,6 +132,11 @@ impl Replayer {
     /// Keeps this thread on the core that the tasks run on.
     pub fn pin(&self) -> Pinned {
         self.affinity.pin()
+    }
+
+    /// The cores on which further replays of the trace can run.
+    pub fn spare_cores(&self) -> Vec<usize> {
+        self.affinity.spare_cores(&self.trace)
     }
 
     /// The next event, or `None` after the last.

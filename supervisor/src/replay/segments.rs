@@ -12,23 +12,19 @@ use std::thread;
 
 use anyhow::{Result, ensure};
 use rustix::thread::sched_getcpu;
-use trace_format::{PAGE_SIZE, Stream};
+use trace_format::Stream;
 
-use super::affinity::cores_besides;
 use super::error::damaged;
 use super::observer::Played;
 use super::output::{self, OutputOptions};
 use super::replayer::Replayer;
 use super::watchdog::Watchdog;
 use super::{lanes, snapshots};
-use crate::procfs;
 use crate::progress::Progress;
 use crate::sys::affinity::pin;
 use crate::trace::{Damaged, Trace};
 
 const MOST_HELD_BYTES: usize = 64 << 20;
-/// What a replayer is taken to need besides the pages of a snapshot, mainly for mapped files.
-const LEAST_MEMORY: u64 = 256 << 20;
 
 /// Replays a whole trace, and repeats its output.
 pub fn run(trace: &Trace, output: OutputOptions, may_use_counter: bool) -> Result<()> {
@@ -45,14 +41,9 @@ pub fn run(trace: &Trace, output: OutputOptions, may_use_counter: bool) -> Resul
 
 fn run_segments(starts: &[Trace], output: OutputOptions, may_use_counter: bool) -> Result<()> {
     let (trace, own_core) = (&starts[0], sched_getcpu());
-    let pages = trace.snapshots().iter().map(|it| it.landmark.pages).max().unwrap_or(0);
-    let memory = procfs::machine_memory().map_or(0, |memory| memory.available / 2);
-    let affordable = memory / pages.saturating_mul(PAGE_SIZE).saturating_add(LEAST_MEMORY);
-    let helpers =
-        cores_besides(own_core).take(starts.len().min(affordable as usize).saturating_sub(1));
-
     let queue = Arc::new(Queue::new(starts.iter().map(Trace::stops_before).collect()));
     let mut own = Replayer::on_core(trace, output, own_core, may_use_counter)?;
+    let helpers = own.spare_cores().into_iter().take(starts.len() - 1);
     thread::scope(|scope| {
         // A helper that cannot start is no failure: the others play what is left.
         for core in helpers {

@@ -1,6 +1,7 @@
 //! Starting, signalling and waiting for processes.
 
 use std::ffi::{CStr, CString, c_char};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{env, io, ptr};
@@ -28,16 +29,24 @@ pub fn fork(child: impl FnOnce() -> i32) -> io::Result<i32> {
 }
 
 /// Returns the child's pid in this process, and `None` in the child, which may do anything. The
-/// caller must have no other thread.
+/// caller must have no other thread that ever holds a lock, but for the allocator's.
 pub fn fork_and_return() -> io::Result<Option<i32>> {
     unsafe extern "C" {
         #[link_name = "fork"]
         fn c_fork() -> i32;
     }
-    // SAFETY: with one thread, the child is a whole copy, and the C library sets itself up in it.
+    // SAFETY: no lock is held for good in the child, and the C library sets itself up in it.
     match unsafe { c_fork() } {
         -1 => Err(io::Error::last_os_error()),
         pid => Ok((pid != 0).then_some(pid)),
+    }
+}
+
+/// Like [`fork_and_return`], with a child that only does `work`, and exits with 0 if that succeeds.
+pub fn fork_to_work(work: &mut dyn FnMut() -> bool) -> io::Result<i32> {
+    match fork_and_return()? {
+        Some(pid) => Ok(pid),
+        None => exit(i32::from(!catch_unwind(AssertUnwindSafe(work)).unwrap_or(false))),
     }
 }
 

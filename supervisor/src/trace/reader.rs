@@ -138,6 +138,16 @@ impl Trace {
         Self { start: latest.or(self.catalog.is_trimmed.then_some(0)), ..self.clone() }
     }
 
+    /// The same trace, as if all before its next snapshot had been dropped, if it has one.
+    #[cfg(feature = "replay")]
+    pub fn without_first_segment(&self) -> Option<Self> {
+        let snapshots = self.snapshots()[usize::from(self.catalog.is_trimmed)..].to_vec();
+        let damage = self.catalog.damage.clone();
+        let catalog = Catalog { snapshots, is_trimmed: true, shift: self.catalog.shift, damage };
+        let has_any = !catalog.snapshots.is_empty();
+        has_any.then(|| Self { catalog: catalog.into(), start: Some(0), ..self.clone() })
+    }
+
     /// The same trace, with all that it has kept.
     pub fn whole(&self) -> Self {
         self.starting_at(|_| false)
