@@ -30,6 +30,7 @@ mod record;
 #[cfg(feature = "replay")]
 mod replay;
 mod rewrite;
+mod spans;
 mod sys;
 mod trace;
 mod tracee;

@@ -7,7 +7,7 @@ use linux_raw_sys::errno::{ENOSYS, EPERM};
 use rustix::process::{Pid, Signal, kill_process};
 use syscalls::Sysno;
 
-use super::{confined, refusal, refusal_if, replay};
+use super::{confined, info, refusal, refusal_if, replay};
 use crate::harness::{PATHS, Run, Sandbox};
 
 /// What Docker's default profile does not allow at all.
@@ -67,6 +67,25 @@ fn threads_are_recorded_replayed_and_packed_inside_and_replay_outside() {
         }
         replay(&sandbox, "root/work/packed").succeeds().prints_the_same_as(&recorded);
     }
+}
+
+#[test]
+fn a_window_is_kept_and_packed_inside_while_it_is_recorded() {
+    let sandbox = image("changing_heap");
+    sandbox.shell("head -c 262100 /dev/urandom >root/parts");
+    let record = ["record", "-o", "/work/trace", "--keep-last=200ms", "--stats", "/changing_heap"];
+    let running = inside(&sandbox, &record).start();
+    running.wait_for("round 1 ");
+    sandbox.shell("until ls root/work/trace/snapshot-[3-9]*; do sleep .05; done");
+    inside(&sandbox, &["pack", "-o", "/work/packed", "/work/trace"]).run().succeeds();
+    sandbox.write("root/stop", "");
+    let recorded = running.finish().succeeds();
+    assert!(recorded.statistic("twins") > 0, "{recorded}");
+    for trace in ["/work/trace", "/work/packed"] {
+        let kept = inside(&sandbox, &["replay", "-a", trace]).run().succeeds().stdout;
+        assert!(!kept.is_empty() && recorded.stdout.contains(&kept), "{trace}: {kept}");
+    }
+    assert!(info(&sandbox, "root/work/trace")["first_event"].as_u64() > Some(1));
 }
 
 /// Such a replay starts threads of its own, where there is a second core.

@@ -20,10 +20,14 @@ struct Service {
 
 impl Service {
     fn start(options: &[&str]) -> Self {
-        let sandbox = Sandbox::new();
-        sandbox.add_guest("rounds", &[]);
+        Self::start_in(Sandbox::new(), "rounds", options)
+    }
+
+    /// The same for another guest that prints rounds, and stops in the same way.
+    fn start_in(sandbox: Sandbox, guest: &str, options: &[&str]) -> Self {
+        sandbox.add_guest(guest, &[]);
         let mut record = sandbox.backspin(&["record", "-o", "trace"]);
-        let running = record.args(options).arg("./rounds").start();
+        let running = record.args(options).arg(format!("./{guest}")).start();
         running.wait_for("round 1 ");
         Self { sandbox, running }
     }

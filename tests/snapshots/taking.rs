@@ -25,6 +25,33 @@ fn a_service_replays_from_every_snapshot_and_reaches_the_next() {
 }
 
 #[test]
+fn a_large_heap_is_stored_once_and_only_its_written_pages_are_read_again() {
+    for method in [None, Some("--dirty-pages=hash")] {
+        let sandbox = Sandbox::new();
+        sandbox.shell("head -c 262100 /dev/urandom >parts");
+        let options: Vec<_> =
+            method.into_iter().chain(["--snapshot-every=20ms", "--stats"]).collect();
+        let service = Service::start_in(sandbox, "changing_heap", &options);
+        service.await_snapshots(if method.is_none() { 10 } else { 3 });
+        let (sandbox, recorded) = service.stop();
+        let recorded = recorded.succeeds();
+        assert_eq!(replay(&sandbox, "trace").succeeds().stdout, recorded.stdout);
+
+        // The heap's 36 MiB do not compress.
+        let pages = sandbox.shell("cat trace/pages-* | wc -c").stdout;
+        assert!(pages.trim().parse::<u64>().unwrap() < 60 << 20, "{pages}");
+        let [twins, snapshots] = ["twins", "snapshots"].map(|name| recorded.statistic(name));
+        if method.is_some() {
+            assert!(twins >= 2, "{recorded}");
+        } else if !sandbox.backspin(&["doctor"]).run().stdout.contains("slower   userfaultfd") {
+            assert!(twins + 4 <= snapshots, "{recorded}");
+        } else {
+            skip_part!("this machine has no record of written pages");
+        }
+    }
+}
+
+#[test]
 fn a_short_run_takes_none_and_zero_turns_them_off() {
     let sandbox = Sandbox::new();
     sandbox.record(&["-o", "short"], &["sh", "-c", "kill -SEGV $$"]).exits_with(128 + 11);

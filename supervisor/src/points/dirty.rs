@@ -14,6 +14,7 @@ use trace_format::{PAGE_SIZE, Span};
 use super::resident;
 use crate::procfs::Pagemap;
 use crate::procfs::maps::Mapping;
+use crate::spans;
 use crate::sys::pagemap::{self, Query};
 use crate::sys::userfaultfd::WriteWatch;
 use crate::tracee::{Stopped, Task};
@@ -40,6 +41,12 @@ pub struct WriteTracker {
 
 /// The pages that are known to have been written since some moment, in order.
 pub type Written = Rc<RefCell<Vec<Span>>>;
+
+pub struct Unwritten {
+    /// In order.
+    pub spans: Vec<Span>,
+    pub written_bytes: u64,
+}
 
 impl WriteTracker {
     /// Only the task itself can make a `userfaultfd` for its memory. It does not keep it.
@@ -99,6 +106,17 @@ impl WriteTracker {
             mappings[first..].iter().map_while(move |it| it.range.intersection(span))
         };
         Ok(reader.take().into_iter().flat_map(writable_parts).collect())
+    }
+
+    /// Empties a record, and returns the anonymous private memory that is writable and was not written.
+    /// A view of a file is left out, since a page that it has lost can look like one in swap.
+    pub fn take_unwritten(&self, task: Task, reader: &Written) -> io::Result<Unwritten> {
+        let mappings = resident::writable_mappings(task)?;
+        self.collect(&mappings)?;
+        let anonymous = mappings.iter().filter(|it| !it.shared && it.inode == 0);
+        let anonymous: Vec<_> = anonymous.map(|it| it.range).collect();
+        let (written, spans) = spans::split(&anonymous, &reader.take());
+        Ok(Unwritten { spans, written_bytes: spans::total_length(&written) })
     }
 
     fn collect(&self, mappings: &[Mapping]) -> io::Result<()> {

@@ -20,7 +20,7 @@ mod tests;
 mod witnesses;
 
 pub use by_count::{count_is_unique_at, name_by_count};
-pub use dirty::DirtyTracking;
+pub use dirty::{DirtyTracking, Unwritten, Written};
 pub use draft::Draft;
 pub use name::{Baseline, Namer, checksum};
 pub use operands::{address_term, condition_holds};

@@ -62,6 +62,10 @@ impl Namer {
         matches!(self.method, Method::Tracked(_))
     }
 
+    pub fn tracker(&self) -> Option<&WriteTracker> {
+        if let Method::Tracked(tracker) = &self.method { Some(tracker) } else { None }
+    }
+
     /// See [`WriteTracker::set_aside`].
     pub fn set_aside_written(&mut self, task: Task, stretch: impl Fn() -> u64) -> u64 {
         let Method::Tracked(tracker) = &mut self.method else { return 0 };

@@ -14,6 +14,7 @@ use trace_format::{Addr, PAGE_SIZE, Span};
 
 use super::{Memory, Task};
 use crate::procfs::Pagemap;
+use crate::spans;
 
 /// Little enough that the pages are still in the CPU's cache when they are hashed.
 const PIECE: u64 = 64 * PAGE_SIZE;
@@ -23,10 +24,21 @@ pub type Take<'a> = &'a mut dyn FnMut(u64, &[u8]) -> io::Result<()>;
 
 /// Reads the pages within `ranges` that no file backs. The ranges are in order.
 pub fn read_own_pages(task: Task, ranges: &[Span], take: Take) -> io::Result<()> {
+    read_own_pages_but(task, ranges, &[], take).map(drop)
+}
+
+/// The same, but it only lists those that lie in `known`.
+pub fn read_own_pages_but(
+    task: Task,
+    ranges: &[Span],
+    known: &[Span],
+    take: Take,
+) -> io::Result<Vec<Span>> {
     let memory = Memory::open(task)?;
-    read_pages(&memory, &Pagemap::open(task)?.own_pages(task, ranges)?, take)?;
+    let (unread, wanted) = spans::split(&Pagemap::open(task)?.own_pages(task, ranges)?, known);
+    read_pages(&memory, &wanted, take)?;
     // A process that has died shows no pages, and no error either.
-    read_pages(&memory, &[Span::pages(ENTRY, 1)], &mut |_, _| Ok(()))
+    read_pages(&memory, &[Span::pages(ENTRY, 1)], &mut |_, _| Ok(())).map(|()| unread)
 }
 
 pub fn read_pages(memory: &Memory, spans: &[Span], take: Take) -> io::Result<()> {

@@ -11,7 +11,8 @@ use super::tracking::Tracking;
 use crate::counter::{Counter, Stretch};
 use crate::faults;
 use crate::points::{
-    Baseline, Draft, LongString, checksum, count_is_unique_at, name_by_count, repeated_at,
+    Baseline, Draft, LongString, Unwritten, Written, checksum, count_is_unique_at, name_by_count,
+    repeated_at,
 };
 use crate::record::failure::{Failure, Result, refusable};
 use crate::record::journal::Journal;
@@ -24,7 +25,7 @@ use crate::record::stats::Counters;
 use crate::record::table::Table;
 use crate::record::twins::Twins;
 use crate::rewrite::SYSCALL;
-use crate::tracee::is_gone;
+use crate::tracee::{Stopped, is_gone};
 
 const WAIT_PER_COST: u32 = 9;
 /// The longest allowance for a point that may make the next ones free.
@@ -276,6 +277,27 @@ impl Points {
             .tracking
             .with_namer(&space, |it| it.changed_since(baseline, task, &space.memory))?;
         changed.into_iter().try_for_each(|span| self.journal.log_memory(thread, span))
+    }
+
+    /// Starts a record of the pages that are written, with no effect on points, if the kernel can keep
+    /// one. It may inject syscalls.
+    pub fn track_writes(
+        &self,
+        thread: &Rc<Thread>,
+        stopped: &mut Stopped,
+    ) -> io::Result<Option<Written>> {
+        self.tracking.add_reader(thread, stopped)
+    }
+
+    /// The memory that has not been written since such a record was last read.
+    pub fn take_unwritten(
+        &self,
+        thread: &Thread,
+        record: &Written,
+    ) -> io::Result<Option<Unwritten>> {
+        self.tracking.with_namer(&thread.space(), |namer| {
+            namer.tracker().map(|it| it.take_unwritten(thread.task(), record)).transpose()
+        })
     }
 
     /// Tracking marks a mapping, and the kernel then no longer merges it with new neighbours.

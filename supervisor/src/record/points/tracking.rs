@@ -12,10 +12,11 @@ use std::time::{Duration, Instant};
 use trace_format::ThreadId;
 
 use crate::faults;
-use crate::points::{DirtyTracking, Namer};
+use crate::points::{DirtyTracking, Namer, Written};
 use crate::record::call::UNMOVED;
 use crate::record::model::{AtRest, Space, SpaceId, Thread};
 use crate::record::table::Table;
+use crate::tracee::Stopped;
 
 /// The twin of a smaller heap is quick to make.
 const LARGE_HEAP_PAGES: u64 = 128 << 10;
@@ -92,6 +93,22 @@ impl Tracking {
             self.set_aside(thread);
         }
         Ok(())
+    }
+
+    /// Starts a record of the pages that are written, if the kernel can keep one. It may inject syscalls.
+    pub fn add_reader(
+        &self,
+        thread: &Rc<Thread>,
+        stopped: &mut Stopped,
+    ) -> io::Result<Option<Written>> {
+        let space = thread.space();
+        self.with_namer(&space, |namer| namer.choose_method(stopped))?;
+        if self.heaps.get(space.id).is_none() {
+            self.set_aside(thread);
+        }
+        self.with_namer(&space, |it| {
+            it.tracker().map(|it| it.add_reader(thread.task())).transpose()
+        })
     }
 
     pub fn tick(&self, now: Instant) {

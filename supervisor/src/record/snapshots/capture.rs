@@ -5,7 +5,6 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rangemap::RangeSet;
 use rustix::time::{ClockId, clock_gettime};
 use trace_format::{Addr, Registers, Span, ThreadId};
 
@@ -13,8 +12,9 @@ use super::handover::Handover;
 use super::shared::SharedObjects;
 use crate::procfs::maps;
 use crate::record::twins::Twin;
+use crate::spans;
 use crate::trace::snapshots::{Sink, Source, Target, ThreadState, Wanted};
-use crate::tracee::contents::read_own_pages;
+use crate::tracee::contents::read_own_pages_but;
 use crate::tracee::{ExtendedState, Signal, Task};
 
 pub struct Capture {
@@ -29,6 +29,8 @@ pub struct Capture {
 pub struct Space {
     pub task: Task,
     pub copy: Frozen,
+    /// The memory that is as the last whole snapshot has it, in order.
+    pub unchanged: Vec<Span>,
     /// Whether a twin may lack some of its memory.
     pub has_fork_advice: bool,
     /// What a replay has in place of the bytes of code that are only the recording's, in order.
@@ -90,9 +92,9 @@ impl Capture {
         task: Task,
         ranges: &[Span],
         sink: Sink,
-    ) -> io::Result<()> {
-        let originals = &self.space_of(thread)?.originals;
-        read_own_pages(task, ranges, &mut |start, pages| {
+    ) -> io::Result<(ThreadId, Vec<Span>)> {
+        let Space { originals, unchanged, .. } = self.space_of(thread)?;
+        let unread = read_own_pages_but(task, ranges, unchanged, &mut |start, pages| {
             self.handover.check()?;
             let first = originals.partition_point(|(address, _)| address.0 < start);
             let mut within =
@@ -102,7 +104,8 @@ impl Capture {
                 pages.to_mut()[at] = byte;
             }
             sink(Target::Space(thread), start, &pages)
-        })
+        })?;
+        Ok((thread, unread))
     }
 
     /// Reads the objects for which the program has to wait, or with `steady` the others.
@@ -133,7 +136,7 @@ impl Source for Capture {
                 _ => (Vec::new(), ranges.clone()),
             };
             if !now.is_empty() {
-                self.read_space(*thread, space.task, &now, sink)?;
+                wanted.unchanged.push(self.read_space(*thread, space.task, &now, sink)?);
             }
             later.extend((!rest.is_empty()).then_some((*thread, rest)));
         }
@@ -148,7 +151,7 @@ impl Source for Capture {
             if twin.is_some_and(|twin| !twin.is_alive()) {
                 return Err(io::Error::other("the program came to need its twin's room"));
             }
-            read?;
+            wanted.unchanged.push(read?);
         }
         self.read_objects(wanted, true, sink)?;
         self.spaces.clear();
@@ -178,22 +181,9 @@ fn note_names_and_signals(task: Task, state: &mut ThreadState) {
 
 /// The parts of `ranges` that a `fork` leaves out or wipes, and the rest.
 fn part_by_fork_advice(task: Task, ranges: &[Span]) -> io::Result<(Vec<Span>, Vec<Span>)> {
-    let numbers = |span: Span| span.start.0..span.end().0;
-    let mut unforked = RangeSet::new();
-    for (mapping, details) in maps::read_in_detail(task)? {
-        if ["dc", "wf", "dp"].iter().any(|flag| details.has_flag(flag)) {
-            unforked.insert(numbers(mapping.range));
-        }
-    }
-    let span = |it: &std::ops::Range<u64>| Span::between(Addr(it.start), Addr(it.end));
-    let (mut lacking, mut forked) = (Vec::new(), Vec::new());
-    for range in ranges {
-        lacking.extend(
-            unforked.overlapping(numbers(*range)).filter_map(|it| span(it).intersection(*range)),
-        );
-        forked.extend(unforked.gaps(&numbers(*range)).map(|it| span(&it)));
-    }
-    Ok((lacking, forked))
+    let mut mappings = maps::read_in_detail(task)?;
+    mappings.retain(|(_, details)| ["dc", "wf", "dp"].iter().any(|flag| details.has_flag(flag)));
+    Ok(spans::split(ranges, &mappings.iter().map(|(it, _)| it.range).collect::<Vec<_>>()))
 }
 
 fn unknown_thread() -> io::Error {

@@ -389,8 +389,11 @@ impl Snapshots {
         let is_bounded = self.timing.as_ref().is_some_and(|timing| timing.borrow().is_bounded());
         self.freezer.leave_out_idle_files(is_bounded);
         let handover = Arc::new(Handover::default());
-        let Some((capture, held)) =
-            self.freezer.freeze(&mut each, attempt.dying, handover.clone())?
+        let Some((capture, held)) = self.freezer.freeze(
+            &mut each,
+            (attempt.dying, attempt.limits.pause),
+            handover.clone(),
+        )?
         else {
             self.put_off("a thread was being killed");
             return Ok(());
@@ -400,7 +403,7 @@ impl Snapshots {
             .pause
             .is_some_and(|limit| Extent { held, ..Extent::default() }.pause() > limit)
         {
-            self.put_off("there was no room for a twin");
+            self.put_off("the program could have no twin");
             return Ok(());
         }
         let needs_hold = capture.needs_hold();
@@ -443,6 +446,7 @@ impl Snapshots {
             Some(Ok(cost)) => {
                 timing.borrow_mut().note_taken(attempt.began, *cost + attempt.pause);
                 self.counters.count_snapshot();
+                self.freezer.note_taken();
                 self.owes_first.set(false);
             }
             // It has been counted.

@@ -24,7 +24,8 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 /// What each thread, each process and each page is taken to cost. They are those of a modest machine.
 const PER_THREAD: Duration = Duration::from_micros(25);
 const PER_SPACE: Duration = Duration::from_micros(300);
-const PER_PAGE_FORKED: Duration = Duration::from_nanos(80);
+const PER_PAGE_SCANNED: Duration = Duration::from_nanos(15);
+const PER_PAGE_FORKED: Duration = Duration::from_nanos(60);
 const PER_PAGE_WRITTEN: Duration = Duration::from_nanos(6000);
 
 /// What the user has asked for.
@@ -40,11 +41,12 @@ pub struct Policy {
 pub struct Extent {
     pub threads: u32,
     pub spaces: u32,
-    /// The bytes that twins would freeze, and those to be read while the program waits.
+    /// The bytes that twins would freeze, and those to be searched for written pages.
     pub forked: u64,
+    pub scanned: u64,
+    /// The bytes to be read while the program waits, and those to be read afterwards.
     pub held: u64,
-    /// Those of a dying process, which waits alone.
-    pub dying: u64,
+    pub later: u64,
 }
 
 impl Extent {
@@ -52,11 +54,12 @@ impl Extent {
         PER_THREAD * self.threads
             + PER_SPACE * self.spaces
             + per_page(PER_PAGE_FORKED, self.forked)
+            + per_page(PER_PAGE_SCANNED, self.scanned)
             + per_page(PER_PAGE_WRITTEN, self.held)
     }
 
     pub fn work(self) -> Duration {
-        self.pause() + per_page(PER_PAGE_WRITTEN, self.forked + self.dying)
+        self.pause() + per_page(PER_PAGE_WRITTEN, self.later)
     }
 }
 

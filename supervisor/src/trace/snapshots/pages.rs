@@ -3,14 +3,18 @@
 //! Each snapshot writes the pages that its predecessor did not have to a *store*, a file of its own.
 //! A store goes when no snapshot names it. So that a few lasting pages cannot keep a whole store
 //! alive, one that has lost half of its use is passed over, and its remaining pages are stored anew.
+//!
+//! A page that is known not to have changed is *carried* over by its address, with no look at it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
 
 use anyhow::{Result, ensure};
-use trace_format::{Addr, PAGE_SIZE, Pages};
+use rustc_hash::FxHashMap;
+use trace_format::{Addr, PAGE_SIZE, Pages, Span};
 
 use crate::trace::chunks::Chunk;
+use crate::trace::files::Directory;
 use crate::trace::parts::{Part, PartName};
 use crate::trace::{Damaged, Trace};
 
@@ -32,7 +36,7 @@ pub struct Place {
 
 impl Place {
     /// Whether it lies in the same chunk as `first`, this many pages further on.
-    pub fn follows(self, first: Self, pages: u32) -> bool {
+    fn follows(self, first: Self, pages: u32) -> bool {
         self.shares_chunk_with(first) && self.number == first.number + pages
     }
 
@@ -47,8 +51,44 @@ impl Place {
     }
 }
 
+/// Pages that are neighbours both in their target and in a chunk of a store.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Run {
+    pub first: Place,
+    pub start: u64,
+    pub pages: u32,
+}
+
+impl Run {
+    /// Adds a page to a list of runs.
+    pub fn add(runs: &mut Vec<Self>, start: u64, place: Place) {
+        match runs.last_mut() {
+            Some(run) if start == run.end() && place.follows(run.first, run.pages) => {
+                run.pages += 1
+            }
+            _ => runs.push(Self { first: place, start, pages: 1 }),
+        }
+    }
+
+    fn end(self) -> u64 {
+        self.start + u64::from(self.pages) * PAGE_SIZE
+    }
+
+    fn within(self, span: Span) -> Option<Self> {
+        let (start, end) = (self.start.max(span.start.0), self.end().min(span.end().0));
+        let pages = (end.saturating_sub(start) / PAGE_SIZE) as u32;
+        let number = self.first.number + ((start - self.start) / PAGE_SIZE) as u32;
+        (pages != 0).then_some(Self { first: Place { number, ..self.first }, start, pages })
+    }
+}
+
+/// The runs of each address space, by the index of the event that made that.
+pub type Spaces = FxHashMap<u64, Vec<Run>>;
+
 #[derive(Default)]
 struct Store {
+    /// Whether no further snapshot is to name it.
+    is_passed_over: bool,
     /// The offset of each chunk.
     chunks: Vec<u64>,
     /// For each page, whether the snapshot that is being written has it.
@@ -66,6 +106,8 @@ pub struct PageWriter {
     key: [u8; 32],
     places: HashMap<Key, Place>,
     stores: BTreeMap<u32, Store>,
+    /// Where the latest snapshot has its pages, in order of address.
+    latest: Spaces,
     /// The pages of the new store's next chunk.
     buffer: Vec<u8>,
 }
@@ -77,7 +119,8 @@ impl Default for PageWriter {
     fn default() -> Self {
         let mut key = [0; 32];
         fastrand::fill(&mut key);
-        Self { key, places: HashMap::new(), stores: BTreeMap::new(), buffer: Vec::new() }
+        let (places, stores, latest, buffer) = Default::default();
+        Self { key, places, stores, latest, buffer }
     }
 }
 
@@ -103,6 +146,49 @@ impl PageWriter {
         Ok(place)
     }
 
+    /// The runs that the latest snapshot has within `spans` of an address space. It lacks only zeros.
+    pub fn latest_within(&self, space: u64, spans: &[Span]) -> Vec<Run> {
+        let (runs, mut found) =
+            (self.latest.get(&space).map_or(&[][..], Vec::as_slice), Vec::new());
+        for span in spans {
+            let first = runs.partition_point(|run| run.end() <= span.start.0);
+            found.extend(runs[first..].iter().map_while(|run| run.within(*span)));
+        }
+        found
+    }
+
+    /// Gives the snapshot that is being written some runs of the latest, and returns their new places.
+    pub fn carry(
+        &mut self,
+        (directory, store): (&Directory, u32),
+        mut runs: Vec<Run>,
+        append: Append,
+    ) -> io::Result<Vec<Run>> {
+        runs.sort_unstable();
+        let mut carried = Vec::new();
+        for runs in runs.chunk_by(|a, b| a.first.shares_chunk_with(b.first)) {
+            let first = runs[0].first;
+            if let Some(old) = self.stores.get_mut(&first.store).filter(|it| !it.is_passed_over) {
+                for run in runs {
+                    old.is_used[run.first.number as usize..][..run.pages as usize].fill(true);
+                }
+                carried.extend(runs);
+                continue;
+            }
+            let part = Part::open(directory, PartName::Pages(first.store));
+            let chunk =
+                part.and_then(|it| it.chunk(self.chunk_of(first))).map_err(io::Error::other)?;
+            for run in runs {
+                let skipped = (run.first.number % PAGES_PER_CHUNK) as usize;
+                let pages = chunk.contents.chunks_exact(PAGE).skip(skipped);
+                for (start, page) in (run.start..run.end()).step_by(PAGE).zip(pages) {
+                    Run::add(&mut carried, start, self.add(store, page, append)?);
+                }
+            }
+        }
+        Ok(carried)
+    }
+
     pub fn flush(&mut self, store: u32, append: Append) -> io::Result<()> {
         if !self.buffer.is_empty() {
             self.stores.entry(store).or_default().chunks.push(append(&self.buffer)?);
@@ -122,12 +208,15 @@ impl PageWriter {
     }
 
     /// For a snapshot that is whole: forgets all that the next one is not to share with it.
-    pub fn commit(&mut self) {
-        self.stores.retain(|_, store| 2 * store.used() >= store.is_used.len());
-        while self.stores.len() > MOST_STORES {
-            let smallest = self.stores.iter().min_by_key(|(_, store)| store.used());
-            self.stores.remove(&smallest.map_or(0, |(id, _)| *id));
+    pub fn commit(&mut self, mut spaces: Spaces) {
+        self.stores.retain(|_, store| store.used() != 0);
+        let mut stores: Vec<_> = self.stores.values_mut().map(|it| (it.used(), it)).collect();
+        stores.sort_unstable_by_key(|(used, _)| usize::MAX - used);
+        for (rank, (used, store)) in stores.into_iter().enumerate() {
+            store.is_passed_over = rank >= MOST_STORES || 2 * used < store.is_used.len();
         }
+        spaces.values_mut().for_each(|runs| runs.sort_unstable_by_key(|run| run.start));
+        self.latest = spaces;
         self.forget_stores_that_went();
     }
 
@@ -139,7 +228,8 @@ impl PageWriter {
     }
 
     fn forget_stores_that_went(&mut self) {
-        self.places.retain(|_, place| self.stores.contains_key(&place.store));
+        self.places
+            .retain(|_, place| self.stores.get(&place.store).is_some_and(|it| !it.is_passed_over));
         self.stores.values_mut().for_each(|store| store.is_used.fill(false));
     }
 }

@@ -42,6 +42,8 @@ pub struct Wanted {
     /// The private mappings of each address space. Only their pages that no file backs are wanted.
     pub spaces: Vec<(ThreadId, Vec<Span>)>,
     pub objects: Vec<ChangedObject>,
+    /// The source lists here the wanted pages that it leaves out, since the last whole snapshot has them.
+    pub unchanged: Vec<(ThreadId, Vec<Span>)>,
 }
 
 /// An object that may differ from its first contents. Its holes are not wanted.

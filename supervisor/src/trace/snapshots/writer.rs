@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::io;
 
 use trace_format::{
-    Addr, Bytes, Call, Event, Exec, ObjectId, PAGE_SIZE, Pages, Pairs, ProcessPast, Spawn,
-    ThreadId, ThreadPast,
+    Addr, Bytes, Call, Event, Exec, ObjectId, Pages, Pairs, ProcessPast, Spawn, ThreadId,
+    ThreadPast,
 };
 
 use super::catalog::Landmark;
 use super::layout::Layout;
 use super::outline::{Outline, Process};
-use super::pages::{PAGE, PageWriter, Place};
+use super::pages::{PAGE, PageWriter, Run};
 use super::source::{Source, Target, ThreadState, Wanted};
 use crate::trace::Emit;
 use crate::trace::chunks::ChunkWriter;
@@ -43,14 +43,6 @@ pub struct Written {
 /// Is asked before each write, with the bytes that the snapshot would then have taken in all.
 pub type Admit<'a> = &'a dyn Fn(&std::fs::File, u64) -> io::Result<()>;
 
-/// Pages that are neighbours both in their target and in their store.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Run {
-    first: Place,
-    start: u64,
-    pages: u32,
-}
-
 type Runs = BTreeMap<Target, Vec<Run>>;
 
 impl Draft {
@@ -63,9 +55,7 @@ impl Draft {
         admit: Admit,
     ) -> io::Result<Written> {
         let written = self.try_to_write(directory, source, pages, admit);
-        if written.is_ok() {
-            pages.commit();
-        } else {
+        if written.is_err() {
             pages.abandon(self.number);
             let _ = directory.remove(&PartName::Pages(self.number).to_string());
             let _ = directory.remove(PARTIAL_SNAPSHOT);
@@ -88,7 +78,7 @@ impl Draft {
         let store_name = PartName::Pages(*number).to_string();
         let mut store = ChunkWriter::new(directory.create(&store_name)?, 0, COMPRESSION_LEVEL)?;
         let mut wanted = outline.wanted();
-        let mut runs = self.store_pages(&mut wanted, source, pages, &mut |chunk| {
+        let mut runs = self.store_pages(directory, &mut wanted, source, pages, &mut |chunk| {
             let offset = store.length();
             store.append_if(chunk, admit).map(|()| offset)
         })?;
@@ -126,6 +116,11 @@ impl Draft {
             file.append_if(&chunk, |file, length| admit(file, store.length() + length))?;
         }
         directory.rename(PARTIAL_SNAPSHOT, &PartName::Snapshot(*number).to_string())?;
+        let by_space = runs.into_iter().filter_map(|(target, runs)| match target {
+            Target::Space(thread) => Some((outline.threads[&thread].space, runs)),
+            Target::Object(_) => None,
+        });
+        pages.commit(by_space.collect());
         Ok(Written {
             own_bytes: file.length(),
             page_bytes: store.length(),
@@ -135,6 +130,7 @@ impl Draft {
 
     fn store_pages(
         &self,
+        directory: &Directory,
         wanted: &mut Wanted,
         source: &mut dyn Source,
         pages: &mut PageWriter,
@@ -153,19 +149,15 @@ impl Draft {
                 if page == [0; PAGE] && starts_as_zeros(target, start) {
                     continue;
                 }
-                let place = pages.add(self.number, page, append)?;
-                match runs.last_mut() {
-                    Some(run)
-                        if start == run.start + u64::from(run.pages) * PAGE_SIZE
-                            && place.follows(run.first, run.pages) =>
-                    {
-                        run.pages += 1
-                    }
-                    _ => runs.push(Run { first: place, start, pages: 1 }),
-                }
+                Run::add(runs, start, pages.add(self.number, page, append)?);
             }
             Ok(())
         })?;
+        for (thread, spans) in &wanted.unchanged {
+            let old = pages.latest_within(outline.threads[thread].space, spans);
+            let carried = pages.carry((directory, self.number), old, append)?;
+            runs.entry(Target::Space(*thread)).or_default().extend(carried);
+        }
         pages.flush(self.number, append).map(|()| runs)
     }
 }
