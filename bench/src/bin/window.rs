@@ -63,11 +63,14 @@ fn main() -> Result<()> {
     let (home, began) = (home.path(), Instant::now());
     let record = "record -o trace --keep-last 10s redis-server --port 0 --unixsocket socket --save";
     let server = Background::start(command_in(home, backspin).args(record.split(' ')).arg(""))?;
-    while !home.join("socket").exists() {
-        ensure!(began.elapsed() < Duration::from_secs(30), "Redis did not start");
-        std::thread::sleep(Duration::from_millis(10));
-    }
-    let socket = UnixStream::connect(home.join("socket"))?;
+    let socket = loop {
+        match UnixStream::connect(home.join("socket")) {
+            Err(_) if began.elapsed() < Duration::from_secs(60) => {
+                std::thread::sleep(Duration::from_millis(10))
+            }
+            connected => break connected.context("Redis did not start")?,
+        }
+    };
     let load = std::thread::spawn(move || send_requests(socket, rate));
     let tracer = status_field(server.0.id().into(), "TracerPid")?;
 
