@@ -73,11 +73,10 @@ fn a_short_run_takes_none_and_zero_turns_them_off() {
 fn one_that_would_pause_too_long_is_put_off() {
     let sandbox = Sandbox::new();
     // No twin can freeze shared memory.
-    let script =
-        "import mmap, time; m = mmap.mmap(-1, 48 << 20); m.write(bytes(48 << 20)); time.sleep(1.2)";
-    let options = ["--snapshot-every=1s", "--stats"];
+    let script = "import mmap, time; m = mmap.mmap(-1, 256 << 20); m[::4096] = bytes(65536); time.sleep(1.2)";
+    let options = ["--keep-last=300ms", "--stats"];
     let recorded = sandbox.record(&options, &["python3", "-Sc", script]).succeeds();
-    recorded.complains_of(&["snapshots put off: ", "it would hold the program for"]);
+    recorded.complains_of(&["snapshots put off: ", "hold the program for", "keeps more than"]);
 }
 
 #[test]

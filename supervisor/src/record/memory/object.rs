@@ -148,6 +148,12 @@ impl Object {
         pages
     }
 
+    /// About how much of it a snapshot has to read, if one process has `touched` this much shared memory.
+    pub fn most_data(&self, touched: u64) -> u64 {
+        let on_disk = self.origin.as_ref().and_then(Origin::status).map(|it| it.blocks() * 512);
+        on_disk.unwrap_or(self.size()).min(self.stored_bytes() + touched)
+    }
+
     /// Its file, or else that file's identity. Memory that never was a file has neither.
     pub fn reopen(&self) -> Option<Result<File, FileId>> {
         let origin = self.origin.as_ref()?;

@@ -9,6 +9,7 @@ use rustix::time::{ClockId, clock_gettime};
 use trace_format::{Addr, Registers, Span, ThreadId};
 
 use super::handover::Handover;
+use super::holding::HeldPages;
 use super::shared::SharedObjects;
 use crate::procfs::maps;
 use crate::record::twins::Twin;
@@ -127,7 +128,8 @@ impl Source for Capture {
     }
 
     fn read(&mut self, wanted: &mut Wanted, sink: Sink) -> io::Result<()> {
-        let mut later = Vec::new();
+        let (mut later, mut held) = (Vec::new(), HeldPages::default());
+        let keep: Sink = &mut |target, start, pages| held.add(target, start, pages, sink);
         for (thread, ranges) in &wanted.spaces {
             let space = self.space_of(*thread)?;
             let (now, rest) = match space.copy {
@@ -136,12 +138,15 @@ impl Source for Capture {
                 _ => (Vec::new(), ranges.clone()),
             };
             if !now.is_empty() {
-                wanted.unchanged.push(self.read_space(*thread, space.task, &now, sink)?);
+                wanted.unchanged.push(self.read_space(*thread, space.task, &now, keep)?);
             }
             later.extend((!rest.is_empty()).then_some((*thread, rest)));
         }
-        self.read_objects(wanted, false, sink)?;
+        self.read_objects(wanted, false, keep)?;
         self.handover.release();
+        held.pass_on(&mut |to, at, pages| {
+            self.handover.check().and_then(|()| sink(to, at, pages))
+        })?;
 
         self.threads.values_mut().for_each(|(task, state, _)| note_names_and_signals(*task, state));
         for (thread, ranges) in later {

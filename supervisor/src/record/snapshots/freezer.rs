@@ -96,14 +96,14 @@ impl Freezer {
             } else {
                 extent.held += to_read;
             }
-            // What one process has touched of an object is the best guess at what that holds.
+            // Only what one process has touched shows how much shared memory holds.
             let mut views = self.spaces.views().of_changed_objects(&thread.space());
             views.retain(|view| view.object.is_mutable());
             let touched = (!views.is_empty())
                 .then(|| thread.task().proc().shared_resident_bytes().ok())
                 .flatten();
             for view in views {
-                let size = view.object.size().min(touched.unwrap_or(0));
+                let size = view.object.most_data(touched.unwrap_or(0));
                 objects.entry(view.object.id).and_modify(|it| *it = size.max(*it)).or_insert(size);
             }
         }
@@ -116,7 +116,7 @@ impl Freezer {
     pub fn freeze(
         &self,
         each: &mut dyn FnMut(Visitor) -> io::Result<()>,
-        (dying, limit): (Option<SpaceId>, Option<Duration>),
+        (dying, limit): (Option<SpaceId>, Duration),
         handover: Arc<Handover>,
     ) -> io::Result<Option<(Capture, u64)>> {
         let (mut capture, mut chores) = (Capture::new(handover), HashMap::new());
@@ -139,7 +139,7 @@ impl Freezer {
         self.spaces.objects().changed_files().iter().for_each(|it| capture.objects.add(it));
         self.changes.forget_all_but(&|space| chores.contains_key(&space));
         let forked = chores.values().filter(|it| it.twin.is_some()).map(|it| it.size).sum();
-        let may_fork = limit.is_none_or(|it| Extent { forked, ..Extent::default() }.pause() <= it);
+        let may_fork = Extent { forked, ..Extent::default() }.pause() <= limit;
         let mut untwinned = 0;
         each(&mut |thread, still| {
             let Some(chores) = chores.get_mut(&thread.space().id) else { return Ok(()) };

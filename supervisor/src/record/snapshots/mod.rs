@@ -13,13 +13,14 @@
 //! 4. **Writing.** The program runs again, and the writer reads the twins.
 //!
 //! A snapshot that would hold the program for too long is put off, unless the trace cannot keep to its
-//! bounds without it. A process that is about to die of a signal needs no twin: it waits instead.
+//! size without it. A process that is about to die of a signal needs no twin: it waits instead.
 
 mod capture;
 mod changes;
 mod freezer;
 mod gathering;
 mod handover;
+mod holding;
 mod owner;
 mod shared;
 mod timing;

@@ -14,7 +14,7 @@ use trace_format::{ProcessId, ThreadId};
 use super::freezer::Freezer;
 use super::gathering::{Still, Visitor, may_withhold};
 use super::handover::Handover;
-use super::timing::{Extent, LONGEST_DYING, Policy, Timing};
+use super::timing::{Extent, LONGEST_DYING, Limits, Policy, Timing};
 use crate::record::failure::{Failure, Result};
 use crate::record::journal::Journal;
 use crate::record::model::{
@@ -68,13 +68,6 @@ enum Phase {
     Gathering(Attempt),
     Holding(Attempt, Arc<Handover>),
     Writing(Attempt, Arc<Handover>),
-}
-
-/// How long a snapshot may take to bring the threads to a stop, and to let them go again.
-#[derive(Clone, Copy)]
-struct Limits {
-    gathering: Duration,
-    pause: Option<Duration>,
 }
 
 #[derive(Clone, Copy)]
@@ -133,7 +126,7 @@ impl Snapshots {
     /// For a program that was already running: takes a snapshot before any thread runs again.
     pub fn take_first(&self, stopped_at: Instant) {
         self.owes_first.set(true);
-        self.gather(Limits { gathering: Duration::from_secs(10), pause: None });
+        self.gather(Limits { gathering: Duration::from_secs(10), ..Limits::NONE });
         if let Phase::Gathering(attempt) = &mut *self.phase.borrow_mut() {
             attempt.began = stopped_at;
         }
@@ -247,7 +240,7 @@ impl Snapshots {
                 self.let_go(attempt, handover)
             }
             Phase::Holding(attempt, _) => {
-                if attempt.limits.pause.is_some_and(|limit| now - attempt.began > limit) {
+                if now - attempt.began > attempt.limits.pause {
                     self.put_off("reading what no twin can hold took too long");
                 }
             }
@@ -279,21 +272,18 @@ impl Snapshots {
         }
         let extent = self.freezer.estimate(dying.map(|it| it.space));
         timing.note_estimate(extent);
-        let allowed = timing.allowed_pause();
         let limits = match dying {
-            Some(dying) if dying.is_alone => {
-                Limits { gathering: timing.utmost_gathering(), pause: timing.utmost_pause() }
-            }
+            Some(dying) if dying.is_alone => timing.utmost_limits(),
+            Some(_) => timing.usual_limits(),
             None if !timing.is_due(now, is_needed) => return,
-            None if is_needed || timing.is_overdue(now) => {
-                Limits { gathering: timing.utmost_gathering(), pause: timing.utmost_pause() }
-            }
-            _ => Limits { gathering: allowed, pause: Some(allowed * 3 / 2) },
+            None if is_needed => timing.utmost_limits(),
+            None => timing.limits(now),
         };
-        if limits.pause.is_some_and(|limit| extent.pause() > limit * 2 / 3) {
+        if extent.pause() > limits.expected {
             let pause = extent.pause().as_millis();
             self.counters
                 .count_snapshot_put_off(format!("it would hold the program for {pause} ms"));
+            self.warn_if_window_grows(timing);
             timing.note_put_off(now);
             self.dying.set(None);
         } else if dying.is_some() && extent.work() > 2 * LONGEST_DYING {
@@ -304,6 +294,16 @@ impl Snapshots {
         } else {
             self.phase.replace(Phase::Looking { until: now + timing.patience(), limits });
             self.next_look.set(now);
+        }
+    }
+
+    /// For a snapshot that is too large for its pause.
+    fn warn_if_window_grows(&self, timing: &Timing) {
+        if timing.is_overdue(Instant::now()) {
+            self.journal.warn(
+                "the trace keeps more than --keep-last asks for, since a snapshot would hold the \
+                 program for too long; --stats says how long, and a --max-pause of twice that allows it",
+            );
         }
     }
 
@@ -391,19 +391,18 @@ impl Snapshots {
         let handover = Arc::new(Handover::default());
         let Some((capture, held)) = self.freezer.freeze(
             &mut each,
-            (attempt.dying, attempt.limits.pause),
+            (attempt.dying, attempt.limits.expected),
             handover.clone(),
         )?
         else {
             self.put_off("a thread was being killed");
             return Ok(());
         };
-        if attempt
-            .limits
-            .pause
-            .is_some_and(|limit| Extent { held, ..Extent::default() }.pause() > limit)
-        {
-            self.put_off("the program could have no twin");
+        let pause = Extent { held, ..Extent::default() }.pause();
+        if pause > attempt.limits.expected {
+            self.timing.iter().for_each(|timing| self.warn_if_window_grows(&timing.borrow()));
+            let pause = pause.as_millis();
+            self.put_off(&format!("with no twin, it would hold the program for {pause} ms"));
             return Ok(());
         }
         let needs_hold = capture.needs_hold();

@@ -13,6 +13,8 @@ const INTERVAL_PER_COST: u32 = 20;
 /// And this many times further while the program hardly runs, since replay skips all waiting.
 const IDLE_FACTOR: u32 = 10;
 const USUAL_PAUSE: Duration = Duration::from_millis(50);
+/// For a snapshot without which the window of `--keep-last` would grow.
+const OVERDUE_PAUSE: Duration = Duration::from_millis(100);
 /// For a snapshot that the trace cannot do without, to wait for a thread that the kernel holds.
 const LONGEST_GATHERING: Duration = Duration::from_millis(500);
 /// It leaves time to end the trace within two seconds.
@@ -26,6 +28,7 @@ const PER_THREAD: Duration = Duration::from_micros(25);
 const PER_SPACE: Duration = Duration::from_micros(300);
 const PER_PAGE_SCANNED: Duration = Duration::from_nanos(15);
 const PER_PAGE_FORKED: Duration = Duration::from_nanos(60);
+const PER_PAGE_HELD: Duration = Duration::from_nanos(2000);
 const PER_PAGE_WRITTEN: Duration = Duration::from_nanos(6000);
 
 /// What the user has asked for.
@@ -55,16 +58,35 @@ impl Extent {
             + PER_SPACE * self.spaces
             + per_page(PER_PAGE_FORKED, self.forked)
             + per_page(PER_PAGE_SCANNED, self.scanned)
-            + per_page(PER_PAGE_WRITTEN, self.held)
+            + per_page(PER_PAGE_HELD, self.held)
     }
 
     pub fn work(self) -> Duration {
-        self.pause() + per_page(PER_PAGE_WRITTEN, self.later)
+        self.pause() + per_page(PER_PAGE_WRITTEN, self.held + self.later)
     }
 }
 
 fn per_page(cost: Duration, bytes: u64) -> Duration {
     cost * (bytes / PAGE_SIZE).min(u32::MAX.into()) as u32
+}
+
+/// How long a snapshot may hold the program.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// It is not tried if it is expected to take longer.
+    pub expected: Duration,
+    /// It is given up if it takes longer to bring the threads to a stop, or to let them go again.
+    pub gathering: Duration,
+    pub pause: Duration,
+}
+
+impl Limits {
+    pub const NONE: Self =
+        Self { expected: Duration::MAX, gathering: LONGEST_GATHERING, pause: Duration::MAX };
+
+    fn around(pause: Duration) -> Self {
+        Self { expected: pause, gathering: pause.min(LONGEST_GATHERING), pause: pause * 3 / 2 }
+    }
 }
 
 pub struct Timing {
@@ -119,18 +141,25 @@ impl Timing {
             && (is_first_process || now >= self.last + 2 * self.cost.max(short / 4))
     }
 
-    /// The longest that a snapshot which can be put off may hold the program.
-    pub fn allowed_pause(&self) -> Duration {
-        self.policy.max_pause.map_or(USUAL_PAUSE, |limit| USUAL_PAUSE.min(limit / 2))
+    /// For a snapshot that can be put off.
+    pub fn usual_limits(&self) -> Limits {
+        Limits::around(self.policy.max_pause.map_or(USUAL_PAUSE, |it| USUAL_PAUSE.min(it / 2)))
     }
 
-    /// The same for one that is needed. Only `--max-pause` limits that.
-    pub fn utmost_pause(&self) -> Option<Duration> {
-        self.policy.max_pause.map(|limit| limit * 3 / 4)
+    /// For one that is needed. Only `--max-pause` limits that.
+    pub fn utmost_limits(&self) -> Limits {
+        self.policy.max_pause.map_or(Limits::NONE, |limit| Limits::around(limit / 2))
     }
 
-    pub fn utmost_gathering(&self) -> Duration {
-        self.utmost_pause().map_or(LONGEST_GATHERING, |limit| limit.min(LONGEST_GATHERING))
+    /// For one that is due now. The later it is for `--keep-last`, the more it may take.
+    pub fn limits(&self, now: Instant) -> Limits {
+        match self.policy.keep.last.filter(|_| self.is_overdue(now)) {
+            None => self.usual_limits(),
+            Some(_) if self.policy.max_pause.is_some() => self.utmost_limits(),
+            Some(window) if now < self.last + 2 * window => Limits::around(OVERDUE_PAUSE),
+            // The machine is slower than expected.
+            Some(_) => Limits { expected: OVERDUE_PAUSE, ..Limits::NONE },
+        }
     }
 
     /// How long to wait for a syscall before a point is named instead.
@@ -166,7 +195,8 @@ impl Timing {
     }
 
     pub fn note_put_off(&mut self, now: Instant) {
-        let longest = self.policy.keep.last.map_or(LONGEST_BACKOFF, |window| window / 4);
+        let longest = self.policy.interval.map_or(LONGEST_BACKOFF, |it| it.max(SHORT_RUN));
+        let longest = self.policy.keep.last.map_or(longest, |window| window / 4);
         let longest =
             if self.policy.keep.size.is_some() { longest.min(SHORT_RUN) } else { longest };
         let wait = (2 * self.retry.1).max(self.interval().min(USUAL_INTERVAL) / 16).min(longest);
