@@ -294,6 +294,7 @@ static void family(void) {
 
 static struct { long numbers[4]; int *pointer; } table = {.pointer = channel};
 
+// cppcheck-suppress arrayIndexOutOfBounds
 __attribute__((noinline)) static void overflow(int index) { table.numbers[index] = 42; }
 
 static void crash(void) {
