@@ -10,8 +10,9 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use linux_raw_sys::general::__NR_futex;
 use trace_format::ThreadId;
-use trace_format::syscalls::{Handler, SignalCall, Wait};
+use trace_format::syscalls::{Handler, Param, SignalCall, Wait};
 
 use super::temperament::{AfterCall, Chaos};
 use super::traps::ChaosTraps;
@@ -22,6 +23,7 @@ use crate::record::table::Table;
 /// How many of a thread's calls are looked at, in each phase and after each birth.
 const MOST_CALLS: u8 = 64;
 /// A kind of wait is rare, and so likely to be the program's own, until there have been this many.
+/// A futex never is, since runtimes use them for everything.
 const RARE_WAITS: u8 = 4;
 
 pub struct ChaosCalls {
@@ -90,9 +92,13 @@ impl ChaosCalls {
         let next = if waits {
             let mut seen = self.waits_seen.row(call.number);
             *seen = seen.saturating_add(1);
-            chaos.after_wait(counts.waits, *seen <= RARE_WAITS)
+            chaos.after_wait(thread, counts.waits, *seen <= RARE_WAITS && call.number != __NR_futex)
+        } else if call.row.params().first().is_some_and(|it| matches!(it, Param::Fd | Param::Text))
+            || call.row.handler() == Handler::Wake
+        {
+            chaos.after_other_call(thread, counts.calls)
         } else {
-            chaos.after_other_call(counts.calls)
+            None
         };
         let fuse = match next? {
             AfterCall::Delay => return Some(chaos.draw_delay(thread)),
@@ -174,5 +180,6 @@ impl ChaosCalls {
     pub fn forget(&self, thread: &Thread) {
         self.counts.remove(thread.id);
         self.fuses.remove(thread.id);
+        self.chaos.borrow_mut().forget(thread);
     }
 }

@@ -3,13 +3,21 @@
 //! The run is cut into *phases*, by a clock that stands still during delays. Each may use its share of
 //! the delay that is left. Where earlier runs have shown how long a run is, the phases are equal.
 //! Otherwise each is as long as all before it, and may use half.
+//!
+//! A runtime's start-up can use a whole phase's share just before the program's own threads begin. So
+//! a new thread of a large program also has a *purse*, for when the share is gone.
 
 use std::time::{Duration, Instant};
+
+use trace_format::ThreadId;
+
+use crate::record::table::Table;
 
 /// Beyond this much in all, a run gets only the shortest delays.
 const BUDGET: Duration = Duration::from_millis(2500);
 /// The same for threads without company, which can race only with something outside the recording.
 const LONELY_BUDGET: Duration = Duration::from_millis(20);
+const PURSE: Duration = Duration::from_millis(200);
 const SHORTEST_PHASE: Duration = Duration::from_millis(100);
 const PHASES_PER_RUN: u32 = 16;
 
@@ -25,6 +33,7 @@ pub struct Pace {
     allowance: Duration,
     reserve: Duration,
     lonely_allowance: Duration,
+    purses: Table<ThreadId, Duration>,
 }
 
 impl Pace {
@@ -39,6 +48,7 @@ impl Pace {
             allowance: Duration::ZERO,
             reserve: BUDGET,
             lonely_allowance: LONELY_BUDGET,
+            purses: Table::default(),
         };
         pace.advance(now);
         pace
@@ -69,16 +79,28 @@ impl Pace {
         true
     }
 
-    pub fn allowance(&self, has_company: bool) -> Duration {
-        if has_company { self.allowance } else { self.lonely_allowance }
+    pub fn fill_purse(&mut self, thread: ThreadId) {
+        self.purses.set(thread, PURSE);
     }
 
-    /// For a delay that begins about now. The part that overlaps other delays costs nothing.
-    pub fn spend(&mut self, delay: Duration, has_company: bool, now: Instant) {
+    pub fn forget(&mut self, thread: ThreadId) {
+        self.purses.remove(thread);
+    }
+
+    pub fn allowance(&self, thread: ThreadId, has_company: bool) -> Duration {
+        let purse = self.purses.get(thread).map_or(Duration::ZERO, |it| *it);
+        if has_company { self.allowance + purse } else { self.lonely_allowance }
+    }
+
+    /// For a delay that begins about now. The part that overlaps other delays costs the phase nothing.
+    pub fn spend(&mut self, thread: ThreadId, delay: Duration, has_company: bool, now: Instant) {
         let left = if has_company { &mut self.allowance } else { &mut self.lonely_allowance };
-        *left = left
-            .saturating_sub(delay.min((now + delay).saturating_duration_since(self.delays_end)));
-        self.delays_end = self.delays_end.max(now + delay);
+        if let Some(mut purse) = self.purses.get(thread) {
+            *purse = purse.saturating_sub(delay.saturating_sub(*left));
+        }
+        let end = now + delay;
+        *left = left.saturating_sub(delay.min(end.saturating_duration_since(self.delays_end)));
+        self.delays_end = self.delays_end.max(end);
     }
 }
 
@@ -92,8 +114,8 @@ mod tests {
         let mut pace = Pace::new(expected, now);
         [(); 4].map(|()| {
             let step = |_| {
-                let delay = pace.allowance(true);
-                pace.spend(delay, true, now);
+                let delay = pace.allowance(ThreadId(1), true);
+                pace.spend(ThreadId(1), delay, true, now);
                 now += delay + Duration::from_millis(10);
                 pace.advance(now);
                 delay

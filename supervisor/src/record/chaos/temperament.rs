@@ -13,8 +13,8 @@ const SHORTEST_DELAY: Duration = Duration::from_micros(200);
 /// Most races need only a short delay, and those make for quick runs.
 const LONGEST_DELAYS: [Duration; 3] =
     [Duration::from_millis(5), Duration::from_millis(50), Duration::from_secs(1)];
-/// Without traps a large program has few change points, and each has to outlast another thread's sleep.
-const LONGEST_DELAYS_WITHOUT_TRAPS: [Duration; 3] =
+/// Where change points are few, each has to outlast another thread's sleep.
+const LONGEST_RARE_DELAYS: [Duration; 3] =
     [Duration::from_millis(40), Duration::from_millis(100), Duration::from_millis(250)];
 /// A large program must not crawl: after so many change points the next ones are half as likely,
 /// for the rest of the phase.
@@ -22,6 +22,8 @@ const CHANGES_PER_HALVING: u32 = 24;
 /// Traps are armed again only until they have been hit this often, and then once in each interval.
 const FREE_TRAP_HITS: u128 = 10_000;
 const INTERVAL_PER_TRAP_HIT: Duration = Duration::from_micros(100);
+/// This many threads are sure of a purse, and later ones ever less so.
+const PURSES: u32 = 32;
 pub const LOWEST_PRIORITY: u8 = u8::MAX;
 
 /// One run's temperament. No setting suits every bug, so each run draws its own.
@@ -39,10 +41,22 @@ pub struct Chaos {
     change_points: u32,
     longest_delay: Duration,
     has_large_code: bool,
-    /// Traps make a run of a large program several times as long, so half of the runs do without.
-    traps_large_code: bool,
+    tactic: Tactic,
+    births: u32,
     slice_scale: f64,
     next_shuffle: Instant,
+}
+
+/// Where a run of a large program has its change points. A run with all of them at once is slow, and
+/// has spent its delays before it comes to the race.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Tactic {
+    /// At calls, with no traps.
+    Calls,
+    /// At traps and at calls.
+    Everywhere,
+    /// At traps that are armed when a thread wakes from a rare kind of wait. All else runs at full speed.
+    Awakenings,
 }
 
 pub(super) enum AfterCall {
@@ -62,7 +76,8 @@ impl Chaos {
             hits_per_trap: log_uniform(&mut rng, 2.0, 64.0) as u8,
             longest_delay: LONGEST_DELAYS[rng.usize(..LONGEST_DELAYS.len())],
             call_probability: log_uniform(&mut rng, 0.4, 1.0),
-            traps_large_code: rng.bool(),
+            tactic: [Tactic::Calls, Tactic::Everywhere, Tactic::Awakenings][rng.usize(..3)],
+            births: 0,
             traps_hit: 0,
             change_points: 0,
             has_large_code: false,
@@ -95,13 +110,17 @@ impl Chaos {
     }
 
     pub(super) fn note_large_code(&mut self) {
-        if !std::mem::replace(&mut self.has_large_code, true) && !self.traps_large_code {
-            self.longest_delay = LONGEST_DELAYS_WITHOUT_TRAPS[self.rng.usize(..3)];
+        if !std::mem::replace(&mut self.has_large_code, true) && self.tactic != Tactic::Everywhere {
+            self.longest_delay = LONGEST_RARE_DELAYS[self.rng.usize(..LONGEST_RARE_DELAYS.len())];
         }
     }
 
-    pub(super) fn traps_large_code(&self) -> bool {
-        self.traps_large_code
+    pub(super) fn tactic(&self) -> Tactic {
+        if self.has_large_code { self.tactic } else { Tactic::Everywhere }
+    }
+
+    pub(super) fn forget(&mut self, thread: &Thread) {
+        self.pace.forget(thread.id);
     }
 
     pub(super) fn affords_more_traps(&self) -> bool {
@@ -129,26 +148,43 @@ impl Chaos {
         let halvings = (self.change_points / CHANGES_PER_HALVING) as i32;
         let probability = self.trap_probability / f64::from(hits.div_ceil(2));
         let is_wanted = self.rng.f64() < probability * 0.5f64.powi(halvings);
-        let may_delay =
-            |it: &Self| it.company.is_kept_by(thread) || !it.pace.allowance(false).is_zero();
+        let may_delay = |it: &Self| {
+            it.company.is_kept_by(thread) || !it.pace.allowance(thread.id, false).is_zero()
+        };
         (is_wanted && may_delay(self)).then(|| self.draw_delay(thread))
     }
 
     /// What is to follow a thread's `count`th wait, if anything.
-    pub(super) fn after_wait(&mut self, count: u8, is_rare: bool) -> Option<AfterCall> {
-        if is_rare && self.traps_large_code && self.rng.f64() < self.call_probability {
-            self.change_points = 0;
-            return Some(AfterCall::Traps);
+    pub(super) fn after_wait(
+        &mut self,
+        thread: &Thread,
+        count: u8,
+        is_rare: bool,
+    ) -> Option<AfterCall> {
+        if is_rare {
+            self.pace.fill_purse(thread.id);
+            if self.tactic != Tactic::Calls {
+                self.change_points = 0;
+                return Some(AfterCall::Traps);
+            }
         }
-        self.after_call(1.0 / f64::from(count.div_ceil(8)), 3.0 / 4.0)
+        self.after_call(thread, 1.0 / f64::from(count.div_ceil(8)), 3.0 / 4.0)
     }
 
-    /// The same for its `count`th call, which does not wait.
-    pub(super) fn after_other_call(&mut self, count: u8) -> Option<AfterCall> {
-        self.after_call(0.25 / f64::from(count.div_ceil(24)), 1.0 / 4.0)
+    /// The same for its `count`th call, which does not wait but may act on what others see.
+    pub(super) fn after_other_call(&mut self, thread: &Thread, count: u8) -> Option<AfterCall> {
+        self.after_call(thread, 0.5 / f64::from(count.div_ceil(24)), 1.0 / 4.0)
     }
 
-    fn after_call(&mut self, weight: f64, share_of_fuses: f64) -> Option<AfterCall> {
+    fn after_call(
+        &mut self,
+        thread: &Thread,
+        weight: f64,
+        share_of_fuses: f64,
+    ) -> Option<AfterCall> {
+        if self.tactic == Tactic::Awakenings || self.pace.allowance(thread.id, true).is_zero() {
+            return None;
+        }
         (self.rng.f64() < self.call_probability * weight).then(|| {
             let has_fuse = self.rng.f64() < share_of_fuses;
             if has_fuse { AfterCall::Fuse(self.draw_fuse()) } else { AfterCall::Delay }
@@ -167,6 +203,10 @@ impl Chaos {
     /// A new thread's priority, then the delays for it and for its parent. A birth is often a change
     /// point for one of the two.
     pub fn draw_birth(&mut self, child: &Thread) -> (u8, [Option<Duration>; 2]) {
+        self.births = self.births.saturating_add(1);
+        if self.has_large_code && self.rng.u32(..self.births) < PURSES {
+            self.pace.fill_purse(child.id);
+        }
         let (priority, delayed) = (self.rng.u8(..LOWEST_PRIORITY), self.rng.u8(..6));
         (priority, [0, 1].map(|which| (which == delayed).then(|| self.draw_delay(child))))
     }
@@ -188,7 +228,7 @@ impl Chaos {
 
     pub(super) fn draw_delay(&mut self, thread: &Thread) -> Duration {
         let has_company = self.company.is_kept_by(thread);
-        let allowance = self.pace.allowance(has_company);
+        let allowance = self.pace.allowance(thread.id, has_company);
         let longest = self.longest_delay.min(allowance).max(SHORTEST_DELAY).as_secs_f64();
         // Outlasting another thread's sleep takes a delay from the top of the range.
         let seconds = if self.rng.bool() {
@@ -197,7 +237,7 @@ impl Chaos {
             log_uniform(&mut self.rng, SHORTEST_DELAY.as_secs_f64(), longest)
         };
         let delay = Duration::from_secs_f64(seconds);
-        self.pace.spend(delay, has_company, Instant::now());
+        self.pace.spend(thread.id, delay, has_company, Instant::now());
         self.change_points += u32::from(has_company);
         delay
     }

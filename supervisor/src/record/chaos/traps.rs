@@ -16,7 +16,7 @@ use std::rc::Rc;
 use linux_raw_sys::general::{PROT_EXEC, PROT_WRITE};
 use trace_format::{Addr, HLT, PAGE_SIZE, Span};
 
-use super::temperament::Chaos;
+use super::temperament::{Chaos, Tactic};
 use crate::procfs::maps;
 use crate::record::model::{Space, SpaceId, Thread};
 use crate::record::table::Table;
@@ -75,9 +75,9 @@ impl ChaosTraps {
         });
         if range.length > MOST_CODE || is_interpreter {
             chaos.note_large_code();
-            if !chaos.traps_large_code() {
-                return Ok(());
-            }
+        }
+        if chaos.tactic() == Tactic::Calls {
+            return Ok(());
         }
         if is_library && is_system && !is_interpreter && chaos.rng().u8(..RUNS_PER_SYSTEM_RUN) != 0
         {
@@ -165,7 +165,10 @@ impl ChaosTraps {
             return Ok(());
         };
         let (chaos, phase) = (chaos.borrow(), Some(chaos.borrow().phase()));
-        if traps.phase != phase && chaos.affords_more_traps() && chaos.company().is_kept_by(thread)
+        if traps.phase != phase
+            && chaos.tactic() == Tactic::Everywhere
+            && chaos.affords_more_traps()
+            && chaos.company().is_kept_by(thread)
         {
             traps.reset(thread, phase)?;
         }
