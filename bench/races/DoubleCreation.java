@@ -2,12 +2,14 @@
 public class DoubleCreation {
     private static final boolean IS_FIXED = System.getenv("FIXED") != null;
     private static final Object LOCK = new Object();
-    private static volatile StringBuilder instance;
-    private static final StringBuilder[] SEEN = new StringBuilder[2];
+    private static volatile Settings instance;
+    private static final Object[] SEEN = new Object[2];
 
-    private static StringBuilder get() {
+    private static final class Settings {}
+
+    private static Settings get() {
         synchronized (IS_FIXED ? LOCK : new Object()) {
-            if (instance == null) instance = new StringBuilder("shared");
+            if (instance == null) instance = new Settings();
             return instance;
         }
     }
@@ -29,7 +31,7 @@ public class DoubleCreation {
     }
 
     public static void main(String[] arguments) throws InterruptedException {
-        Thread first = start(0, 1), second = start(1, 15);
+        Thread first = start(0, 1), second = start(1, 25);
         first.join();
         second.join();
         System.exit(SEEN[0] == SEEN[1] ? 0 : 1);
