@@ -100,6 +100,34 @@ fn other_threads_run_in_the_middle_of_a_long_string_instruction() {
 }
 
 #[test]
+fn a_loop_that_writes_all_over_a_heap_has_its_laps_counted() {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("large_heap", &[]);
+    let options = ["--stats", "--snapshot-every=300ms", "--dirty-pages=hash"];
+    let recorded = sandbox.record(&options, &["./large_heap", "scatter"]).succeeds();
+    assert!(recorded.statistic("points named by count") > 0, "{recorded}");
+    assert_eq!(sandbox.replay().succeeds().stdout, recorded.stdout);
+
+    let session = sandbox.shell(
+        "backspin replay -e -- -batch -ex 'break tally' -ex reverse-continue -ex delete \
+           -ex 'watch laps[0]' -ex reverse-continue -ex reverse-continue -ex delete -ex continue",
+    );
+    assert_eq!(session.stdout.matches("Old value").count(), 2, "{session}");
+    assert!(!session.stderr.contains("diverge"), "{session}");
+}
+
+/// The stubs count in memory that a child does not get once the trace has ended.
+#[test]
+fn laps_are_no_longer_counted_after_the_trace() {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("large_heap", &[]);
+    let options = ["--stats", "--dirty-pages=hash"];
+    let recorded = sandbox.record(&options, &["./large_heap", "outlive"]).succeeds();
+    assert!(recorded.statistic("points named by count") > 0, "{recorded}");
+    assert_eq!(recorded.complains_of(&["modify_ldt"]).stdout.matches("laps").count(), 2);
+}
+
+#[test]
 fn no_tick_outlives_its_timer() {
     Scenario::guest("last_tick").matches_native();
 }

@@ -81,6 +81,53 @@ static void strings(void) {
     join_thread(looker);
 }
 
+static volatile long laps[2];
+
+static void tally(int signal, siginfo_t *info, void *context) {
+    static long sum;
+    sum = sum * 31 + laps[0] + laps[1];
+    if (++rang % 8 == 0)
+        SAY("%lx", sum);
+}
+
+/* A few of its laps read the time stamp counter or make a call. */
+static void *scatter(void *which) {
+    static volatile uint64_t states[2];
+    while (rang < 40) {
+        uint64_t state = states[(long)which] = states[(long)which] * 6364136223846793005 + 1442695040888963407;
+        heap[(state >> 32) * SIZE >> 32]++;
+        if (++laps[(long)which] % 300001 == 0)
+            heap[0] += laps[(long)which] % 2 ? __builtin_ia32_rdtsc() : getppid();
+    }
+    return NULL;
+}
+
+static void scatter_in_two_threads(void) {
+    handle(SIGALRM, tally, 0);
+    CHECK(setitimer(ITIMER_REAL, &(struct itimerval){{0, 20000}, {0, 20000}}, NULL) == 0);
+    pthread_t other = start_thread(scatter, (void *)1);
+    scatter(NULL);
+    join_thread(other);
+    CHECK(setitimer(ITIMER_REAL, &(struct itimerval){0}, NULL) == 0);
+    unsigned char sum = 0;
+    for (size_t at = 1; at < SIZE; at++)
+        sum += heap[at] - 1;
+    SAY("%ld and %ld laps, %d", laps[0], laps[1], sum);
+}
+
+static void scatter_beyond_the_trace(void) {
+    char table[8];
+    scatter_in_two_threads();
+    syscall(SYS_modify_ldt, 1, table, 0);
+    pid_t child = fork();
+    if (child == 0) {
+        rang = 30;
+        scatter_in_two_threads();
+        _exit(0);
+    }
+    CHECK(status_of(child) == 0);
+}
+
 int main(int argc, char **argv) {
     heap = memset(map(SIZE, MAP_PRIVATE | MAP_ANONYMOUS, -1), 1, SIZE);
     if (strcmp(argv[1], "filtered") == 0)
@@ -93,6 +140,10 @@ int main(int argc, char **argv) {
         count_in(MAP_PRIVATE, MADV_WIPEONFORK);
     else if (strcmp(argv[1], "strings") == 0)
         strings();
+    else if (strcmp(argv[1], "scatter") == 0)
+        scatter_in_two_threads();
+    else if (strcmp(argv[1], "outlive") == 0)
+        scatter_beyond_the_trace();
     else
         unnoticed();
 }

@@ -200,6 +200,12 @@ pub enum Event<'a> {
     },
     /// A request of asynchronous I/O has completed. What it wrote or sent comes just before.
     Completion(#[serde(borrow)] Completion<'a>),
+    /// The next `Point` is at the instruction at `site`, which the thread has run `count` times since
+    /// its last stop.
+    Laps {
+        site: Addr,
+        count: u64,
+    },
 }
 
 impl Event<'_> {
@@ -360,7 +366,7 @@ pub struct Detour<'a> {
 }
 
 /// A moment between syscalls, named by the state of the thread and its memory, or by
-/// [`Event::Branches`].
+/// [`Event::Branches`] or [`Event::Laps`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Point<'a> {
     pub registers: Registers,

@@ -119,6 +119,7 @@ fn try_record(arena: &Arena, thread: &ThreadSlot) -> Option<()> {
     let mut draft = begin_draft(arena, thread, log);
     draft.push(&Event::Instruction { kind, address: Addr(site), values: [low, rbx, rcx, high] });
     thread.commit(log, draft.head()?, Phase::Done);
+    arena.space().laps.begin_stretch();
     thread.saved.lend(|saved| saved.rcx = rcx);
     thread.result.store((high << 32 | low) as i64, Relaxed);
     Some(())

@@ -14,7 +14,7 @@ use trace_format::{Addr, PAGE_SIZE, Span};
 use super::assembler::{INT3, jump};
 use super::block::{Block, Ip, Mark, Role, State, Trap};
 use super::condition::{self, Condition};
-use super::emit::{self, Hooks, LOOKUP_REGISTERS, Link, Skip, Translation};
+use super::emit::{self, Counted, Hooks, LOOKUP_REGISTERS, Link, Skip, Translation};
 use super::layout::{self, BLOCKS, MAX_BLOCK_BYTES, MAX_BLOCK_INSTRUCTIONS, MISS, ONE_OFF, TABLE};
 use super::path::{Kind, Path};
 use super::probe::Probe;
@@ -52,7 +52,8 @@ pub struct Cache {
     /// The watchpoints that the tables in the task hold.
     watchpoints: Vec<Watchpoint>,
     has_x87_code: bool,
-    /// The count of conditional branches, once somebody has asked for one.
+    counted: Option<Counted>,
+    /// Their count, once somebody has asked for one.
     pub branches: Option<u64>,
     pieces: Vec<scatter::Piece>,
     piece_bytes: Vec<u8>,
@@ -81,7 +82,7 @@ impl Cache {
     }
 
     fn start_afresh(&mut self, task: &mut Stopped) -> io::Result<()> {
-        *self = Self { branches: self.branches, ..Self::default() };
+        *self = Self { counted: self.counted, branches: self.branches, ..Self::default() };
         let protection = PROT_READ | PROT_WRITE | PROT_EXEC;
         let flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE;
         let Span { start, length } = layout::ALL;
@@ -91,9 +92,16 @@ impl Cache {
         Ok(())
     }
 
-    pub fn count_branches_from(&mut self, count: u64) {
-        // The blocks that exist do not count branches, so the first request empties the cache.
-        self.mapped &= self.branches.replace(count).is_some();
+    pub fn count_from(&mut self, counted: Counted, count: u64) {
+        self.branches = Some(count);
+        let old = self.counted.replace(counted);
+        // The blocks that exist count something else.
+        for kind in old.into_iter().chain([counted]).filter(|_| old != Some(counted)) {
+            match kind {
+                Counted::Branches => self.mapped = false,
+                Counted::Laps(start) => self.invalidate(Span { start, length: 1 }),
+            }
+        }
     }
 
     pub fn set_hooks(&mut self, request: &Request) {
@@ -108,7 +116,7 @@ impl Cache {
             breakpoints,
             watched: Access::among(request.watchpoints),
             on_hit,
-            counts_branches: self.branches.is_some(),
+            counted: self.counted,
         };
         let old = std::mem::replace(&mut self.hooks, new.clone());
         // Watching another kind of access changes nearly every block, so the cache starts afresh.

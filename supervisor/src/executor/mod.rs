@@ -31,6 +31,7 @@ use trace_format::Span;
 
 use self::cache::Cache;
 pub use self::condition::{Binary, Condition, Operation, Sign, Unary};
+pub use self::emit::Counted;
 pub use self::layout::BRANCHES;
 pub use self::probe::{Place, Probe, Test};
 pub use self::request::{Breakpoints, OnHit, Outcome, Reason, Request};
@@ -56,13 +57,13 @@ impl Executor {
         run::run(Arc::make_mut(&mut self.cache), task, memory, request)
     }
 
-    /// From now on, runs add their conditional branches (`jcc`, `loop` and `jrcxz`) to `count`, as
-    /// a CPU's counter does. A probe finds the sum in the word at [`BRANCHES`].
-    pub fn count_branches_from(&mut self, count: u64) {
-        Arc::make_mut(&mut self.cache).count_branches_from(count);
+    /// From now on, runs add what is `counted` to `count`. A probe finds the sum in the word at
+    /// [`BRANCHES`].
+    pub fn count_from(&mut self, counted: Counted, count: u64) {
+        Arc::make_mut(&mut self.cache).count_from(counted, count);
     }
 
-    /// The count of conditional branches that [`Self::count_branches_from`] began.
+    /// The count that [`Self::count_from`] began.
     pub fn branches(&self) -> u64 {
         self.cache.branches.unwrap_or(0)
     }

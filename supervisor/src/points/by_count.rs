@@ -1,4 +1,4 @@
-//! Recording: naming a moment by the conditional branches since the thread's last stop event.
+//! Recording: naming a moment by the conditional branches or the laps since the thread's last stop event.
 
 use std::io;
 
@@ -28,16 +28,16 @@ pub fn count_is_unique_at(memory: &Memory, mut ip: Addr) -> bool {
     false
 }
 
-/// Emits `Branches` and a `Point`. The registers are there for replay to check.
+/// Emits the `count`, which is `Branches` or `Laps`, and a `Point`. The registers are there for replay to check.
 pub fn name_by_count(
     task: &Stopped,
-    branches: u64,
+    count: &Event,
     cpu_nanoseconds: u64,
     emit: &mut dyn FnMut(&Event),
 ) -> io::Result<()> {
     let (registers, extended) = (task.registers()?.normalized(), task.extended_state()?);
     let (extended, witnesses) = (Bytes(extended.trimmed()), Pairs::default());
-    emit(&Event::Branches(branches));
+    emit(count);
     emit(&Event::Point(Point { registers, extended, witnesses, cpu_nanoseconds }));
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! What is known of the next point, and the search for it.
 //!
 //! A `Point` comes after the events that help to name it: the `PageHashes` of its memory, or its
-//! count of `Branches`. Those are collected here. When the point is the next event, they become a
+//! count of `Branches` or `Laps`. Those are collected here. When the point is the next event, they become a
 //! search, which the executor carries out. A debugger may stop the thread on the way any number of
 //! times, so the search is kept until the thread has arrived, and checkpoints hold it.
 //!
@@ -22,6 +22,7 @@ use super::error::{damaged, mismatch};
 use super::thread::ReplayedThread;
 use crate::counter::{self, Counter};
 use crate::cpu::Relayout;
+use crate::executor::Counted;
 use crate::points::{self, PageHashes, Search};
 
 /// This is enough for 64 GiB of pages of which no two are neighbours.
@@ -33,7 +34,7 @@ type LazyCounter = LazyCell<Option<Rc<dyn Counter>>>;
 #[derive(Clone)]
 pub struct PointFinder {
     hashes: PageHashes,
-    branches: Option<u64>,
+    count: Option<(Counted, u64)>,
     search: Option<Search>,
     counter: Rc<LazyCounter>,
 }
@@ -42,16 +43,11 @@ impl PointFinder {
     pub fn new(may_use_counter: bool) -> Self {
         let counter =
             LazyCounter::new(if may_use_counter { || counter::find().ok() } else { || None });
-        Self {
-            hashes: PageHashes::default(),
-            branches: None,
-            search: None,
-            counter: counter.into(),
-        }
+        Self { hashes: PageHashes::default(), count: None, search: None, counter: counter.into() }
     }
 
     pub fn clear(&mut self) {
-        (self.hashes, self.branches, self.search) = Default::default();
+        (self.hashes, self.count, self.search) = Default::default();
     }
 
     pub fn add_hashes(&mut self, pairs: Pairs) -> Result<()> {
@@ -73,8 +69,8 @@ impl PointFinder {
         });
     }
 
-    pub fn set_branches(&mut self, count: u64) {
-        self.branches = Some(count);
+    pub fn set_count(&mut self, counted: Counted, count: u64) {
+        self.count = Some((counted, count));
     }
 
     pub fn verify_checksum(&mut self, space: &AddressSpace) -> Result<()> {
@@ -96,7 +92,7 @@ impl PointFinder {
         if self.search.is_some() {
             return Ok(());
         }
-        let passed = if let Some(goal) = self.branches
+        let passed = if let Some((Counted::Branches, goal)) = self.count
             && let Some(counter) = &**self.counter
         {
             approach(thread, space, &**counter, goal)?
@@ -106,9 +102,9 @@ impl PointFinder {
         point.registers.rip = space.patches().origin(point.registers.ip()).0;
         let (area, hashes) = (relayout.apply(point.extended.0), std::mem::take(&mut self.hashes));
         let mut search = Search::new(&Point { extended: Bytes(&area), ..point }, hashes);
-        if let Some(branches) = self.branches.take() {
-            space.parts()?.1.count_branches_from(passed);
-            search = search.by_count(branches);
+        if let Some((counted, count)) = self.count.take() {
+            space.parts()?.1.count_from(counted, passed);
+            search = search.by_count(count);
         } else {
             search = search.also_inside_strings(space.host_to_read().memory());
         }

@@ -28,7 +28,7 @@ use super::stops::{self, Arrival};
 use super::thread::{ReplayedThread, ThreadNaming};
 use super::{checks, counted, effects, place};
 use crate::cpu::{Relayout, this_cpu};
-use crate::executor::{Outcome, Reason, Request};
+use crate::executor::{Counted, Outcome, Reason, Request};
 use crate::points::{self, Search};
 use crate::procfs::maps::Mapping;
 use crate::sys::affinity::Pinned;
@@ -304,7 +304,8 @@ impl Replayer {
             }
 
             Event::PageHashes(pairs) => points.add_hashes(pairs)?,
-            Event::Branches(count) => points.set_branches(count),
+            Event::Branches(count) => points.set_count(Counted::Branches, count),
+            Event::Laps { site, count } => points.set_count(Counted::Laps(site), count),
             Event::Input { address, length, digest } => {
                 let cpu = || self.trace.header().cpu;
                 checks::check_input(processes.current()?, (address, length, digest), cpu)?

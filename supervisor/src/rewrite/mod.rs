@@ -7,6 +7,7 @@ mod decode;
 mod elf;
 mod hazards;
 mod inputs;
+mod laps;
 mod resolver;
 mod site;
 mod stub;
@@ -21,6 +22,7 @@ pub use hazards::{Hazards, function_around, is_hand_written, scan};
 pub use inputs::input_at;
 #[cfg(feature = "replay")]
 pub use inputs::{count_prefixes, untrapped};
+pub use laps::{lap_sites, likely_path, reroute_lap};
 pub use site::{Reroute, reroute_syscall};
 pub use stub::{MAX_STUB, SYSCALL, entries};
 pub use time_stamp::reroute_time_stamp;

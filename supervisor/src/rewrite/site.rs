@@ -44,6 +44,8 @@ pub struct RecordingStub {
     pub origins: Vec<[u64; 2]>,
     /// The part from which every way leads to [`Reroute::end`].
     pub tail: Span,
+    /// For one that counts laps: a byte that turns that off, and its place.
+    pub switch: Option<(Addr, u8)>,
 }
 
 impl Reroute {

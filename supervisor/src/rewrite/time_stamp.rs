@@ -73,7 +73,7 @@ pub fn reroute_time_stamp(
 }
 
 /// A signal's handler could not return to an instruction under a jump, so that must not fault.
-fn can_be_covered(instruction: &Instruction) -> bool {
+pub(super) fn can_be_covered(instruction: &Instruction) -> bool {
     let is_local = matches!(instruction.memory_base(), Register::RSP | Register::RBP);
     let has_memory = instruction.op_kinds().any(|kind| kind == iced_x86::OpKind::Memory);
     is_replaceable(instruction)
@@ -110,7 +110,8 @@ fn assemble(
     fast.jump(end)?;
     (fast.bytes.len() as u64 <= MAX_STUB).then_some(())?;
     let tail = Span::between(tail, fast.here());
-    let recording = Some(RecordingStub { code: fast.bytes, origins: fast_origins, tail });
+    let recording =
+        Some(RecordingStub { code: fast.bytes, origins: fast_origins, tail, switch: None });
     Some(Reroute { recording, ..detour(window, replaced, site, end, plain, origins)? })
 }
 

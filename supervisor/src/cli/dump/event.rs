@@ -72,6 +72,7 @@ pub fn describe(event: &Event) -> String {
         }
         Event::PageHashes(hashes) => format!("hashes of {} pages", hashes.iter().len()),
         Event::HashesLost => "the next point lacks some hashes".into(),
+        Event::Laps { site, count } => format!("{count} laps past {site}"),
         Event::Branches(count) => format!("{count} conditional branches"),
         Event::Point(point) => format!("interrupted at {}", point.registers.ip()),
         Event::Input { address, length, .. } => format!("input: {length} bytes from {address}"),

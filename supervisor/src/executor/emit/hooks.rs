@@ -21,7 +21,16 @@ pub struct Hooks {
     pub breakpoints: Vec<(Addr, Option<Addr>)>,
     pub watched: Option<Access>,
     pub on_hit: OnHit,
-    pub counts_branches: bool,
+    pub counted: Option<Counted>,
+}
+
+/// What a count that names a point is of.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Counted {
+    /// Every `jcc`, `loop` and `jrcxz`, as a CPU's counter has them.
+    Branches,
+    /// The runs of one instruction.
+    Laps(Addr),
 }
 
 /// The hooks that the first instruction goes without.
@@ -79,10 +88,13 @@ impl Hooks {
         });
     }
 
-    /// Nothing can stop the thread between this and the branch itout.
-    pub fn count_branch(&self, out: &mut Writer, step: &Step) {
-        let is_conditional = matches!(step.kind, Kind::Conditional | Kind::ShortConditional);
-        if is_conditional && self.counts_branches {
+    /// Nothing can stop the thread between this and the instruction itself.
+    pub fn count(&self, out: &mut Writer, step: &Step) {
+        let counts = self.counted.is_some_and(|counted| match counted {
+            Counted::Branches => matches!(step.kind, Kind::Conditional | Kind::ShortConditional),
+            Counted::Laps(site) => step.fetched.address() == site,
+        });
+        if counts {
             out.code.save(&[Rcx]);
             out.code.load(Rcx, BRANCHES);
             out.code.add(Rcx, 1);

@@ -10,7 +10,7 @@ mod writer;
 use iced_x86::{InstructionInfoFactory, OpAccess};
 use trace_format::{Addr, Span};
 
-pub use self::hooks::{Hooks, Skip};
+pub use self::hooks::{Counted, Hooks, Skip};
 use self::writer::{Cold, Writer};
 pub use self::writer::{LOOKUP_REGISTERS, Link};
 use super::assembler::{INT3, JMP_LENGTH};
@@ -66,7 +66,7 @@ fn body(out: &mut Writer, hooks: &Hooks, path: &Path, mut skip: Skip) {
         if !std::mem::take(&mut skip).watchpoints {
             hooks.check_accesses(out, info, step, state);
         }
-        hooks.count_branch(out, step);
+        hooks.count(out, step);
         instruction::step(out, info, step, state);
         let used = info.info(&step.fetched.instruction).used_registers().iter();
         let written = used.filter(|it| !matches!(it.access(), OpAccess::Read | OpAccess::CondRead));

@@ -27,7 +27,7 @@ fn conditional_branches_are_counted_wherever_a_run_ends() {
     compare_with_stepping(&mut guest, &mut native, 200);
 
     let (mut random, mut expected) = (fastrand::Rng::with_seed(1), 7);
-    guest.executor.count_branches_from(expected);
+    guest.executor.count_from(crate::executor::Counted::Branches, expected);
     for _ in 0..20 {
         let length = random.u64(1..200);
         for _ in 0..length {

@@ -323,7 +323,7 @@ impl fmt::Display for NotFound {
             _ => write!(f, "the search gave up")?,
         }
         if let Some((goal, reached)) = branches {
-            write!(f, " after {reached} of {goal} branches")?;
+            write!(f, " after {reached} of {goal} branches or laps")?;
             return nearest.iter().try_for_each(|(_, mismatch)| write!(f, ", where {mismatch}"));
         }
         write!(f, " after {executed} instructions")?;

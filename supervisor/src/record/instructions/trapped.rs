@@ -94,6 +94,7 @@ impl Instructions {
         let values = emulate(self.cpu, kind, [0, registers.rbx, registers.rcx, 0]);
         self.journal.recycle(turn);
         self.journal.log(&thread, &Event::Instruction { kind, address: site, values });
+        thread.space().slot.laps.begin_stretch();
         [registers.rax, registers.rbx, registers.rcx, registers.rdx] = values;
         registers.rip += kind.length();
         thread.undo.move_to(turn, &registers.normalized())

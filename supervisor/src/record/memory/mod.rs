@@ -25,7 +25,6 @@ mod ranges;
 mod running_program;
 mod sites;
 mod spaces;
-mod spin_traps;
 mod stack;
 mod users;
 mod views;

@@ -64,6 +64,8 @@ pub enum SlowPath {
     Sampled,
     /// Chaos may hold it up after its next call.
     Chaotic,
+    /// It is to stop at a counted site, where it has a trap that no other thread must meet.
+    AwaitedAtSite,
 }
 
 /// What a thread may share with others.

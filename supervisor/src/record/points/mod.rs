@@ -5,6 +5,10 @@
 //! A few pages are hashed at once, and more by another thread while the program waits. If they are
 //! many, a [twin](super::twins) freezes them, and the program waits only for that.
 //!
+//! After a point with very many pages, the thread's loop gets a *counted site*. The number of times that
+//! the thread has passed it since its last stop names a point there, with no hashes at all. So a thread
+//! that has one is first given a moment to get there.
+//!
 //! The other owners ask here how patient to be: they wait nine times a point's cost for a syscall
 //! first, which keeps points to a tenth of the run. That wait is cut short while there is hope that
 //! the points which follow will be free, as they are inside one long `rep` instruction.
@@ -13,6 +17,7 @@
 //! there runs on to the next place that can.
 
 mod hashing;
+mod laps;
 mod naming;
 mod tracking;
 

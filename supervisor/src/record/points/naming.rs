@@ -4,9 +4,10 @@ use std::io;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use trace_format::{Addr, Event, HLT, ThreadId};
+use trace_format::{Addr, Event, HLT, Registers, ThreadId};
 
 use super::hashing::Hashing;
+use super::laps::LapSites;
 use super::tracking::Tracking;
 use crate::counter::{Counter, Stretch};
 use crate::faults;
@@ -32,6 +33,8 @@ const WAIT_PER_COST: u32 = 9;
 const HOPEFUL_WAIT: Duration = Duration::from_millis(15);
 /// What it takes to read and hash a page of another process, on a fast machine.
 const LEAST_NANOSECONDS_PER_PAGE: u64 = 500;
+/// Hashing these takes some 10 ms. Counting laps slows a loop down, so fewer are not worth it.
+const LEAST_PAGES_FOR_SITE: u64 = 8 << 10;
 /// How many ticks of the clock a point waits for a place where a count can name it.
 const MOST_POSTPONEMENTS: u8 = 8;
 
@@ -43,6 +46,7 @@ pub struct Points {
     samples: Samples,
     tracking: Tracking,
     hashing: Hashing,
+    lap_sites: LapSites,
     costs: Table<SpaceId, Cost>,
     /// The threads whose last stop was a point inside the string instruction at this address, and
     /// that have not left it.
@@ -77,6 +81,7 @@ impl Points {
             counter: options.counter.clone(),
             logs_checksums: options.checksum,
             tracking: Tracking::new(options.dirty_pages),
+            lap_sites: LapSites::default(),
             costs,
             strings,
             stretches,
@@ -116,6 +121,7 @@ impl Points {
 
     /// For each stop, with the trap after a string instruction that the thread had until then.
     pub fn note_trap_removed(&self, thread: &Thread, trap: Option<Addr>) {
+        self.lap_sites.note_trap(thread, false);
         if trap.is_none() {
             self.strings.remove(thread.id);
         }
@@ -133,6 +139,45 @@ impl Points {
             counted.1 < MOST_POSTPONEMENTS && !count_is_unique_at(&thread.space().memory, ip);
         counted.1 += u8::from(postpones);
         postpones
+    }
+
+    /// For a thread that is due to rest. Returns whether it has been given a trap at a counted site, and
+    /// is to run on to that.
+    pub fn awaits_lap(
+        &self,
+        turn: &Turn,
+        registers: &Registers,
+        is_counted: impl Fn(Addr) -> bool,
+    ) -> io::Result<bool> {
+        let thread = &turn.thread();
+        let site = self.lap_sites.awaited(thread, registers).filter(|site| is_counted(*site));
+        let is_set = site.map_or(Ok(false), |site| set_trap(thread, site))?;
+        self.lap_sites.note_trap(thread, is_set);
+        Ok(is_set)
+    }
+
+    /// Names the moment of a thread that is at the counted site with this index.
+    pub fn name_lap(&self, turn: Turn, index: usize) -> Result<Next> {
+        let (thread, began) = (&turn.thread(), Instant::now());
+        let (space, quiet) = (thread.space(), thread.group().quiet_for().as_nanos() as u64);
+        let registers = turn.registers()?.normalized();
+        let laps = Event::Laps { site: registers.ip(), count: space.slot.laps.count(index) };
+        name_by_count(&turn, &laps, quiet, &mut |event| self.journal.log(thread, event))?;
+        self.counters.count_point_by_count();
+        self.strings.remove(thread.id);
+        self.lap_sites.note_counted_point(thread, registers.ip());
+        self.costs.set(space.id, Cost { began, pause: began.elapsed(), has_paid: false });
+        Ok(Next::Proceed(turn.rest_with(&registers)?))
+    }
+
+    /// Whether a thread at rest has just had so dear a point that its loop should get a counted site.
+    pub fn wants_lap_site(&self, thread: &Thread) -> bool {
+        self.lap_sites.take_wish(thread)
+    }
+
+    pub fn note_lap_site(&self, thread: &Thread, site: Addr) {
+        let is_hopeful = self.lap_sites.assign(thread, site);
+        self.costs.get(thread.space().id).iter_mut().for_each(|it| it.has_paid |= is_hopeful);
     }
 
     /// For a thread that is due to rest, but is in 32-bit code, in which replay can find no point.
@@ -184,7 +229,9 @@ impl Points {
         let (space, quiet) = (thread.space(), thread.group().quiet_for().as_nanos() as u64);
         let mut pending = None;
         if let Some(branches) = self.branches_to(&turn, ip) {
-            name_by_count(&turn, branches, quiet, &mut |event| self.journal.log(thread, event))?;
+            name_by_count(&turn, &Event::Branches(branches), quiet, &mut |event| {
+                self.journal.log(thread, event)
+            })?;
             self.counters.count_point_by_count();
             self.costs.set(space.id, Cost { began, pause: began.elapsed(), has_paid: false });
         } else if is_free {
@@ -197,6 +244,12 @@ impl Points {
                 namer.draft(&turn, &space.memory, space.slot.laps.stretch(), quiet)
             })?;
             self.tracking.note_asked(thread);
+            if draft.unhashed_pages() >= LEAST_PAGES_FOR_SITE
+                && !is_in_string
+                && self.counter.is_none()
+            {
+                self.lap_sites.note_dear_point(thread);
+            }
             pending = self.hashing.begin(&mut turn, draft)?;
             self.counters.count_point_by_state();
             self.costs
@@ -245,6 +298,7 @@ impl Points {
             cost.pause += time;
         }
         self.tries_in_32_bit_code.remove(thread.id);
+        self.lap_sites.note_rest(thread);
         self.count_branches_afresh(at_rest);
         Ok(())
     }
@@ -391,6 +445,7 @@ impl Owner for Points {
     fn forget(&self, thread: &Thread) {
         self.tracking.forget(thread);
         self.hashing.forget(thread);
+        self.lap_sites.forget(thread);
         self.strings.remove(thread.id);
         self.stretches.remove(thread.id);
         self.tries_in_32_bit_code.remove(thread.id);

@@ -161,10 +161,17 @@ impl<'a> Dispatch<'a> {
             points.await_64_bit_code(thread)?;
             return Next::resume(turn.keep());
         }
+        let is_counted =
+            |site| self.owners.spaces.sites().lap_counter_at(&thread.space(), site).is_some();
+        if (is_urgent || is_due)
+            && !job_stopped
+            && points.awaits_lap(&turn, &registers, is_counted)?
+        {
+            return Next::resume(turn.keep());
+        }
         let in_stub = before_time_stamp(&thread.slot, &registers).unwrap_or(registers).ip();
         if (is_urgent || is_due)
-            && let Some(end) =
-                self.owners.spaces.sites().end_of_time_stamp(&thread.space(), in_stub)
+            && let Some(end) = self.owners.spaces.sites().end_of_stub(&thread.space(), in_stub)
         {
             // A loop around an `rdtsc` would hardly ever be found outside its stub.
             points.trap_at(&turn, end)?;
@@ -188,10 +195,13 @@ impl<'a> Dispatch<'a> {
         }
         signals.note_progress(thread);
         self.base.pauses.blame("naming a point");
-        points.name(turn, ip)
+        match spaces.sites().lap_counter_at(&thread.space(), ip) {
+            Some(index) => points.name_lap(turn, index),
+            None => points.name(turn, ip),
+        }
     }
 
-    /// `string_end` is where the thread had a trap after a string instruction or an `rdtsc`.
+    /// `string_end` is where the thread had a trap: after a string instruction or a stub, or at a counted site.
     fn on_signal(
         &self,
         mut halted: Halted,

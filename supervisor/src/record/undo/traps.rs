@@ -15,6 +15,8 @@ use crate::tracee::Memory;
 pub struct Traps {
     all: RefCell<BTreeMap<Addr, [u8; 2]>>,
     patches: Patches,
+    /// For each stub that counts laps, the byte that turns that off. Counting is not safe in parallel.
+    switches: RefCell<Vec<(Addr, u8)>>,
 }
 
 impl Traps {
@@ -26,6 +28,11 @@ impl Traps {
     /// Comes before the trap is written.
     pub fn note(&self, address: Addr, original: [u8; 2]) {
         self.all.borrow_mut().insert(address, original);
+    }
+
+    /// Comes before the stub can be reached.
+    pub fn note_switch(&self, address: Addr, off: u8) {
+        self.switches.borrow_mut().push((address, off));
     }
 
     /// Puts the first byte back. The trap stays noted, as it may be written again.
@@ -49,11 +56,16 @@ impl Traps {
     /// For code that is no longer there.
     pub fn forget(&self, range: Span) {
         self.patches.forget(range);
+        self.switches.borrow_mut().retain(|(address, _)| !range.contains(*address));
         self.all.borrow_mut().extract_if(range.start..range.end(), |_, _| true).for_each(drop);
     }
 
     /// The traps stay noted, since a fork that was under way has copied them.
     pub fn lift_all(&self, memory: &Memory) -> io::Result<()> {
+        self.switches
+            .borrow()
+            .iter()
+            .try_for_each(|(address, off)| memory.poke(*address, &[*off]))?;
         // From the top down, so that a trap which is another's second byte is gone by then.
         for (address, [first, second]) in self.all.borrow().iter().rev() {
             let mut code = [0; 2];

@@ -125,7 +125,7 @@ impl Outline {
                 self.is_within_point = false;
                 self.stop(None)?
             }
-            Event::PageHashes(_) | Event::HashesLost | Event::Branches(_) => {
+            Event::PageHashes(_) | Event::HashesLost | Event::Branches(_) | Event::Laps { .. } => {
                 self.is_within_point = true
             }
             Event::Checksum => self.is_within_point = false,

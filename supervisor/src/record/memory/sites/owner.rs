@@ -1,26 +1,24 @@
-//! Reroutes the sites of syscalls and of `rdtsc` through `rrpage`, and keeps the stubs that this takes.
+//! Reroutes sites, and takes their jumps back.
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::rc::Rc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use linux_raw_sys::general::{
     MAP_ANONYMOUS, MAP_FIXED_NOREPLACE, MAP_PRIVATE, PROT_EXEC, PROT_READ,
 };
 use memchr::memmem;
 use syscalls::Sysno;
-use trace_format::{Addr, Backing, Bytes, Detour, Event, Pairs, Registers, Span};
+use trace_format::{Addr, Backing, Bytes, Detour, Event, Pairs, Span};
 
-use super::spin_traps::{Lap, SpinTraps};
-use super::views::{View, Views};
+use super::spin_traps::SpinTraps;
 use crate::procfs::maps;
 use crate::record::chaos::ChaosTraps;
 use crate::record::failure::refusable;
 use crate::record::journal::Journal;
-use crate::record::model::{AtRest, Space, SpaceId, State, Thread, Threads, Turn};
-use crate::record::schedule::SpinLoop;
+use crate::record::memory::views::{View, Views};
+use crate::record::model::{Halted, Space, SpaceId, State, Thread, Threads, Turn};
 use crate::record::table::Table;
 use crate::record::undo::Position;
 use crate::rewrite::{self, Code, MAX_STUB, Reroute};
@@ -36,38 +34,40 @@ const FIXED_ADDRESSES: Addr = Addr(1 << 32);
 const TRAPS_BEFORE_REROUTING: u32 = 8;
 
 /// Makes a plan from a window of code, a site, a stub's address, all of the code, and the busy places.
-type Planner<'a> =
+pub(super) type Planner<'a> =
     &'a dyn Fn(Code, Addr, Addr, &dyn Fn() -> Option<(Addr, Vec<u8>)>, &[Addr]) -> Option<Reroute>;
 
 pub struct Sites {
     threads: Rc<Threads>,
-    journal: Rc<Journal>,
-    views: Rc<Views>,
+    pub(super) journal: Rc<Journal>,
+    pub(super) views: Rc<Views>,
     chaos_traps: Rc<ChaosTraps>,
-    spaces: Table<SpaceId, Patches>,
+    pub(super) spaces: Table<SpaceId, Patches>,
 }
 
 #[derive(Clone, Default)]
-struct Patches {
+pub(super) struct Patches {
     /// The sites that have been looked at, whatever came of it.
-    tried: BTreeSet<Addr>,
+    pub(super) tried: BTreeSet<Addr>,
     /// How often each `rdtsc` has trapped.
     traps: BTreeMap<Addr, u32>,
     /// Each stub area, and where its free part starts.
     areas: Vec<(Span, Addr)>,
     origins: BTreeMap<Addr, Addr>,
     /// By the address of the jump.
-    detours: BTreeMap<Addr, Rc<Reroute>>,
+    pub(super) detours: BTreeMap<Addr, Rc<Reroute>>,
     /// Those whose stubs differ between recording and replay. A stub outlasts its jump.
-    time_stamps: Vec<Rc<Reroute>>,
+    own_stubs: Vec<Rc<Reroute>>,
     /// The views in which anything has been patched, by their start.
-    patched: BTreeMap<Addr, Span>,
+    pub(super) patched: BTreeMap<Addr, Span>,
     vdso: Option<Span>,
-    spin_traps: SpinTraps,
+    pub(super) spin_traps: SpinTraps,
+    /// The detours that count laps, by the index of their counter.
+    pub(super) counted: Vec<Rc<Reroute>>,
 }
 
 impl Patches {
-    fn publish(&self, space: &Space) {
+    pub(super) fn publish(&self, space: &Space) {
         let areas = self.areas.iter().map(|(area, _)| area);
         space.note_stub_areas(areas.clone().copied().chain(self.vdso).collect());
         let mut ranges: Vec<_> = self.patched.values().chain(areas).copied().collect();
@@ -77,7 +77,7 @@ impl Patches {
 }
 
 impl Sites {
-    pub(super) fn new(
+    pub(in crate::record::memory) fn new(
         threads: Rc<Threads>,
         journal: Rc<Journal>,
         views: Rc<Views>,
@@ -100,7 +100,7 @@ impl Sites {
         self.spaces.row(space.id).vdso.is_some_and(|vdso| vdso.contains(address))
     }
 
-    pub(super) fn note_vdso(&self, space: &Space, range: Span) {
+    pub(in crate::record::memory) fn note_vdso(&self, space: &Space, range: Span) {
         let mut sites = self.spaces.row(space.id);
         sites.vdso = Some(range);
         sites.publish(space);
@@ -124,15 +124,9 @@ impl Sites {
             *traps = traps.wrapping_add(1);
             *traps
         };
-        // Where a thread is held after an earlier trap, no resting place has been noted.
-        let may_be_near = |other: &Rc<Thread>| match &*other.undo.position() {
-            Position::At(registers) => registers.rip.abs_diff(site.0) < MAX_STUB,
-            Position::Live => matches!(other.state(), State::Halted | State::JobStopped),
-            _ => false,
-        };
         if traps % TRAPS_BEFORE_REROUTING != 0
             || self.spaces.row(thread.space().id).tried.contains(&site)
-            || self.threads.sharers(&thread).iter().any(may_be_near)
+            || self.has_thread_in(&thread, Span::between(site - MAX_STUB, site + MAX_STUB))
         {
             return Ok(None);
         }
@@ -145,8 +139,8 @@ impl Sites {
         Ok(self.patch(turn, site, planner)?.and_then(|it| Some(it.recording.as_ref()?.tail.start)))
     }
 
-    /// Where a thread leaves the stub of an `rdtsc`, if `address` is at or past that instruction in one.
-    pub fn end_of_time_stamp(&self, space: &Space, address: Addr) -> Option<Addr> {
+    /// Where a thread leaves a stub that it spends most of a loop in, if `address` is in the tail of one.
+    pub fn end_of_stub(&self, space: &Space, address: Addr) -> Option<Addr> {
         let sites = self.spaces.row(space.id);
         let has_it = |it: &&Rc<Reroute>| it.recording.iter().any(|it| it.tail.contains(address));
         sites.detours.values().find(has_it).map(|detour| detour.end)
@@ -155,7 +149,7 @@ impl Sites {
     /// The bytes that a replay has where the recording's stubs are its own.
     pub fn stubs_in_replay(&self, space: &Space) -> Vec<(Addr, u8)> {
         let mut bytes = Vec::new();
-        for plan in &self.spaces.row(space.id).time_stamps {
+        for plan in &self.spaces.row(space.id).own_stubs {
             let length = plan.recording.as_ref().map_or(0, |it| it.code.len());
             let byte = |at: usize| plan.code.get(at).copied().unwrap_or(0);
             bytes.extend((0..length).map(|at| (plan.stub() + at as u64, byte(at))));
@@ -163,34 +157,20 @@ impl Sites {
         bytes
     }
 
-    pub fn trap_spin_loop(&self, turn: &Turn<AtRest>, spin: SpinLoop) -> io::Result<()> {
-        let (thread, space) = (&turn.thread(), turn.thread().space());
-        let sites = &mut *self.spaces.row(space.id);
-        let is_moved = sites.detours.values().any(|it| it.moved().contains(spin.address()));
-        if let Some(view) = self.views.at(&space, spin.address()).filter(|it| it.is_code)
-            && !is_moved
-            && sites.spin_traps.set(&self.journal, thread, spin)?
-        {
-            sites.patched.insert(view.range.start, view.range);
-            sites.publish(&space);
-        }
-        Ok(())
+    /// Where a thread is held after an earlier trap, no resting place has been noted.
+    pub(super) fn has_thread_in(&self, thread: &Rc<Thread>, code: Span) -> bool {
+        self.threads.sharers(thread).iter().filter(|it| it.id != thread.id).any(|other| {
+            match &*other.undo.position() {
+                Position::At(registers) => code.contains(registers.ip()),
+                Position::Live => matches!(other.state(), State::Halted | State::JobStopped),
+                _ => false,
+            }
+        })
     }
 
-    /// If the thread has faulted at the trap of a loop in which it spins, where it is to go on.
-    pub fn spring_spin_trap(&self, thread: &Thread, registers: Registers) -> Option<Lap> {
-        self.spaces.row(thread.space().id).spin_traps.spring(thread, registers)
-    }
-
-    pub fn lift_idle_spin_traps(&self, turn: &Turn<AtRest>) -> io::Result<()> {
-        let thread = &turn.thread();
-        let members = thread.group().members.load(Relaxed);
-        self.spaces.row(thread.space().id).spin_traps.lift_idle(&self.journal, thread, members)
-    }
-
-    fn patch(
+    pub(super) fn patch(
         &self,
-        turn: &mut Turn,
+        turn: &mut Halted,
         site: Addr,
         planner: Planner,
     ) -> io::Result<Option<Rc<Reroute>>> {
@@ -203,18 +183,13 @@ impl Sites {
             return Ok(None);
         };
         let code = view.range;
-        let near = Span::between(code.start.max(site - WINDOW), code.end().min(site + WINDOW));
+        let near = window(code, site);
         self.chaos_traps.remove(thread, near)?;
         sites.spin_traps.lift(&self.journal, thread, near)?;
         let Some(area) = self.stub_area_near(turn, sites, site)? else { return Ok(None) };
         let stub = sites.areas[area].1;
 
-        let read = |range: Span| {
-            let mut bytes = vec![0; range.length as usize];
-            let length = space.memory.peek(range.start, &mut bytes);
-            bytes.truncate(length);
-            (range.start, bytes)
-        };
+        let read = |range| read(&space, range);
         let (start, bytes) = read(near);
         let mut busy = space.resting_places_in(near);
         let window = Code { start, bytes: &bytes };
@@ -243,6 +218,9 @@ impl Sites {
         space.memory.poke(stub, stub_code)?;
         thread.undo.traps().patches().note(&space.memory, plan.address, &plan.jump);
         thread.undo.traps().patches().note_origins(origins);
+        if let Some((address, off)) = plan.recording.as_ref().and_then(|it| it.switch) {
+            thread.undo.traps().note_switch(address, off);
+        }
         space.memory.poke(plan.address, &plan.jump)?;
         sites.areas[area].1 = stub + stub_code.len().next_multiple_of(16) as u64;
         sites.origins.extend(origins.iter().map(|[stub, origin]| (Addr(*stub), Addr(*origin))));
@@ -256,7 +234,7 @@ impl Sites {
         };
         self.journal.log(thread, &Event::Detour(detour));
         let plan = Rc::new(plan);
-        sites.time_stamps.extend(plan.recording.is_some().then(|| plan.clone()));
+        sites.own_stubs.extend(plan.recording.is_some().then(|| plan.clone()));
         sites.detours.insert(plan.address, plan.clone());
         sites.patched.insert(code.start, code);
         sites.publish(&space);
@@ -274,7 +252,7 @@ impl Sites {
     }
 
     /// For a view that has traps.
-    pub(super) fn note_patched(&self, space: &Space, view: Span) {
+    pub(in crate::record::memory) fn note_patched(&self, space: &Space, view: Span) {
         let mut sites = self.spaces.row(space.id);
         let known = sites.patched.entry(view.start).or_insert(view);
         known.length = known.length.max(view.length);
@@ -307,7 +285,7 @@ impl Sites {
             thread.undo.traps().forget(area);
             self.journal.log(thread, &Event::Unmap(area));
             sites.origins.retain(|copy, _| !area.contains(*copy));
-            sites.time_stamps.retain(|it| !area.contains(it.stub()));
+            sites.own_stubs.retain(|it| !area.contains(it.stub()));
         }
         sites.publish(&space);
         Ok(())
@@ -365,7 +343,7 @@ impl Sites {
     }
 
     /// For code that is no longer there.
-    pub(super) fn forget(&self, space: &Space, range: Span) {
+    pub(in crate::record::memory) fn forget(&self, space: &Space, range: Span) {
         let (mut sites, gone) = (self.spaces.row(space.id), range.start..range.end());
         sites.spin_traps.forget(range);
         sites.tried.extract_if(gone.clone(), |_| true).for_each(drop);
@@ -376,19 +354,19 @@ impl Sites {
         }
     }
 
-    pub(super) fn inherit(&self, parent: &Space, child: &Space) {
+    pub(in crate::record::memory) fn inherit(&self, parent: &Space, child: &Space) {
         self.spaces.copy(parent.id, child.id);
         self.spaces.row(child.id).publish(child);
     }
 
-    pub(super) fn forget_space(&self, space: &Space) {
+    pub(in crate::record::memory) fn forget_space(&self, space: &Space) {
         self.spaces.remove(space.id);
     }
 
     /// The index of an area within reach of `site` that has room for one more stub.
     fn stub_area_near(
         &self,
-        turn: &mut Turn,
+        turn: &mut Halted,
         sites: &mut Patches,
         site: Addr,
     ) -> io::Result<Option<usize>> {
@@ -423,6 +401,17 @@ impl Sites {
         sites.publish(&turn.thread().space());
         Ok(Some(sites.areas.len() - 1))
     }
+}
+
+pub(super) fn window(code: Span, around: Addr) -> Span {
+    Span::between(code.start.max(around - WINDOW), code.end().min(around + WINDOW))
+}
+
+pub(super) fn read(space: &Space, range: Span) -> (Addr, Vec<u8>) {
+    let mut bytes = vec![0; range.length as usize];
+    let length = space.memory.peek(range.start, &mut bytes);
+    bytes.truncate(length);
+    (range.start, bytes)
 }
 
 fn holds(space: &Space, address: Addr, bytes: &[u8]) -> bool {

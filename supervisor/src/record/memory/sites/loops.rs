@@ -1,0 +1,103 @@
+//! Patches the loops in which points have been named, so that later ones are cheap or not needed.
+
+use std::io;
+use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rrpage::record::Laps;
+use trace_format::{Addr, Registers, Span};
+
+use super::owner::{Planner, Sites, read, window};
+use super::spin_traps::Lap;
+use crate::record::call::UNMOVED;
+use crate::record::model::{AtRest, Space, Thread, Turn};
+use crate::record::schedule::SpinLoop;
+use crate::rewrite::{self, Code};
+use crate::tracee::unfiltered;
+
+/// Each try may have to read all of a file's code.
+const MOST_LAP_SITES_TRIED: usize = 3;
+/// No instructions that one jump replaces are longer together.
+const LONGEST_RUN: u64 = 19;
+
+impl Sites {
+    pub fn trap_spin_loop(&self, turn: &Turn<AtRest>, spin: SpinLoop) -> io::Result<()> {
+        let (thread, space) = (&turn.thread(), turn.thread().space());
+        let sites = &mut *self.spaces.row(space.id);
+        let is_moved = sites.detours.values().any(|it| it.moved().contains(spin.address()));
+        if let Some(view) = self.views.at(&space, spin.address()).filter(|it| it.is_code)
+            && !is_moved
+            && sites.spin_traps.set(&self.journal, thread, spin)?
+        {
+            sites.patched.insert(view.range.start, view.range);
+            sites.publish(&space);
+        }
+        Ok(())
+    }
+
+    /// If the thread has faulted at the trap of a loop in which it spins, where it is to go on.
+    pub fn spring_spin_trap(&self, thread: &Thread, registers: Registers) -> Option<Lap> {
+        self.spaces.row(thread.space().id).spin_traps.spring(thread, registers)
+    }
+
+    pub fn lift_idle_spin_traps(&self, turn: &Turn<AtRest>) -> io::Result<()> {
+        let thread = &turn.thread();
+        let members = thread.group().members.load(Relaxed);
+        self.spaces.row(thread.space().id).spin_traps.lift_idle(&self.journal, thread, members)
+    }
+
+    /// The index of the counter of the site at `address`, if that counts laps.
+    pub fn lap_counter_at(&self, space: &Space, address: Addr) -> Option<usize> {
+        let sites = self.spaces.row(space.id);
+        let present = sites.detours.get(&address)?;
+        sites.counted.iter().position(|it| Rc::ptr_eq(it, present))
+    }
+
+    /// Finds or makes a counted site on the way that a thread is about to take.
+    pub fn count_laps(&self, turn: &mut Turn<AtRest>) -> io::Result<Option<Addr>> {
+        let (thread, space, registers) = (turn.thread(), turn.thread().space(), turn.registers()?);
+        let (ip, index) = (registers.ip(), self.spaces.row(space.id).counted.len());
+        let Some(view) = self.views.at(&space, ip).filter(|it| it.is_code) else { return Ok(None) };
+        let near = window(view.range, ip);
+        let (start, bytes) = read(&space, near);
+        let path = rewrite::likely_path(Code { start, bytes: &bytes }, ip);
+        let mut ahead = path.iter().map(|it| Addr(it.ip()));
+        let known = ahead.find(|address| self.lap_counter_at(&space, *address).is_some());
+        // After an attach the program outlives a tracer that is killed, which could not turn counting off.
+        if known.is_some()
+            || index == Laps::SITES
+            || registers.orig_rax != UNMOVED
+            || thread.is_traced()
+            || unfiltered::is_chosen()
+        {
+            return Ok(known);
+        }
+        let is_free = |site: &Addr| {
+            let (sites, room) =
+                (self.spaces.row(space.id), Span { start: *site, length: LONGEST_RUN });
+            !sites.tried.contains(site)
+                && !sites.detours.values().any(|it| it.moved().overlaps(room))
+                && !self.has_thread_in(&thread, Span::between(*site + 1, room.end()))
+        };
+        let sites = rewrite::lap_sites(&path, &space.resting_places_in(near));
+        for site in sites.into_iter().filter(is_free).take(MOST_LAP_SITES_TRIED) {
+            let function = view.object.function_around(view.offset + (site - view.range.start));
+            let planner: Planner = &|window, site, stub, whole, busy| {
+                rewrite::reroute_lap(
+                    window,
+                    site,
+                    stub,
+                    whole,
+                    function,
+                    busy,
+                    Laps::counter(index),
+                )
+            };
+            if let Some(plan) = self.patch(turn, site, planner)? {
+                self.spaces.row(space.id).counted.push(plan);
+                return Ok(Some(site));
+            }
+        }
+        Ok(None)
+    }
+}
