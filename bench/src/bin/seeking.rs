@@ -32,7 +32,7 @@ fn main() -> Result<()> {
     println!("{} snapshots, {}\n", figure("snapshots")?, size(figure("bytes")?));
 
     let two_thirds = (figure("events")? * 2 / 3).to_string();
-    let to_the_store = ["watch -l destination", "reverse-continue", "reverse-continue"];
+    let to_the_store = ["watch -l destination", "reverse-continue"];
     let rows = [
         ("`replay -e`, `bt`", 1.8, time(backspin, home, &["-e"], &["bt"], "main")?),
         (
