@@ -1,5 +1,6 @@
 /* A large heap of which little changes, but in every way that a record of written pages could miss. It
- * also maps a file part by part, and runs an rdtsc that gets a stub. It ends once the file `stop` exists. */
+ * also maps a file part by part, takes the place of the recorder's stubs, and runs an rdtsc that gets one.
+ * It ends once the file `stop` exists. */
 #include "guest.h"
 
 enum { PAGES = 9 << 10, HOT_PAGES = 96, FILE_PAGES = 64 };
@@ -29,11 +30,24 @@ static void change(char *page, char *other, int file) {
     }
 }
 
+/* Natively there is no such mapping. */
+static void map_over_stubs(void) {
+    FILE *maps = fopen("/proc/self/maps", "r");
+    char line[512], *start, *end, *stubs = 0;
+    while (maps && fgets(line, sizeof line, maps))
+        if (sscanf(line, "%p-%p", (void **)&start, (void **)&end) == 2 && end - start == 16 * PAGE &&
+            strstr(line, "r-xp 00000000 00:00 0") && !strchr(line, '['))
+            stubs = start;
+    CHECK(maps && fclose(maps) == 0);
+    CHECK(!stubs || mmap(stubs, 16 * PAGE, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == stubs);
+}
+
 int main(void) {
     char *heap = map(PAGES * PAGE, MAP_PRIVATE | MAP_ANONYMOUS, -1), *windows[2] = {0};
     fill((uint64_t *)heap, PAGES * PAGE);
     int file = open("parts", O_RDONLY);
     CHECK(file >= 0 && mmap(0, PAGE, PROT_READ, MAP_PRIVATE, file, 0) != MAP_FAILED);
+    map_over_stubs();
     for (unsigned round = 0; access("stop", F_OK); round++) {
         unsigned hot = next() % HOT_PAGES;
         change(heap + hot * PAGE, heap + (hot + 1) % HOT_PAGES * PAGE, file);

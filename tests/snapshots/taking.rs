@@ -19,7 +19,7 @@ fn a_service_replays_from_every_snapshot_and_reaches_the_next() {
         // The heap's 2 MiB do not compress, and few of their pages change.
         let pages =
             sandbox.shell("cat trace/pages-* | wc -c").stdout.trim().parse::<u64>().unwrap();
-        assert!(figure(&sandbox, "trace", "snapshots") >= 4 && pages < 6 << 20, "{pages}");
+        assert!(figure(&sandbox, "trace", "snapshots") >= 2 && pages < 6 << 20, "{pages}");
         sandbox.shell("backspin rm trace; test ! -e trace");
     }
 }

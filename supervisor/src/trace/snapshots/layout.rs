@@ -17,6 +17,8 @@ pub struct Layout {
     regions: RangeMap<u64, Region>,
     /// By the address of the program's own bytes that each one replaces.
     patches: BTreeMap<Addr, Patch>,
+    /// For each stub, the address of its patch.
+    stubs: BTreeMap<Addr, Addr>,
     /// The fields of its `BindToCore`.
     pub core: Option<(u32, u32)>,
 }
@@ -34,7 +36,7 @@ struct Region {
 struct Patch {
     /// The encoded event that made it.
     event: Arc<[u8]>,
-    stub: Option<Span>,
+    stub: Option<Addr>,
 }
 
 impl Layout {
@@ -88,8 +90,9 @@ impl Layout {
     }
 
     /// Keeps an event that changes code, and that the replayer has to know of to hide it.
-    pub fn patch(&mut self, address: Addr, stub: Option<Span>, event: &Event) {
+    pub fn patch(&mut self, address: Addr, stub: Option<Addr>, event: &Event) {
         let event = postcard::to_stdvec(event).expect("every event has an encoding").into();
+        self.stubs.extend(stub.map(|stub| (stub, address)));
         self.patches.insert(address, Patch { event, stub });
     }
 
@@ -124,8 +127,7 @@ impl Layout {
                 emit(&Event::Advise { range, advice: MADV_GUARD_INSTALL });
             }
         }
-        let is_mapped = |stub: Span| self.regions.gaps(&numbers(stub)).next().is_none();
-        for patch in self.patches.values().filter(|patch| patch.stub.is_none_or(is_mapped)) {
+        for patch in self.patches.values() {
             Event::take(&mut &*patch.event).inspect(|event| emit(event));
         }
         if let Some((core, identity)) = self.core {
@@ -151,6 +153,11 @@ impl Layout {
 
     fn forget_patches(&mut self, range: Span) {
         self.patches.extract_if(range.start..range.end(), |_, _| true).for_each(drop);
+        for (stub, address) in self.stubs.extract_if(range.start..range.end(), |_, _| true) {
+            if self.patches.get(&address).is_some_and(|patch| patch.stub == Some(stub)) {
+                self.patches.remove(&address);
+            }
+        }
     }
 }
 

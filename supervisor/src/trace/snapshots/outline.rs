@@ -163,10 +163,7 @@ impl Outline {
                     self.expose(range, backing);
                 }
             }
-            Event::Detour(ref detour) => {
-                let stub = Span { start: detour.stub, length: detour.code.0.len() as u64 };
-                self.layout()?.patch(detour.address, Some(stub), event)
-            }
+            Event::Detour(ref it) => self.layout()?.patch(it.address, Some(it.stub), event),
             Event::Poke { address, bytes } => {
                 if bytes.0.len() <= 3 && bytes.0.first() == Some(&Instruction::CPUID_TRAP) {
                     self.layout()?.patch(address, None, event)
