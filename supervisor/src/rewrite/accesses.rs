@@ -8,6 +8,9 @@ use super::Code;
 use super::decode::Reader;
 use super::elf::{Elf, extent};
 
+/// `mov rax, 15` and `syscall`.
+const SIGRETURN: [u8; 9] = [0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f, 0x05];
+
 /// The instructions of `code` that may touch memory which other threads see, or call code that
 /// does. `code` is what has become of `file` from `offset` on; only its known functions are read.
 pub fn shared_accesses(file: &[u8], offset: u64, code: Code) -> Vec<Addr> {
@@ -27,8 +30,12 @@ pub fn shared_accesses(file: &[u8], offset: u64, code: Code) -> Vec<Addr> {
             let start = code.start
                 + (segment_offset + (function.start - segment.start)).wrapping_sub(offset);
             if (code.start..code.end()).contains(&start) {
-                let instructions =
-                    Reader::new(code.between(start, start + function.length)).sweep(start);
+                let body = code.between(start, start + function.length);
+                // The unwind entry of a signal's trampoline begins a byte early, in the padding.
+                if body.bytes.get(1..).is_some_and(|rest| rest.starts_with(&SIGRETURN)) {
+                    continue;
+                }
+                let instructions = Reader::new(body).sweep(start);
                 accesses.extend(
                     instructions.filter(may_share).map(|instruction| Addr(instruction.ip())),
                 );
