@@ -159,6 +159,21 @@ fn delays_are_kept_for_when_there_is_company() {
     assert!(before < 100_000_000 && after > before, "{before} ns before, and {after} after");
 }
 
+#[test]
+fn chaos_finds_a_lone_threads_race_with_its_timer() {
+    let sandbox = sandbox_with_race("signal_before_pause", "");
+    let options = ["--chaos", "--until-fail", "--max-runs=400", "--jobs=16", "--timeout=4"];
+    sandbox.record(&options, &["./race"]).exits_with(137);
+}
+
+/// A static program's C library always has traps, and so would the code to which a handler returns.
+#[test]
+fn a_handler_returns_under_chaos() {
+    let sandbox = sandbox_with_race("signal_before_pause", "-static -DFIXED");
+    let options = ["--chaos=1", "--until-fail", "--max-runs=4", "-j4"];
+    sandbox.record(&options, &["./race"]).succeeds().complains_of(&["none of 4 runs"]);
+}
+
 /// Traps cannot reach generated code, and this window holds no syscall.
 #[test]
 fn chaos_finds_a_race_in_generated_code() {
