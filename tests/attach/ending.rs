@@ -1,6 +1,6 @@
 //! However the recording ends, the program runs on and the trace is whole.
 
-use rustix::process::{Signal, kill_process, kill_process_group};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use super::{Target, sandbox};
 use crate::harness::{Run, Sandbox};
@@ -19,6 +19,55 @@ fn a_signal_to_record_ends_in_a_detach() {
         sandbox.replay().succeeds();
     }
     target.finish();
+}
+
+/// The tracer of a program that waits in the kernel, once that tracer has nothing to do.
+fn idle_tracer(target: &Target) -> Pid {
+    target.wait_until(|| has_snapshot(target));
+    target.wait_until(|| target.status("State") == "S");
+    Pid::from_raw(target.status("TracerPid").parse().unwrap()).unwrap()
+}
+
+fn has_snapshot(target: &Target) -> bool {
+    let files = std::fs::read_dir(target.sandbox.path("trace")).unwrap().flatten();
+    files.map(|it| it.file_name()).any(|it| it.to_string_lossy().starts_with("snapshot"))
+}
+
+/// A tracer that is at work takes the program with it, so only some of the kills can be survived.
+#[test]
+fn the_standby_detaches_for_a_tracer_that_is_killed() {
+    let sandbox = sandbox();
+    for _ in 0..20 {
+        let target = Target::start(&sandbox, "thread");
+        let recording = target.start_recording(&["-o", "trace"]);
+        kill_process(idle_tracer(&target), Signal::KILL).unwrap();
+        let recorded = recording.finish().exits_with(125).complains_of(&["died of SIGKILL"]);
+        if recorded.stderr.contains("runs on") {
+            assert!(
+                target.status("TracerPid") == "0"
+                    && !target.read("maps").contains("memfd:backspin")
+            );
+            target.record(&["--duration", "20ms"]);
+            target.finish();
+            return;
+        }
+        target.running.finish().dies_of(Signal::KILL);
+        sandbox.shell("rm -r trace");
+    }
+    panic!("the program was never saved");
+}
+
+#[test]
+fn with_no_standby_left_the_program_dies_with_the_tracer() {
+    let sandbox = sandbox();
+    let target = Target::start(&sandbox, "thread");
+    let recording = target.start_recording(&["-o", "trace"]);
+    let (tracer, mut others) = (idle_tracer(&target), sandbox.own_processes());
+    others.retain(|pid| ![tracer, recording.pid()].contains(pid));
+    assert_eq!(others.len(), 1);
+    [others[0], tracer].into_iter().for_each(|pid| kill_process(pid, Signal::KILL).unwrap());
+    recording.finish().exits_with(125).complains_of(&["could not be saved"]);
+    assert!(target.running.finish().signal.is_some());
 }
 
 #[test]

@@ -121,17 +121,13 @@ impl Arguments {
         };
         let ended =
             record::run_attached((&self.target, family), &directory, &self.options, conclude);
-        if let (Err(_), Some(trace)) = (&ended, unwanted) {
+        // The trace of a tracer that has died replays as far as it goes.
+        if let (Err(_), Some(trace)) =
+            (&ended, unwanted.filter(|_| !record::has_snapshot(&directory)))
+        {
             trace.discard();
         }
-        match ended? {
-            Some(tracers) if tracers.signal().is_some() => {
-                bail!(
-                    "the tracer has died of {tracers}, and the program with it if it was being recorded"
-                )
-            }
-            tracers => Ok(tracers.map_or(0, shell_status)),
-        }
+        Ok(ended?.map_or(0, shell_status))
     }
 
     fn record(&self, trace: NewTrace) -> Result<u8> {

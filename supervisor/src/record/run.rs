@@ -98,6 +98,7 @@ pub(super) fn lay_foundation(
         trapping: Rc::new(Trapping::new(!options.no_syscall_buffer)),
         rings: Rc::default(),
         counters: Rc::default(),
+        kill_switch: Rc::default(),
         pauses: Rc::new(Pauses::new(options.max_pause)),
         stops: stops.clone(),
         slots,

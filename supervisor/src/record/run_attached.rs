@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::fs;
 use std::os::unix::ffi::OsStringExt;
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::ExitStatus;
 use std::rc::Rc;
@@ -16,7 +17,7 @@ use super::launch::{CannotStart, prepare_tracer};
 use super::options::Options;
 use super::outputs::Streams;
 use super::parent::Front;
-use super::pass_through::Detach;
+use super::pass_through::{Detach, standby};
 use super::recorder::{Owners, Recorder};
 use super::run::{lay_foundation, report_early_end};
 use super::stats::Stats;
@@ -48,7 +49,16 @@ pub fn run_attached(
     conclude: impl FnOnce(&Attached),
 ) -> Result<Option<ExitStatus>> {
     if let Some(front) = Front::split().map_err(CannotStart::NoTracer)? {
-        return Ok(Some(front.wait()?));
+        let status = front.wait()?;
+        if let Some(signal) = status.signal() {
+            let is_saved = front.wait_for_standby() == Some(standby::SAVED);
+            let fate = if is_saved { "runs on" } else { "could not be saved" };
+            bail!(
+                "the tracer has died of {}; the program {fate}, and any trace is cut short",
+                Signal(signal as u8)
+            );
+        }
+        return Ok(Some(status));
     }
     // A pipe has to reach its end when its other users close it.
     let _ = descriptor::close_inherited();
@@ -56,6 +66,8 @@ pub fn run_attached(
     let task = target.living_thread()?;
     let (stops, undo) = (Rc::new(Stops::for_running(Task(family[0]))), Rc::new(UndoLog::default()));
     let base = lay_foundation(&command_of(task), directory, options, None, &stops, &undo)?;
+
+    let _standby = standby::start(&base, &undo, family);
 
     faults::begin();
     let recorded = catching_panics(|| {
@@ -69,10 +81,13 @@ pub fn run_attached(
     let shortfall = base.journal.finish_at_once(recorded.as_ref().err().map(Failure::reason));
     let (began, mut detach) = (Instant::now(), Detach::begin(&base, &undo));
     let mut is_any_left = detach.release_some()?;
+    if !is_any_left {
+        base.kill_switch.disarm();
+    }
     base.pauses.note_work(began.elapsed(), "detaching");
 
     let trace_bytes = base.journal.final_size();
-    let has_trace = Trace::open(directory).is_ok_and(|trace| !trace.snapshots().is_empty());
+    let has_trace = has_snapshot(directory);
     if has_trace {
         report_early_end(&recorded, shortfall.as_deref());
         let trace_bytes = trace_bytes.unwrap_or(0);
@@ -82,6 +97,7 @@ pub fn run_attached(
     while is_any_left {
         is_any_left = detach.release_some()?;
     }
+    base.kill_switch.disarm();
     match recorded {
         Err(Failure::Refused(refusal)) => Err(refusal),
         Err(failure) if !has_trace => bail!("nothing was recorded: {}", failure.reason()),
@@ -90,6 +106,11 @@ pub fn run_attached(
         }
         _ => Ok(None),
     }
+}
+
+/// Without one, the trace of an attach cannot be replayed.
+pub fn has_snapshot(directory: &Path) -> bool {
+    Trace::open(directory).is_ok_and(|trace| !trace.snapshots().is_empty())
 }
 
 fn command_of(task: Task) -> Vec<OsString> {

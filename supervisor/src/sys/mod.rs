@@ -13,6 +13,7 @@ pub mod process;
 pub mod ptrace;
 pub mod query;
 pub mod scatter;
+pub mod standby;
 pub mod userfaultfd;
 pub mod words;
 

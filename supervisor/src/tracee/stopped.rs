@@ -142,7 +142,7 @@ impl Task {
     /// Traces a process and all that it spawns; they die with this one. `more_options` are
     /// `PTRACE_O_*` flags.
     pub fn seize(pid: i32, more_options: u32) -> io::Result<Self> {
-        Self(pid).ask_with_options(Command::Seize, more_options).map(|()| Self(pid))
+        Self(pid).ask_with_options(Command::Seize, OPTIONS | more_options).map(|()| Self(pid))
     }
 
     /// Traces one thread, which comes to no harm if this process dies.
@@ -150,8 +150,7 @@ impl Task {
         ptrace::command(Command::Seize, self.0, 0, kernel::PTRACE_O_TRACESYSGOOD as usize)
     }
 
-    fn ask_with_options(self, command: Command, more_options: u32) -> io::Result<()> {
-        let options = OPTIONS | more_options;
+    fn ask_with_options(self, command: Command, options: u32) -> io::Result<()> {
         ptrace::command(command, self.0, 0, options as usize)?;
         EXITS_STOP.fetch_or(options & kernel::PTRACE_O_TRACEEXIT != 0, Relaxed);
         Ok(())
@@ -227,8 +226,9 @@ impl Stopped {
     }
 
     /// Traces a thread that was seized lightly as [`Task::seize`] does, with exit stops.
-    pub fn tighten_hold(&self) -> io::Result<()> {
-        self.ask_with_options(Command::SetOptions, kernel::PTRACE_O_TRACEEXIT)
+    pub fn tighten_hold(&self, dies_with_tracer: bool) -> io::Result<()> {
+        let spared = if dies_with_tracer { 0 } else { kernel::PTRACE_O_EXITKILL };
+        self.ask_with_options(Command::SetOptions, OPTIONS & !spared | kernel::PTRACE_O_TRACEEXIT)
     }
 
     /// Resumes from a [`Stop::Exiting`].

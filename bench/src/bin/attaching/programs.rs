@@ -8,8 +8,9 @@ use anyhow::{Context, Result, ensure};
 use backspin_bench::process::run;
 use backspin_bench::table::Table;
 use fastrand::Rng;
+use rustix::process::{Signal, kill_process};
 
-use crate::site::Site;
+use crate::site::{Background, Site};
 
 /// The program, or else its load, says "ready". Each checks its results once the file `stop` exists.
 struct Row {
@@ -55,6 +56,9 @@ pub struct Arguments {
     /// Chooses the moments
     #[arg(long, default_value_t = 1)]
     seed: u64,
+    /// End each attach by killing the tracer, and count how often the program is saved
+    #[arg(long)]
+    kill_tracer: bool,
     /// Pass an option to `record`, such as --checksum
     #[arg(long, value_name = "OPTION", allow_hyphen_values = true)]
     record_option: Vec<String>,
@@ -68,7 +72,8 @@ impl Arguments {
             ROWS.iter().filter(|it| self.rows.is_empty() || self.rows.contains(&it.name.into()))
         {
             let site = Site::new(backspin, row.setup)?;
-            let result = self.check(row, &site).unwrap_or_else(|error| {
+            let check = if self.kill_tracer { Self::count_survivals } else { Self::check };
+            let result = check(self, row, &site).unwrap_or_else(|error| {
                 eprintln!("{}: {error:#}\nits files are in {:?}", row.name, site.path(""));
                 std::mem::forget(site);
                 failures.push(row.name);
@@ -81,25 +86,17 @@ impl Arguments {
     }
 
     fn check(&self, row: &Row, site: &Site) -> Result<String> {
-        let mut program =
-            site.start("program.log", &mut site.shell(&format!("exec {}", row.command)))?;
-        let start_load =
-            |script| site.start("load.log", &mut site.shell(&format!("sh -e {script}")));
-        let mut load = row.load.map(start_load).transpose()?;
-        load.as_mut().unwrap_or(&mut program).wait_until(|output| output.contains("ready\n"))?;
-
+        let running = Running::start(row, site)?;
         let mut rng = Rng::with_seed(self.seed);
         for number in 0..self.attaches {
             std::thread::sleep(Duration::from_millis(rng.u64(..200)));
-            let (pid, length) = (program.child.id(), rng.u32(20..400));
+            let (pid, length) = (running.program.child.id(), rng.u32(20..400));
             let record =
                 format!("record -o trace-{number} --tree --pid {pid} --duration {length}ms");
             let recorded = run(site.backspin(&record).args(&self.record_option))?;
             ensure!(recorded.stderr.lines().count() == 1, "{}", recorded.stderr);
         }
-        fs::write(site.path("stop"), "")?;
-        let loads = load.map(|it| it.finish().context("its load")).transpose()?.unwrap_or_default();
-        let output = program.finish().context("the program")?;
+        let (output, loads) = running.finish(site)?;
 
         for number in 0..self.attaches {
             let replayed = run(&mut site.backspin(&format!("replay -a trace-{number}")))?;
@@ -109,5 +106,44 @@ impl Arguments {
         }
         let count = loads.lines().last().filter(|line| line.ends_with("counted"));
         Ok(format!("ok {0}/{0} {1}", self.attaches, count.unwrap_or_default()))
+    }
+
+    /// A program that is said to run on has to have the right results.
+    fn count_survivals(&self, row: &Row, site: &Site) -> Result<String> {
+        let (mut rng, mut survivals) = (Rng::with_seed(self.seed), 0);
+        for _ in 0..self.attaches {
+            let running = Running::start(row, site)?;
+            let mut recording = site.attach(&running.program)?;
+            std::thread::sleep(Duration::from_micros(rng.u64(..300_000)));
+            kill_process(running.program.tracer()?, Signal::KILL)?;
+            if recording.wait_until(|output| output.contains("cut short"))?.contains("runs on") {
+                running.finish(site)?;
+                survivals += 1;
+            }
+        }
+        Ok(format!("saved {survivals}/{}", self.attaches))
+    }
+}
+
+struct Running {
+    program: Background,
+    load: Option<Background>,
+}
+
+impl Running {
+    fn start(row: &Row, site: &Site) -> Result<Self> {
+        let _ = fs::remove_file(site.path("stop"));
+        let start = |log, script: String| site.start(log, &mut site.shell(&script));
+        let mut program = start("program.log", format!("exec {}", row.command))?;
+        let mut load = row.load.map(|it| start("load.log", format!("sh -e {it}"))).transpose()?;
+        load.as_mut().unwrap_or(&mut program).wait_until(|output| output.contains("ready\n"))?;
+        Ok(Self { program, load })
+    }
+
+    /// Gives the outputs of the program and of its load, whose own checks have to pass.
+    fn finish(self, site: &Site) -> Result<(String, String)> {
+        fs::write(site.path("stop"), "")?;
+        let loads = self.load.map(|it| it.finish().context("its load")).transpose()?;
+        Ok((self.program.finish().context("the program")?, loads.unwrap_or_default()))
     }
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use backspin_bench::REPOSITORY;
 use backspin_bench::process::{command_in, run};
 use rustix::process::{Pid, Signal, geteuid, kill_process, kill_process_group};
@@ -74,7 +74,7 @@ impl Site {
     /// Attaches, and returns once the program runs under the recorder and its first snapshot is whole.
     pub fn attach(&self, program: &Background) -> Result<Background> {
         let _ = fs::remove_dir_all(self.path("trace"));
-        let record = format!("record -o trace --pid {}", program.child.id());
+        let record = format!("record -o trace --tree --pid {}", program.child.id());
         let mut recording = self.start("record.log", &mut self.backspin(&record))?;
         let has_snapshot = |_: &str| {
             let names = fs::read_dir(self.path("trace")).into_iter().flatten().flatten();
@@ -88,6 +88,13 @@ impl Site {
 impl Background {
     pub fn output(&self) -> Result<String> {
         Ok(String::from_utf8_lossy(&fs::read(&self.output)?).into_owned())
+    }
+
+    pub fn tracer(&self) -> Result<Pid> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
+        let id =
+            status.lines().find_map(|line| line.strip_prefix("TracerPid:")?.trim().parse().ok());
+        id.and_then(Pid::from_raw).context("it has no tracer")
     }
 
     /// `holds` is given its output so far.

@@ -75,8 +75,10 @@ impl Arguments {
 }
 
 fn examine_process(pid: i32, target: &Target) -> Result<u8> {
-    const RISK: &str = "It survives the end of `record` by any signal, a full disk, and an error of Backspin's. \
-                        It dies if Backspin's tracer, the child of `record`, is itself killed with SIGKILL.";
+    const RISK: &str = "It survives the end of `record` by any signal, a full disk, and an error of Backspin's.\n\
+        If the tracer itself (bs-tracer) is killed, a standby detaches, after a SIGSTOP and a SIGCONT. The program\n\
+        dies instead if the tracer was at work or a thread was at a trap just then, if the standby is killed too,\n\
+        as for lack of memory, or if the program is PID 1 or one that Backspin may not signal.";
     match target.examine() {
         Ok(family) => {
             let others = match family.len() - 1 {

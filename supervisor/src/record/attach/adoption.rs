@@ -23,6 +23,7 @@ use crate::record::call::{finisher, interrupted, restart};
 use crate::record::failure::{Failure, Result};
 use crate::record::install::install;
 use crate::record::journal::Journal;
+use crate::record::kill_switch::KillSwitch;
 use crate::record::lifecycle::Exits;
 use crate::record::memory::{AddressSpaces, Found, Key, NewPrograms, RunningPrograms};
 use crate::record::model::{AtRest, Group, Halted, Links, Owner, Thread, Threads};
@@ -47,6 +48,7 @@ pub struct Adoption {
     filters: Rc<Filters>,
     exits: Rc<Exits>,
     twins: Rc<Twins>,
+    kill_switch: Rc<KillSwitch>,
 }
 
 /// A process whose threads all stand still.
@@ -86,6 +88,7 @@ impl Adoption {
         filters: Rc<Filters>,
         exits: Rc<Exits>,
         twins: Rc<Twins>,
+        kill_switch: Rc<KillSwitch>,
     ) -> Self {
         Self {
             threads,
@@ -99,6 +102,7 @@ impl Adoption {
             filters,
             exits,
             twins,
+            kill_switch,
         }
     }
 
@@ -163,7 +167,7 @@ impl Adoption {
             let entry = undo.open_beside(task, first.get_or_insert_with(|| undo.open(task)));
             entry.process().set_predates_trace(true);
             // If this fails it has been killed, which the next request shows too.
-            let _ = faults::uncounted(|| stopped.tighten_hold());
+            let _ = faults::uncounted(|| stopped.tighten_hold(!self.kill_switch.is_used()));
             entry.strand(stopped);
             self.stops.note_seized(task);
             process.threads.push(Waiting {
@@ -224,6 +228,7 @@ impl Adoption {
         }?;
         let (links, process) =
             (Links { space, descriptors, group }, self.threads.new_process(found.pid));
+        self.kill_switch.arm(process)?;
         let add = |Waiting { task, times: [began, _], is_job_stopped, .. }: &Waiting| {
             let thread = self.threads.add(*task, Some(process), links.clone())?;
             thread.slot.wait_began.store(*began, Relaxed);

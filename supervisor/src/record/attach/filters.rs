@@ -145,6 +145,11 @@ impl Filters {
     }
 }
 
+/// For a thread that is being recorded already, so that nothing can be refused any more.
+pub fn obey_filters_of(stopped: &Stopped) {
+    let _ = Filters::examine(stopped.task().0, stopped, None, true);
+}
+
 fn read(stopped: &Stopped) -> io::Result<Vec<Vec<u64>>> {
     let mut all = Vec::new();
     loop {

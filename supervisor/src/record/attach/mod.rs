@@ -19,4 +19,5 @@ mod seizure;
 mod target;
 
 pub use adoption::{Adopted, Adoption};
+pub use filters::obey_filters_of;
 pub use target::{Refusal, Target};

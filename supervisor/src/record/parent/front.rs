@@ -32,6 +32,8 @@ impl Front {
         let [ignored] = ProcDir::own().status_masks(["SigIgn"])?;
         let heeded = ENDING & !(ignored & Signal::SIGHUP.bit());
         query::set_ignored(Signal::SIGCHLD.0.into(), false)?;
+        // The standby of a tracer that dies then becomes a child of this one.
+        own::set_child_subreaper(Some(own::getpid()))?;
         let (front, mask) = (own::getpid(), process::block_signals(u64::MAX)?);
         if let Some(tracer) = process::fork_and_return()? {
             process::set_signal_mask(mask | heeded | Signal::SIGCHLD.bit())?;
@@ -42,13 +44,20 @@ impl Front {
         if own::getppid() != Some(front) {
             process::signal_process(std::process::id() as i32, Signal::SIGTERM.0.into())?;
         }
-        // The program would die with the tracer. Only a privileged one can ask to be spared.
+        // `pkill -9 backspin` then ends only the front.
+        rustix::thread::set_name(c"bs-tracer")?;
+        // The standby shares its memory, and would be killed with it. Only a privileged one can ask to be spared.
         let _ = std::fs::write("/proc/self/oom_score_adj", "-1000");
         Ok(None)
     }
 
+    /// For a tracer that has been killed. Gives the exit status of its standby, if it had one.
+    pub fn wait_for_standby(&self) -> Option<i32> {
+        ExitStatus::from_raw(process::wait(-1, true).ok()??.1).code()
+    }
+
     /// Returns how the tracer has ended.
-    pub fn wait(self) -> io::Result<ExitStatus> {
+    pub fn wait(&self) -> io::Result<ExitStatus> {
         let terminals = || [isatty(io::stdin()), isatty(io::stdout()), isatty(io::stderr())];
         let at_first = terminals();
         loop {

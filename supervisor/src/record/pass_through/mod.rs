@@ -18,6 +18,7 @@ mod release;
 mod rings;
 mod settle;
 mod shortcuts;
+pub mod standby;
 
 pub use detach::Detach;
 pub use main_loop::PassThrough;

@@ -4,7 +4,7 @@ use std::mem::offset_of;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use linux_raw_sys::general::{__NR_rt_sigaction, CLONE_VFORK};
 use trace_format::{Event, Registers};
@@ -69,7 +69,7 @@ impl<'a> Recorder<'a> {
             let has_work = !stops.is_empty() && !journal.is_behind();
             let fuse_end = self.owners.scheduler.burn_fuses(Instant::now());
             if !has_work && !polling.goes_on(Instant::now()) {
-                parent.sleep(self.clock.until_next_tick_or(fuse_end));
+                self.sleep(self.clock.until_next_tick_or(fuse_end));
             }
             pauses.begin_round(!has_work && !stops.is_empty());
             while !journal.is_behind() && self.take_stop()? {
@@ -84,6 +84,17 @@ impl<'a> Recorder<'a> {
             }
         }
         Ok(())
+    }
+
+    fn sleep(&self, longest: Duration) {
+        let Foundation { stops, parent, kill_switch, .. } = self.base;
+        // A stop that has been collected, or the signal in one, would be lost with the tracer.
+        let holds_stops = !stops.is_empty()
+            || self.owners.signals.has_any_kept()
+            || self.owners.snapshots.is_in_the_way();
+        kill_switch.set_idle(!holds_stops);
+        parent.sleep(longest);
+        kill_switch.set_idle(false);
     }
 
     /// A tracer within the recording needs the recorder, which therefore outlasts a trace that cannot grow.

@@ -12,6 +12,7 @@ use crate::record::chaos::{Chaos, ChaosTraps};
 use crate::record::completions::Completions;
 use crate::record::instructions::Instructions;
 use crate::record::journal::Journal;
+use crate::record::kill_switch::KillSwitch;
 use crate::record::lifecycle::{Births, Execs, Exits, Kills};
 use crate::record::memory::{AddressSpaces, NewPrograms, Objects};
 use crate::record::model::{Owner, Threads};
@@ -33,6 +34,7 @@ use crate::record::trapping::Trapping;
 use crate::record::twins::Twins;
 
 /// What outlasts the recorder, should that fail.
+#[derive(Clone)]
 pub struct Foundation {
     pub slots: Rc<Slots>,
     pub stops: Rc<Stops>,
@@ -43,6 +45,7 @@ pub struct Foundation {
     pub rings: Rc<Rings>,
     pub counters: Rc<Counters>,
     pub pauses: Rc<Pauses>,
+    pub kill_switch: Rc<KillSwitch>,
 }
 
 /// Those that the recorder dispatches to. No owner ever sees this.
@@ -130,6 +133,7 @@ impl Owners {
         let kills = Rc::new(Kills::new(threads(), points.clone(), spaces.clone()));
 
         let all: Vec<Rc<dyn Owner>> = vec![
+            base.kill_switch.clone(),
             kills.clone(),
             twins.clone(),
             points.clone(),
@@ -165,6 +169,7 @@ impl Owners {
             filters.clone(),
             exits.clone(),
             twins.clone(),
+            base.kill_switch.clone(),
         );
         let execs = Execs::new(
             threads(),

@@ -107,6 +107,10 @@ impl Signals {
         self.arrived.remove(thread.id)
     }
 
+    pub fn has_any_kept(&self) -> bool {
+        !self.arrived.select(|_, _| Some(())).is_empty()
+    }
+
     pub fn has_kept(&self, thread: &Thread) -> bool {
         self.arrived.get(thread.id).is_some()
     }
