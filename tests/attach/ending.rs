@@ -2,7 +2,7 @@
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
-use super::{Target, sandbox};
+use super::{Target, needs_right_to_trace, sandbox};
 use crate::harness::{Run, Sandbox};
 
 #[test]
@@ -99,6 +99,18 @@ fn a_trace_with_no_room_for_its_snapshot_is_not_kept() {
     target.command("record", &["-o", "trace", "--min-free", "1000T"]).run().exits_with(125);
     assert!(!sandbox.path("trace").exists());
     target.finish();
+}
+
+#[test]
+fn a_trace_that_cannot_grow_ends_in_a_detach() {
+    let sandbox = sandbox();
+    let script = "echo ready; until [ -e stop ]; do head -c 1000000 /dev/urandom > /dev/null; done";
+    needs_right_to_trace();
+    let target = Target::of(&sandbox, sandbox.command("sh").args(["-c", script]));
+    let recorded = target.command("record", &["--max-size", "12MB"]).run().succeeds();
+    assert!(!recorded.complains_of(&["--max-size", "runs on"]).stderr.contains("kept 0 MB"));
+    target.finish();
+    sandbox.replay().succeeds();
 }
 
 /// `BACKSPIN_FAULT` fails one operation of the attach or of the recording.

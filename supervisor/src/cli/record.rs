@@ -123,7 +123,7 @@ impl Arguments {
             record::run_attached((&self.target, family), &directory, &self.options, conclude);
         // The trace of a tracer that has died replays as far as it goes.
         if let (Err(_), Some(trace)) =
-            (&ended, unwanted.filter(|_| !record::has_snapshot(&directory)))
+            (&ended, unwanted.filter(|_| record::replayable_size(&directory).is_none()))
         {
             trace.discard();
         }

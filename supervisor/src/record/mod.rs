@@ -55,4 +55,4 @@ pub use launch::{CannotStart, OWN_FAILURE};
 pub use options::Options;
 pub use parent::pass_on;
 pub use run::{Fate, Recorded, run};
-pub use run_attached::{Attached, has_snapshot, run_attached};
+pub use run_attached::{Attached, replayable_size, run_attached};

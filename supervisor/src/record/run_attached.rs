@@ -7,6 +7,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::ExitStatus;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
@@ -86,11 +87,14 @@ pub fn run_attached(
     }
     base.pauses.note_work(began.elapsed(), "detaching");
 
-    let trace_bytes = base.journal.final_size();
-    let has_trace = has_snapshot(directory);
-    if has_trace {
+    base.journal.final_size();
+    let trace_bytes = replayable_size(directory);
+    let has_trace = trace_bytes.is_some();
+    if let Some(trace_bytes) = trace_bytes {
         report_early_end(&recorded, shortfall.as_deref());
-        let trace_bytes = trace_bytes.unwrap_or(0);
+        for thread in base.threads.filter(|_| true) {
+            base.counters.count_fast_calls(thread.slot.fast_calls.load(Relaxed));
+        }
         let stats = base.counters.finish(trace_bytes, operations, base.pauses.longest());
         conclude(&Attached { length, trace_bytes, status: stops.root_status(), stats });
     }
@@ -108,9 +112,9 @@ pub fn run_attached(
     }
 }
 
-/// Without one, the trace of an attach cannot be replayed.
-pub fn has_snapshot(directory: &Path) -> bool {
-    Trace::open(directory).is_ok_and(|trace| !trace.snapshots().is_empty())
+/// `None` if the trace of an attach lacks its first snapshot, and so cannot be replayed.
+pub fn replayable_size(directory: &Path) -> Option<u64> {
+    Trace::open(directory).ok().filter(|trace| !trace.snapshots().is_empty())?.size().ok()
 }
 
 fn command_of(task: Task) -> Vec<OsString> {

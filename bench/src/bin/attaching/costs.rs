@@ -21,7 +21,7 @@ const TABLE: Table = Table { first_width: 28, width: 9 };
 #[derive(clap::Args)]
 pub struct Runs {
     /// How often to attach
-    #[arg(long, value_name = "N", default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", default_value_t = 15, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
 }
 
@@ -59,18 +59,20 @@ impl Runs {
         };
         let (_untouched, attached) = (start("untouched")?, start("attached")?);
         let seconds = |name| {
-            let load = format!("redis-benchmark -s run/{name} -q -n 100000 -t set,get,incr");
+            let load = format!("redis-benchmark -s run/{name} -q -n 30000 -t set,get,incr");
             run(&mut site.shell(&format!("taskset -c {} {load}", cores[cores.len() - 1])))
                 .map(|it| it.seconds)
         };
         let (mut recorded, mut afterwards) = (Vec::new(), Vec::new());
         for _ in 0..self.runs {
+            let before = seconds("untouched")?;
             let recording = site.attach(&attached)?;
             let while_recorded = seconds("attached")?;
             recording.terminate()?;
-            let native = seconds("untouched")?;
+            let (after_detach, native) =
+                (seconds("attached")?, before.midpoint(seconds("untouched")?));
             recorded.push(while_recorded / native);
-            afterwards.push(seconds("attached")? / native);
+            afterwards.push(after_detach / native);
         }
         judge(
             "×",
