@@ -205,14 +205,9 @@ impl Seizure {
     }
 
     fn await_stops(&mut self, deadline: Instant) -> Result<(), Refusal> {
-        while let Some(task) = self.asked.keys().next().copied() {
-            if Instant::now() >= deadline {
-                let cause = format!(
-                    "its thread {} does not stop, as it waits for a device or gets no core",
-                    task.0
-                );
-                return Err(Refusal::new(self.pid, cause, "try again"));
-            }
+        while !self.asked.is_empty() {
+            // Only a look that begins after the deadline counts, as the tracer itself may have had no core.
+            let is_last_look = Instant::now() >= deadline;
             let count = self.asked.len();
             let is_quiet =
                 process::take_signal(Signal::SIGCHLD.bit(), Duration::from_millis(5)).is_none();
@@ -229,6 +224,16 @@ impl Seizure {
             // An `exec` or an exit waits for the deaths of the others to be seen.
             if is_quiet && count == self.asked.len() {
                 self.threads.retain(|task, _| matches!(task.poll(), Ok(None)));
+            }
+            if is_last_look
+                && is_quiet
+                && let Some(task) = self.asked.keys().next()
+            {
+                let cause = format!(
+                    "its thread {} does not stop, as it waits for a device or gets no core",
+                    task.0
+                );
+                return Err(Refusal::new(self.pid, cause, "try again"));
             }
         }
         Ok(())

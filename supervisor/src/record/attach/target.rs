@@ -68,8 +68,9 @@ impl Target {
             let verdict = examination::from_outside(*pid, self.trust_filters).and_then(|()| {
                 Seizure::of_calm_threads(*pid)?.examine(self.trust_filters).map(drop)
             });
-            // A descendant may have ended meanwhile.
-            if *pid == self.root() || !ProcDir(*pid).living_threads().is_empty() {
+            // A descendant may be ending, and loses its memory before it is a zombie.
+            let has_memory = |thread: &ProcDir| thread.status_word("VmSize").is_ok();
+            if *pid == self.root() || ProcDir(*pid).living_threads().iter().any(has_memory) {
                 verdict?;
             }
         }
