@@ -64,10 +64,10 @@ fn reading_the_time_stamp_counter_is_fast() {
 #[test]
 fn threads_that_spin_pass_the_baton_at_a_trap() {
     let sandbox = with_guest("barrier");
-    for kind in ["pause", "poll", "copied", "scan"] {
+    for kind in ["pause", "poll", "heap", "copied", "scan"] {
         let recorded = sandbox.record(&["--stats"], &["./barrier", "400", kind]).succeeds();
         let (points, stops) = ("points named by state", "ptrace stops");
-        let is_barrier = matches!(kind, "pause" | "poll");
+        let is_barrier = matches!(kind, "pause" | "poll" | "heap");
         assert!(!is_barrier || recorded.statistic(points) < 100, "{recorded}");
         assert!(recorded.statistic(stops) < 20_000, "{recorded}");
         assert_eq!(sandbox.replay().succeeds().stdout, recorded.stdout);

@@ -1,5 +1,6 @@
 /* barrier ROUNDS KIND: two threads meet again and again at a barrier. They wait with a `pause`, or
- * only `poll`, or go on in code that they have `copied`. With `scan`, they only seem to wait. */
+ * only `poll`, also beside a large `heap`, or go on
+ * in code that they have `copied`. With `scan`, they only seem to wait. */
 #include "guest.h"
 #include <stdatomic.h>
 
@@ -40,6 +41,8 @@ static void run(long first) {
 int main(int argc, char **argv) {
     rounds = atol(argv[1]);
     await = strcmp(argv[2], "poll") == 0 ? with_polling : strcmp(argv[2], "scan") == 0 ? scan : with_pause;
+    if (strcmp(argv[2], "heap") == 0)
+        memset(map(40 << 20, MAP_PRIVATE | MAP_ANONYMOUS, -1), 1, 40 << 20), await = with_polling;
     run(1);
     if (strcmp(argv[2], "copied") == 0) {
         void *copy = mmap(NULL, PAGE, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -329,7 +329,8 @@ impl<'a> Recorder<'a> {
         }
         if let Some(spin) = scheduler.take_spin_loop(&turn)? {
             spaces.sites().trap_spin_loop(&turn, spin)?;
-        } else if points.wants_lap_site(thread)
+        }
+        if points.wants_lap_site(thread)
             && let Some(site) = spaces.sites().count_laps(&mut turn)?
         {
             points.note_lap_site(thread, site);

@@ -24,4 +24,4 @@ mod spinning;
 
 pub use groups::Groups;
 pub use scheduler::Scheduler;
-pub use spinning::SpinLoop;
+pub use spinning::{SpinLoop, spins_at};

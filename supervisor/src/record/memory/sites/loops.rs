@@ -11,7 +11,7 @@ use super::owner::{Planner, Sites, read, window};
 use super::spin_traps::Lap;
 use crate::record::call::UNMOVED;
 use crate::record::model::{AtRest, Space, Thread, Turn};
-use crate::record::schedule::SpinLoop;
+use crate::record::schedule::{SpinLoop, spins_at};
 use crate::rewrite::{self, Code};
 use crate::tracee::unfiltered;
 
@@ -59,6 +59,9 @@ impl Sites {
         let (ip, index) = (registers.ip(), self.spaces.row(space.id).counted.len());
         let Some(view) = self.views.at(&space, ip).filter(|it| it.is_code) else { return Ok(None) };
         let near = window(view.range, ip);
+        if self.spaces.row(space.id).spin_traps.has_one_in(near) {
+            return Ok(None);
+        }
         let (start, bytes) = read(&space, near);
         let path = rewrite::likely_path(Code { start, bytes: &bytes }, ip);
         let mut ahead = path.iter().map(|it| Addr(it.ip()));
@@ -75,7 +78,9 @@ impl Sites {
         let is_free = |site: &Addr| {
             let (sites, room) =
                 (self.spaces.row(space.id), Span { start: *site, length: LONGEST_RUN });
+            // A jump would hide from the scheduler that a loop only spins.
             !sites.tried.contains(site)
+                && !spins_at(&space.memory, *site)
                 && !sites.detours.values().any(|it| it.moved().overlaps(room))
                 && !self.has_thread_in(&thread, Span::between(*site + 1, room.end()))
         };

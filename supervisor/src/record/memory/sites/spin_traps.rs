@@ -15,6 +15,8 @@ use crate::record::schedule::SpinLoop;
 
 /// How many laps may bring no news, beyond one for each thread of the group.
 const MOST_IDLE_LAPS: u32 = 16;
+/// A lap in which no other thread could run costs only its stop, so this many count as one.
+const LONELY_LAPS_PER_LAP: u32 = 8;
 /// A loop in which traps bring nothing gets one at no fewer than one in so many of its points.
 const MOST_POINTS_SKIPPED: u32 = 256;
 
@@ -30,6 +32,7 @@ struct SpinTrap {
     is_set: bool,
     /// What each thread saw in the word that it waits for, when it last passed the baton on.
     seen: FxHashMap<ThreadId, u64>,
+    /// In lonely laps.
     idle_laps: u32,
     points_to_skip: u32,
     /// How many to skip if it is lifted again before it has brought any news.
@@ -67,7 +70,8 @@ impl SpinTraps {
         let word = trap.spin.awaited_word(&thread.space().memory, registers);
         let before =
             if waits { trap.seen.insert(thread.id, word) } else { trap.seen.remove(&thread.id) };
-        trap.idle_laps += 1;
+        let is_lonely = waits && !thread.group().baton.has_waiters();
+        trap.idle_laps += if is_lonely { 1 } else { LONELY_LAPS_PER_LAP };
         if before.is_some_and(|before| before != word) {
             (trap.idle_laps, trap.penalty) = (0, 0);
         }
@@ -81,7 +85,9 @@ impl SpinTraps {
         thread: &Thread,
         members: u32,
     ) -> io::Result<()> {
-        let is_idle = |it: &&mut SpinTrap| it.is_set && it.idle_laps > MOST_IDLE_LAPS + members;
+        let is_idle = |it: &&mut SpinTrap| {
+            it.is_set && it.idle_laps / LONELY_LAPS_PER_LAP > MOST_IDLE_LAPS + members
+        };
         self.0.iter_mut().filter(is_idle).try_for_each(|trap| {
             trap.points_to_skip = trap.penalty;
             trap.penalty = (2 * trap.penalty).clamp(1, MOST_POINTS_SKIPPED);
@@ -101,6 +107,10 @@ impl SpinTraps {
         thread.space().memory.peek(ip, &mut code);
         let is_copy = |it: &&SpinTrap| code[0] == HLT && code[1..] == it.code[1..];
         self.0.iter().find(is_copy).map(|it| it.code[0])
+    }
+
+    pub fn has_one_in(&self, range: Span) -> bool {
+        self.0.iter().any(|it| it.is_set && range.contains(it.spin.address()))
     }
 
     /// For code that is no longer there.
