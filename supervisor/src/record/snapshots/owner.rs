@@ -31,6 +31,8 @@ use crate::tracee::{ExtendedState, Signal, Stop, Stopped, Task, Waited, is_gone}
 const URGING: Duration = Duration::from_millis(1);
 /// How often an idle program is looked at, to see whether it runs.
 const GLANCE: Duration = Duration::from_millis(100);
+/// Threads that have stopped are frozen however late it is, if that takes less than this.
+const QUICK_FREEZE: Duration = Duration::from_millis(10);
 const WORK: &str = "taking a snapshot";
 
 /// Shows a visitor each thread that the recorder keeps waiting.
@@ -58,6 +60,8 @@ pub struct Snapshots {
     has_waited: Cell<Option<ThreadId>>,
     owes_first: Cell<bool>,
     attempts: Cell<u32>,
+    /// How long the latest snapshot that was considered would take to freeze the program.
+    expected: Cell<Duration>,
     next_look: Cell<Instant>,
 }
 
@@ -119,6 +123,7 @@ impl Snapshots {
             has_waited,
             owes_first,
             attempts: 0.into(),
+            expected: Cell::default(),
             next_look: now.into(),
         }
     }
@@ -272,6 +277,7 @@ impl Snapshots {
         }
         let extent = self.freezer.estimate(dying.map(|it| it.space));
         timing.note_estimate(extent);
+        self.expected.set(extent.pause());
         let limits = match dying {
             Some(dying) if dying.is_alone => timing.utmost_limits(),
             Some(_) => timing.usual_limits(),
@@ -346,7 +352,10 @@ impl Snapshots {
             still += usize::from(!is_writing && !matches!(waiter, Continuation::Death(_)));
             Ok(())
         })?;
-        if still == self.threads.count() && still != 0 && self.freezer.is_ready() {
+        // Naming a point in a large heap can leave too little time for a twin of it.
+        let (spent, expected) = (now - attempt.began, self.expected.get());
+        let is_too_late = expected > QUICK_FREEZE && spent + expected > attempt.limits.pause;
+        if still == self.threads.count() && still != 0 && self.freezer.is_ready() && !is_too_late {
             self.pauses.blame(WORK);
             return match self.freeze(attempt, waiters) {
                 Err(error) if is_gone(&error) => {
@@ -356,7 +365,7 @@ impl Snapshots {
                 outcome => outcome,
             };
         }
-        if now - attempt.began > attempt.limits.gathering {
+        if is_too_late || spent > attempt.limits.gathering {
             self.put_off("a thread took too long to stop");
         } else if now >= self.next_look.get() {
             self.next_look.set(now + URGING);
