@@ -67,8 +67,9 @@ fn node() {
 fn twins_for(case: &str, options: &[&str]) -> u64 {
     let sandbox = Sandbox::new();
     sandbox.add_guest("large_heap", &[]);
-    let recorded =
-        sandbox.record(&[&["--stats"], options].concat(), &["./large_heap", case]).succeeds();
+    let recorded = sandbox
+        .record(&[&["--stats", "--snapshot-every=0"], options].concat(), &["./large_heap", case])
+        .succeeds();
     let replayed = sandbox.replay().succeeds();
     assert_eq!(
         (replayed.stdout.as_str(), replayed.stderr.as_str()),

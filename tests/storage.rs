@@ -12,8 +12,9 @@ fn sandbox() -> Sandbox {
 
 /// Checks the replay, and returns by how many MiB the trace is larger than that of no work.
 fn cost(sandbox: &Sandbox, kind: &str, amount: &str) -> u64 {
-    let record =
-        |kind, amount| sandbox.record(&["--stats"], &["./storage", kind, amount]).succeeds();
+    let record = |kind, amount| {
+        sandbox.record(&["--stats", "--snapshot-every=0"], &["./storage", kind, amount]).succeeds()
+    };
     let (idle, recorded) = (record("windows", "0"), record(kind, amount));
     assert_eq!(sandbox.replay().succeeds().stdout, recorded.stdout);
     recorded.statistic("trace bytes").saturating_sub(idle.statistic("trace bytes")) >> 20
