@@ -40,6 +40,7 @@ pub use self::options::Options;
 pub use self::session::{Bookmark, Debugger};
 pub use self::stop::{Direction, Motion, Stop, StopReason};
 pub use crate::executor::{Access, Binary, Condition, Operation, Sign, Unary, Watchpoint};
+pub use crate::points::condition_holds;
 pub use crate::replay::Divergence;
 pub use crate::trace::ProcessFacts;
 pub use crate::tracee::{ExtendedState, Gpr, Signal, SignalInfo};

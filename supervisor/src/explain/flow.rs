@@ -8,7 +8,7 @@ use trace_format::Addr;
 
 use super::code::spell;
 use super::place::{Cell, Place, State};
-use crate::points::condition_holds;
+use crate::debugger::condition_holds;
 
 /// What an instruction writes of a place, and where it takes that from.
 #[derive(Debug)]

@@ -42,6 +42,6 @@ pub use reader::{NotATrace, Trace};
 pub use reads::Emit;
 pub use relocation::relocate;
 pub use removal::{discard, remove};
-pub use sharing::{LATEST, RUN_PREFIX};
+pub use sharing::{HUNTED, LATEST, RUN_PREFIX};
 pub use summary::Summary;
 pub use writer::{Settings, TraceWriter};

@@ -22,6 +22,8 @@ use super::files::{INDEX, open_regular};
 pub const LATEST: &str = "latest-trace";
 /// How the folders begin in which the runs of a hunt record.
 pub const RUN_PREFIX: &str = ".run-";
+/// Where the runs of a hunt record away from its trace, this link beside them leads to that trace.
+pub const HUNTED: &str = ".trace";
 
 /// Looking for a smaller file would take longer than copying it.
 const SMALLEST: u64 = 64 << 10;
@@ -65,8 +67,10 @@ fn survey(own: &Path) -> HashMap<u64, Vec<PathBuf>> {
     };
     let hunt = own.parent().filter(|_| is_run(own));
     let runs = hunt.into_iter().flat_map(entries).filter(|path| is_run(path));
-    let neighbours =
-        latest_beside(hunt.unwrap_or(own)).into_iter().chain(runs.take(MAX_NEIGHBOURS));
+    let hunted = hunt.and_then(|hunt| fs::read_link(hunt.join(HUNTED)).ok());
+    let neighbours = latest_beside(hunted.as_deref().or(hunt).unwrap_or(own))
+        .into_iter()
+        .chain(runs.take(MAX_NEIGHBOURS));
     let mut by_size = HashMap::<_, Vec<_>>::new();
     for neighbour in neighbours.filter(|path| path != own) {
         for size in sizes_in(&neighbour) {

@@ -38,8 +38,11 @@ pub enum Role {
     Runs,
     /// The same, on getting its turn back after `Preempted`. A forward step does not end here.
     Resumes,
-    /// It is about to run `rdtsc`, which is an event: its turn may end once that is done.
-    ReadsClock,
+    /// It is about to run `rdtsc` or a trapped instruction, which is an event: its turn may end once
+    /// that is done.
+    RunsEvent,
+    /// Both of the last two.
+    ResumesAtEvent,
     MakesSyscall,
     /// What it runs from here to its next entry is not in the log.
     EntersLoader,
@@ -70,7 +73,7 @@ impl Log {
     ) -> Self {
         entries.sort_by_key(|(role, state)| (state.event, *role != Role::GetsSignal));
         for index in 1..entries.len() {
-            if entries[index].0 == Role::Resumes {
+            if matches!(entries[index].0, Role::Resumes | Role::ResumesAtEvent) {
                 entries[index].1.watched = entries[index - 1].1.watched.clone();
             }
         }
@@ -195,14 +198,16 @@ impl Log {
                 false => self.is_breakpoint(at, command) || self.is_watched(at, command),
             })
         } else {
-            // A thread that lost its turn after `rdtsc` already stands at its next entry.
+            // A thread that lost its turn after such an event already stands at its next entry.
             let last = (0..=from).rfind(|at| is_stepped(*at));
-            let waits = last.is_some_and(|at| at < from && entries[at].0 == Role::ReadsClock);
+            let waits = last.is_some_and(|at| {
+                at < from && matches!(entries[at].0, Role::RunsEvent | Role::ResumesAtEvent)
+            });
             let stands = (from + 1..entries.len()).find(|at| is_stepped(*at)).filter(|_| waits);
             (from + 1..entries.len()).find(|&at| match entries[at].0 {
                 Role::GetsSignal => is_stepped(at) || !command.passes_signals,
                 _ if stands == Some(at) => false,
-                Role::Resumes if is_stepped(at) => false,
+                Role::Resumes | Role::ResumesAtEvent if is_stepped(at) => false,
                 _ => {
                     is_stepped(at)
                         || self.is_breakpoint(at, command)

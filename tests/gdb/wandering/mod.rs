@@ -32,6 +32,8 @@ struct Session {
     client: Client,
     addresses: Addresses,
     latest_stop: String,
+    /// The event and the address of each instruction that the recorder trapped in a spinning loop.
+    trapped: Vec<(u64, u64)>,
 }
 
 fn field<'a>(reply: &'a str, name: &str) -> &'a str {
@@ -105,10 +107,21 @@ impl Session {
         for (index, state) in states.iter().enumerate() {
             let code = self.client.ask(&format!("m{:x},2", state.ip));
             let is_event = ["0f05", "0f31"].contains(&&*code);
+            let trap = states.get(index + 1).and_then(|next| {
+                let is_here = |(event, ip): &&_| {
+                    *ip == state.ip && (state.event + 1..=next.event).contains(event)
+                };
+                self.trapped.iter().find(is_here).map(|(event, _)| *event)
+            });
             match states.get(index + 1) {
                 _ if state.signal.is_some() => log.push((Role::GetsSignal, state.clone())),
                 _ if state.ip == self.addresses.enter_loader => {
                     log.push((Role::EntersLoader, state.clone()));
+                }
+                _ if trap == Some(state.event + 1) => log.push((Role::RunsEvent, state.clone())),
+                _ if let Some(event) = trap => {
+                    log.push((Role::Preempted, state.clone()));
+                    log.push((Role::ResumesAtEvent, State { event: event - 1, ..state.clone() }));
                 }
                 Some(next) if !is_event && next.signal.as_deref() == Some(SIGUSR2_STOP) => {
                     log.push((Role::Preempted, state.clone()));
@@ -118,7 +131,7 @@ impl Session {
                     log.push((Role::Resumes, State { event: next.event, ..state.clone() }));
                 }
                 _ if code == "0f05" => log.push((Role::MakesSyscall, state.clone())),
-                _ if code == "0f31" => log.push((Role::ReadsClock, state.clone())),
+                _ if code == "0f31" => log.push((Role::RunsEvent, state.clone())),
                 _ => log.push((Role::Runs, state.clone())),
             }
         }
@@ -139,8 +152,17 @@ fn wander(options: &[&str], seed: u64) {
         [(); 8].map(|()| u64::from_str_radix(&words.next().unwrap()[2..], 16).unwrap());
     let (_server, line) = serve(&sandbox, &[]);
     let addresses = Addresses { watched, load, store, add, fill, enter_loader, leave_loader };
+    let dump = sandbox.shell("backspin dump").stdout;
+    let trapped = dump.lines().filter_map(|line| {
+        let (before, address) = line.split_once("trapped instruction at 0x")?;
+        Some((
+            before.split_whitespace().next()?.parse().ok()?,
+            u64::from_str_radix(address, 16).ok()?,
+        ))
+    });
+    let trapped = trapped.collect();
     let mut session =
-        Session { client: Client::connect(&line), addresses, latest_stop: String::new() };
+        Session { client: Client::connect(&line), addresses, latest_stop: String::new(), trapped };
 
     let first = session.go_to(begin, "vCont;c");
     let mut entries = Vec::new();

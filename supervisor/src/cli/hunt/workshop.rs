@@ -3,9 +3,11 @@
 //! That is the directory of the hunt's trace, unless it lies in the working directory. A test that
 //! walks its own tree would there meet the files of other runs as they come and go, and fail for that.
 
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
+
+use crate::trace::HUNTED;
 
 pub struct Workshop {
     path: PathBuf,
@@ -15,7 +17,11 @@ pub struct Workshop {
 impl Workshop {
     pub fn for_trace(trace: &Path) -> Self {
         match Self::elsewhere(trace) {
-            Some(path) => Self { path, is_temporary: true },
+            Some(path) => {
+                // Without it, the runs only copy what they could have shared with their home.
+                let _ = trace.canonicalize().and_then(|trace| symlink(trace, path.join(HUNTED)));
+                Self { path, is_temporary: true }
+            }
             None => Self { path: trace.into(), is_temporary: false },
         }
     }
@@ -46,6 +52,7 @@ impl Drop for Workshop {
     fn drop(&mut self) {
         // It stays if it holds a trace that could not be moved.
         if self.is_temporary {
+            let _ = fs::remove_file(self.path.join(HUNTED));
             let _ = fs::remove_dir(&self.path);
         }
     }
