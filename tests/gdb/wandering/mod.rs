@@ -11,6 +11,7 @@ use super::connecting::{Client, serve};
 use crate::harness::Sandbox;
 
 const COMMANDS: usize = 400;
+const RIP: usize = 16;
 const WATCHED_BYTES: u64 = 368;
 /// gdb's numbers for `SIGSEGV`, `SIGUSR1` and `SIGUSR2`.
 const SIGNALS: &str = "b;1e;1f";
@@ -93,12 +94,31 @@ impl Session {
         all
     }
 
+    /// The address and registers of a thread whose step has passed a trap, and has then been cut short
+    /// by another thread's signal. No stop shows them.
+    fn standing_after_trap(&mut self, last: &State) -> Option<(u64, String)> {
+        self.trapped.iter().find(|(_, ip)| *ip == last.ip)?;
+        (self.client.ask(&format!("Hg{}", last.thread)) == "OK").then_some(())?;
+        let registers = self.client.ask("g");
+        let ip =
+            u64::from_str_radix(registers.get(16 * RIP..16 * (RIP + 1))?, 16).ok()?.swap_bytes();
+        (ip != last.ip).then_some((ip, registers))
+    }
+
     /// One thread's states from here to the end.
     fn step_through(&mut self, thread: &str, first: Option<State>) -> Vec<(Role, State)> {
         let mut states = Vec::from_iter(first);
+        let mut standing = None;
         while let Some(state) = self.go(&format!("vCont;s:{thread};c")) {
             let enters_loader = state.ip == self.addresses.enter_loader;
-            states.extend((state.thread == thread).then_some(state));
+            if state.thread != thread {
+                standing = states.last().and_then(|last| self.standing_after_trap(last));
+            } else {
+                let resumed =
+                    |(ip, registers)| State { ip, registers, signal: None, ..state.clone() };
+                states.extend(standing.take().map(resumed));
+                states.push(state);
+            }
             if enters_loader {
                 states.push(self.go_to(self.addresses.leave_loader, "vCont;c"));
             }

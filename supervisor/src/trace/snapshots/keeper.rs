@@ -203,6 +203,12 @@ impl Keeper {
     /// Comes before the trace grows to `usage`. It fails if the trace must end.
     pub fn make_room(&mut self, mut usage: Usage) -> io::Result<()> {
         self.shelf.drop_older_than_window(self.cut(usage.offset).nanoseconds);
+        // A snapshot grows on its own thread, and is likely to come out a little larger than the last.
+        let likely =
+            self.shelf.latest().map_or(0, |(_, bytes)| bytes) + self.size().unwrap_or(0) / 32;
+        let to_come =
+            self.running.as_ref().map_or(0, |it| likely.saturating_sub(it.bytes.load(Relaxed)));
+        self.drop_until_within_size(&mut usage, to_come);
         if !self.drop_until_within_size(&mut usage, 0) && self.running.is_some() {
             // The program waits for the disk, as it does whenever the writer is behind.
             self.settle()?;
