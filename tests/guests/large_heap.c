@@ -90,13 +90,13 @@ static void tally(int signal, siginfo_t *info, void *context) {
         SAY("%lx", sum);
 }
 
-/* A few of its laps read the time stamp counter or make a call. */
+/* During one tick in eight, a few of its laps read the time stamp counter or make a call. */
 static void *scatter(void *which) {
     static volatile uint64_t states[2];
     while (rang < 40) {
         uint64_t state = states[(long)which] = states[(long)which] * 6364136223846793005 + 1442695040888963407;
         heap[(state >> 32) * SIZE >> 32]++;
-        if (++laps[(long)which] % 300001 == 0)
+        if (++laps[(long)which] % 300001 == 0 && rang % 8 == 7)
             heap[0] += laps[(long)which] % 2 ? __builtin_ia32_rdtsc() : getppid();
     }
     return NULL;

@@ -48,11 +48,11 @@ fn a_window_replays_and_every_command_reads_it() {
 #[test]
 fn the_size_bounds_the_disk_and_takes_old_files_along() {
     let sandbox = Sandbox::new();
-    // Each round maps a new file of 200 kB, and reads 400 kB that do not compress.
+    // Each round maps a new file of 200 kB, and reads 400 kB that do not compress. Copies have holes.
     let script = "
 import mmap, os, time
 def size(entry):
-    try: return entry.stat().st_size
+    try: return min(entry.stat().st_size, 512 * entry.stat().st_blocks)
     except FileNotFoundError: return 0
 for round in range(100):
     with open('file', 'wb+') as file:
