@@ -33,6 +33,11 @@ fn loops_without_syscalls() {
 }
 
 #[test]
+fn a_root_in_which_every_path_finds_no_process() {
+    Scenario::guest("dead_root").matches_native();
+}
+
+#[test]
 fn files_and_pipes() {
     Scenario::guest("files").matches_native();
 }

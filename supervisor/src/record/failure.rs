@@ -7,7 +7,7 @@ use std::panic::{self, AssertUnwindSafe};
 
 use rustix::io::Errno;
 
-use crate::tracee::{Task, is_gone};
+use crate::tracee::{NoSuchProcess, Task, is_gone};
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
@@ -68,6 +68,9 @@ pub fn refusable<T>(outcome: io::Result<T>) -> io::Result<Result<T, Errno>> {
     match outcome {
         Ok(value) => Ok(Ok(value)),
         Err(error) if is_gone(&error) => Err(error),
+        Err(error) if error.get_ref().is_some_and(|it| it.is::<NoSuchProcess>()) => {
+            Ok(Err(Errno::SRCH))
+        }
         Err(error) => Errno::from_io_error(&error).map(Err).ok_or(error),
     }
 }

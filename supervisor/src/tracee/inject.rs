@@ -170,8 +170,14 @@ pub(super) fn aim(registers: &mut Registers, start: Addr, call: Sysno, args: &[u
     registers.set_syscall_args(args);
 }
 
+/// An injected call's `ESRCH`. It must not pass for ptrace's, which says that the task itself has died.
+#[derive(Debug, thiserror::Error)]
+#[error("an injected call found no such process")]
+pub struct NoSuchProcess;
+
 pub(super) fn outcome(result: u64) -> io::Result<u64> {
     match result as i64 {
+        errno if errno == -i64::from(ESRCH) => Err(io::Error::other(NoSuchProcess)),
         errno @ -4095..0 => Err(io::Error::from_raw_os_error(-errno as i32)),
         _ => Ok(result),
     }

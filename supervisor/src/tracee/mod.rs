@@ -18,6 +18,7 @@ mod xsave;
 pub use child::Child;
 pub use extended::ExtendedState;
 pub use gpr::Gpr;
+pub use inject::NoSuchProcess;
 pub use memory::Memory;
 pub use signal::{Signal, SignalInfo};
 pub use stopped::{Resume, Stop, Stopped, Waited, death_status, is_gone};
