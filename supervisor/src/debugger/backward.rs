@@ -160,10 +160,10 @@ fn scan(
     from: Moment,
 ) -> Result<Option<Found>> {
     run.keep_checkpoint_for(*start);
-    let mut events = |run: &mut Run| scan_events(run, traps, (start, end.index), from);
+    let events = |run: &mut Run| scan_events(run, traps, (start, end.index), from);
     // What lies between two snapshots is long, so the way back to a hit needs checkpoints in it.
     let found = match run.timeline().has_snapshots() {
-        true => events(run)?,
+        true => run.with_sparse_checkpoints(events)?,
         false => run.without_timed_checkpoints(events)?,
     };
     run.without_timed_checkpoints(|run| scan_instructions(run, traps, (start, end.count), found))

@@ -152,6 +152,13 @@ impl<'a> Run<'a> {
         result
     }
 
+    pub fn with_sparse_checkpoints<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        self.timeline.set_sparse(true);
+        let outcome = work(self);
+        self.timeline.set_sparse(false);
+        outcome
+    }
+
     /// From now on, no output is repeated and the user cannot interrupt.
     pub fn begin_tidying_up(&mut self) {
         self.replayer.output().set_echo(false);

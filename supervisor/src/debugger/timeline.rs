@@ -22,6 +22,10 @@ use crate::replay::{Checkpoint, Replayer};
 /// The least running time between checkpoints, which is also what a first step back re-runs.
 const MIN_INTERVAL: Duration = Duration::from_millis(40);
 
+/// The same while a search scans all that lies between two snapshots. A busy program copies much of its
+/// heap after each checkpoint, and only the one before the last hit will be of use.
+const SPARSE_INTERVAL: Duration = Duration::from_millis(750);
+
 /// Checkpoints are at least this many times their own cost apart. The cost that can be measured is
 /// the `fork`; the page faults that follow it come to several times as much.
 const INTERVAL_PER_COST: u32 = 40;
@@ -95,6 +99,7 @@ pub struct Timeline {
     kept: Option<Moment>,
     anchors: u64,
     interval: Duration,
+    is_sparse: bool,
     /// The bytes that checkpoints may hold, if the user has said.
     budget: Option<u64>,
     /// Whether the program has run with an `int3` in its code since the first checkpoint.
@@ -115,6 +120,7 @@ impl Timeline {
             kept: None,
             anchors: 0,
             interval: MIN_INTERVAL,
+            is_sparse: false,
             budget,
             may_have_seen_int3: false,
         })
@@ -218,7 +224,13 @@ impl Timeline {
 
     /// How much more running makes a checkpoint due.
     pub fn until_checkpoint(&self) -> Duration {
-        (self.latest().clock + self.interval).saturating_sub(self.clock)
+        let interval =
+            self.interval.max(if self.is_sparse { SPARSE_INTERVAL } else { MIN_INTERVAL });
+        (self.latest().clock + interval).saturating_sub(self.clock)
+    }
+
+    pub fn set_sparse(&mut self, is_sparse: bool) {
+        self.is_sparse = is_sparse;
     }
 
     pub fn checkpoint(&mut self, replayer: &mut Replayer) -> Result<()> {
