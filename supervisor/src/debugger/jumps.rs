@@ -144,7 +144,10 @@ impl StartingPoints {
         }
         let mut run = Run::new(replayer, timeline, process, alarm);
         run.rewind(Moment::at(index))?;
-        let reached = travel::run_to_event(&mut run, index);
+        let reached = match run.timeline().has_snapshots() {
+            true => run.with_sparse_checkpoints(|run| travel::run_to_event(run, index)),
+            false => travel::run_to_event(&mut run, index),
+        };
         run.tidy_timeline();
         let Err(error) = reached else { return Ok(()) };
         run.begin_tidying_up();

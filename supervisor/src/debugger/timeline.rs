@@ -22,8 +22,8 @@ use crate::replay::{Checkpoint, Replayer};
 /// The least running time between checkpoints, which is also what a first step back re-runs.
 const MIN_INTERVAL: Duration = Duration::from_millis(40);
 
-/// The same while a search scans all that lies between two snapshots. A busy program copies much of its
-/// heap after each checkpoint, and only the one before the last hit will be of use.
+/// The same while a search or a jump runs on from a snapshot. A busy program copies much of its heap
+/// after each checkpoint, and few of these will be of use.
 const SPARSE_INTERVAL: Duration = Duration::from_millis(750);
 
 /// Checkpoints are at least this many times their own cost apart. The cost that can be measured is
