@@ -132,13 +132,13 @@ impl Context {
         whole.checked_add(u64::from_le_bytes(fraction).checked_mul(unit)?)
     }
 
-    /// A program's own readings are exact, and are the times that its log lines bear.
+    /// A program's own readings are exact, and are the times that its log lines bear. So one takes the
+    /// place of a tick that has come between the reading and its event.
     fn take_reading(&mut self, reading: u64) {
         if reading.abs_diff(self.thread.time) > LARGEST_LAG {
             self.epoch = self.epoch.wrapping_add(reading.wrapping_sub(self.thread.time));
-            self.thread.time = reading;
         }
-        self.advance_to(reading);
-        self.thread.has_read_time = self.thread.time == reading;
+        (self.thread.time, self.thread.has_read_time) = (reading, true);
+        self.latest = self.latest.max(reading);
     }
 }

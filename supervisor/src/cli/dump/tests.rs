@@ -1,5 +1,8 @@
+use std::time::UNIX_EPOCH;
+
 use syscalls::Sysno;
 use trace_format::{Addr, Bytes, Call, Event, Exec, ObjectId, ProcessId, Spawn, ThreadId};
+use zerocopy::IntoBytes;
 
 use super::{Filter, ReaderLeft, Zone, print};
 use crate::trace::{Trace, TraceWriter};
@@ -82,4 +85,21 @@ fn a_closed_pipe_is_told_from_a_failure() {
     let full: &mut [u8] = &mut [];
     assert!(print(&trace, &Filter::default(), closed).unwrap_err().is::<ReaderLeft>());
     assert!(!print(&trace, &Filter::default(), full).unwrap_err().is::<ReaderLeft>());
+}
+
+#[test]
+fn a_reading_of_the_clock_has_its_own_time_though_a_tick_came_before_its_event() {
+    let reading = UNIX_EPOCH.elapsed().unwrap();
+    let words = [reading.as_secs(), reading.subsec_nanos().into()];
+    let trace = trace_of(&[
+        enter(Sysno::clock_gettime.id(), &[0, 0x6000]),
+        Event::Clock(50_000_000),
+        Event::Write { address: Addr(0x6000), bytes: Bytes(words.as_bytes()) },
+        Event::End { early: None },
+    ]);
+    let mut out = Vec::new();
+    print(&trace, &Filter::default(), &mut out).unwrap();
+    let (out, zone) = (String::from_utf8(out).unwrap(), Zone::of(&trace).unwrap());
+    let time = zone.time_of_day(reading.as_nanos() as u64);
+    assert!(out.contains(&format!("{time}    wrote 0x6000")), "{out}");
 }
