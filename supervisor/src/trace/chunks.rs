@@ -12,8 +12,11 @@ use zstd::zstd_safe::CParameter;
 
 use super::Damaged;
 use super::files::read_up_to;
+use super::writer::CHUNK_TARGET;
 
 const FRAME_SIZE: u64 = size_of::<ChunkFrame>() as u64;
+const SKIMMING_LEVEL: i32 = -64;
+const SKIMMED_CHUNKS: u32 = 15;
 
 pub struct ChunkWriter {
     pub file: File,
@@ -22,6 +25,9 @@ pub struct ChunkWriter {
     length: u64,
     compressor: zstd::bulk::Compressor<'static>,
     compressed: Vec<u8>,
+    level: i32,
+    /// How many more chunks are only skimmed, since one has hardly shrunk.
+    skimming: u32,
 }
 
 impl ChunkWriter {
@@ -33,7 +39,15 @@ impl ChunkWriter {
             compressor.set_parameter(CParameter::MinMatch(7))?;
             compressor.set_parameter(CParameter::HashLog(12))?;
         }
-        Ok(Self { file, origin: 0, length: offset, compressor, compressed: Vec::new() })
+        Ok(Self {
+            file,
+            origin: 0,
+            length: offset,
+            compressor,
+            compressed: Vec::new(),
+            level: compression_level,
+            skimming: 0,
+        })
     }
 
     /// Writes the next chunks to `file`, which is empty, and returns the old file.
@@ -71,6 +85,7 @@ impl ChunkWriter {
         self.compressed.reserve(zstd::zstd_safe::compress_bound(contents.len()));
         let compressed_length =
             self.compressor.compress_to_buffer(contents, &mut self.compressed)?;
+        self.choose_level(contents.len(), compressed_length)?;
         let checksum = XxHash3_64::oneshot(&self.compressed);
         let frame = ChunkFrame::new(
             self.offset(),
@@ -84,6 +99,18 @@ impl ChunkWriter {
         self.file.write_all_at(&self.compressed, self.length + FRAME_SIZE)?;
         self.length = end;
         Ok(())
+    }
+
+    /// Data that is encrypted or compressed already would keep the writer from keeping up, for nothing.
+    fn choose_level(&mut self, length: usize, compressed: usize) -> io::Result<()> {
+        let has_shrunk = compressed < length / 8 * 7 || length < CHUNK_TARGET;
+        self.skimming = match self.skimming {
+            _ if has_shrunk || self.level != 1 => 0,
+            0 => SKIMMED_CHUNKS,
+            left => left - 1,
+        };
+        let level = if self.skimming == 0 { self.level } else { SKIMMING_LEVEL };
+        self.compressor.set_parameter(CParameter::CompressionLevel(level))
     }
 
     /// Appends bytes that are not chunks of this file's own.
