@@ -110,7 +110,7 @@ static void calling(void) {
     stops(child, SIGSTOP);
     do
         DO(PTRACE_CONT, child, 0, 0), usleep(2000), kill(child, SIGSTOP), stops(child, SIGSTOP);
-    while (registers.orig_rax != SYS_poll && registers.orig_rax != SYS_restart_syscall);
+    while (registers.orig_rax != SYS_poll);
     struct user_regs_struct before = registers;
     registers.rip = (long)called, registers.rsp = (registers.rsp - 512) / 16 * 16 + 8, registers.orig_rax = -1;
     DO(PTRACE_SETREGS, child, 0, &registers), go(PTRACE_CONT, child, 0, SIGSTOP);

@@ -110,7 +110,9 @@ impl Tracee {
 
     /// For a call that it has just entered, unless that only carries on the last one.
     pub(super) fn note_call(&mut self, call: &Call) {
-        if self.call.replace(call.registers).is_some() {
+        // Its tracer has not seen it interrupted, and so is not to see `restart_syscall` either.
+        let orig_rax = self.call.unwrap_or(call.registers).orig_rax;
+        if self.call.replace(Registers { orig_rax, ..call.registers }).is_some() {
             return;
         }
         if self.mode == Mode::Syscall {
