@@ -91,6 +91,9 @@ impl<'a> PassThrough<'a> {
             .for_each(|(task, entry)| Release::new(self.base, *task, entry).restore_surroundings());
         self.base.threads.filter(|_| true).iter().for_each(|thread| thread.recall());
         rings::await_fast_paths(self.base);
+        let newborn =
+            entries.iter().filter(|(_, it)| matches!(*it.position(), Position::Newborn(_)));
+        newborn.for_each(|(task, _)| rings::adopt(&self.base.rings, *task));
         for (task, entry) in entries.iter().filter(|(task, _)| !self.base.stops.has_news_of(*task))
         {
             match entry.take_stranded() {
