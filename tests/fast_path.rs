@@ -51,6 +51,23 @@ fn reading_the_time_is_fast() {
 }
 
 #[test]
+fn the_clock_is_right_and_an_rdtsc_in_any_code_is_recorded() {
+    for kind in ["generated", "copied", "moved", "rewritten", "fault"] {
+        Scenario::guest("clock").argument("50").argument(kind).replays();
+    }
+}
+
+#[test]
+fn reading_the_clock_makes_no_syscall() {
+    let sandbox = with_guest("without_clock");
+    if sandbox.command("./without_clock").arg("./without_clock").run().status != 0 {
+        skip!("the vDSO cannot read this machine's clock");
+    }
+    let recorded = sandbox.shell("./without_clock backspin record ./without_clock");
+    assert_eq!(sandbox.replay().succeeds().stdout, recorded.stdout);
+}
+
+#[test]
 fn reading_the_time_stamp_counter_is_fast() {
     let sandbox = Sandbox::new();
     sandbox.add_guest("time_stamps", &["-static"]);
@@ -71,6 +88,28 @@ fn threads_that_spin_pass_the_baton_at_a_trap() {
         assert!(!is_barrier || recorded.statistic(points) < 100, "{recorded}");
         assert!(recorded.statistic(stops) < 20_000, "{recorded}");
         assert_eq!(sandbox.replay().succeeds().stdout, recorded.stdout);
+    }
+}
+
+#[test]
+fn a_barrier_that_stays_busy_needs_few_stops() {
+    let sandbox = with_guest("barrier");
+    for kind in ["pause", "poll"] {
+        let recorded = sandbox.record(&["--stats"], &["./barrier", "5000", kind]).succeeds();
+        assert!(recorded.statistic("ptrace stops") < 1000, "{recorded}");
+        assert_eq!(sandbox.replay().succeeds().stdout, recorded.stdout);
+    }
+}
+
+/// Signals and snapshots find threads that have passed the baton on from a stub, and the trace ends there.
+#[test]
+fn threads_at_a_busy_barrier_can_be_interrupted() {
+    let sandbox = with_guest("barrier");
+    for options in [&["--snapshot-every", "10ms"], &["--duration", "150ms"]] {
+        let recorded = sandbox.record(options, &["./barrier", "20000", "ticking"]).succeeds();
+        assert_eq!(recorded.stdout, "40000 arrivals\n");
+        let replayed = sandbox.replay().succeeds();
+        assert!(recorded.stdout.starts_with(&replayed.stdout), "{replayed}");
     }
 }
 

@@ -53,6 +53,19 @@ fn a_tracer_goes_on_when_the_trace_cannot_grow() {
 }
 
 #[test]
+fn a_tracer_goes_on_when_the_duration_is_over() {
+    let sandbox = Sandbox::new();
+    let script = "strace -o log sh -c 'echo early; sleep 3; echo late'; grep -c 'write(1, ' log";
+    let recorded = sandbox.record(&["--duration", "2s"], &["sh", "-c", script]).succeeds();
+    if recorded.stderr.contains("PTRACE") {
+        skip!("the machine was too slow for strace to start in time");
+    }
+    assert_eq!(recorded.complains_of(&["while it uses ptrace"]).stdout, "early\nlate\n2\n");
+    let replayed = sandbox.replay().succeeds().complains_of(&["--duration"]);
+    assert!("early\n".starts_with(&replayed.stdout), "{replayed}");
+}
+
+#[test]
 fn tracees_are_let_go_when_the_recorder_has_to_go() {
     let sandbox = Sandbox::new();
     sandbox.add_guest("tracer", &[]);

@@ -66,6 +66,20 @@ fn native_aio() {
 }
 
 #[test]
+fn plain_requests_of_native_aio_make_no_stop_and_can_be_interrupted() {
+    let sandbox = sandbox!();
+    sandbox.add_guest("aio_busy", &[]);
+    let recorded = sandbox.record(&["--stats"], &["./aio_busy", "10000"]).succeeds();
+    assert!(recorded.statistic("ptrace stops") < 600, "{recorded}");
+    sandbox.replay().succeeds();
+    for options in [["--snapshot-every", "5ms"], ["--duration", "60ms"]] {
+        let recorded = sandbox.record(&options, &["./aio_busy", "10000", "ticking"]).succeeds();
+        assert_eq!(recorded.stdout, "done\n");
+        sandbox.replay().succeeds();
+    }
+}
+
+#[test]
 fn plain_transfers_make_no_stop_and_leave_memory_as_the_trace_has_it() {
     let sandbox = sandbox!();
     let recorded = sandbox.record(&["--stats"], &["./uring", "transfers"]).succeeds();
@@ -151,6 +165,23 @@ fn outlives_failures(tries: usize) {
 #[test]
 fn rings_outlive_a_failure_of_the_recorder() {
     outlives_failures(4);
+}
+
+/// The failures fall while the three threads are being started.
+#[cfg(debug_assertions)]
+#[test]
+fn a_thread_that_is_born_as_the_recorder_fails_has_its_rings() {
+    let sandbox = sandbox!();
+    let count = |words| sandbox.record(&["--stats"], words).statistic("fallible operations");
+    let first = count(&["./uring"]);
+    for operation in (first - 60..first + 120).step_by(4) {
+        let mut record = sandbox.backspin(&["record", "./uring", "threads"]);
+        let recorded = record.env("BACKSPIN_FAULT", format!("fail:{operation}")).run();
+        assert!(
+            recorded.status == 0 && recorded.stdout.ends_with("done\n"),
+            "{operation}: {recorded}"
+        );
+    }
 }
 
 #[cfg(debug_assertions)]

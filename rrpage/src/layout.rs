@@ -29,8 +29,8 @@ pub const RR_PAGE: Span = region(PAGE_SIZE, PAGE_SIZE);
 /// Memory of one address space. Its first word is the address at which [`ENTRY`] continues.
 pub const PRIVATE: Span = region(MIB, GIB - MIB);
 
-/// Recording only: the word that holds the address to which the stub for an `rdtsc` jumps.
-pub const TSC_ENTRY_WORD: Addr = PRIVATE.start.offset(8);
+/// Recording only: the word that holds the address to which the stub for an instruction jumps.
+pub const INSTRUCTION_ENTRY_WORD: Addr = PRIVATE.start.offset(8);
 
 /// Replay only: the counting executor's code and data.
 pub const CODE_CACHE: Span = region(GIB, GIB);

@@ -1,8 +1,9 @@
 /* barrier ROUNDS KIND: two threads meet again and again at a barrier. They wait with a `pause`, or
- * only `poll`, also beside a large `heap`, or go on
+ * only `poll`, also beside a large `heap` or a `ticking` timer, or go on
  * in code that they have `copied`. With `scan`, they only seem to wait. */
 #include "guest.h"
 #include <stdatomic.h>
+#include <sys/time.h>
 
 typedef void waiter(atomic_long *word, long wanted);
 
@@ -24,6 +25,8 @@ static void scan(atomic_long *word, long wanted) {
     for (long lap = 0; lap + *word < 100000 + wanted; lap++) {}
 }
 
+static void tick(int signal, siginfo_t *info, void *context) {}
+
 static void *meet(void *first) {
     for (long round = (long)first; round < (long)first + rounds; round++) {
         arrivals++;
@@ -43,6 +46,10 @@ int main(int argc, char **argv) {
     await = strcmp(argv[2], "poll") == 0 ? with_polling : strcmp(argv[2], "scan") == 0 ? scan : with_pause;
     if (strcmp(argv[2], "heap") == 0)
         memset(map(40 << 20, MAP_PRIVATE | MAP_ANONYMOUS, -1), 1, 40 << 20), await = with_polling;
+    if (strcmp(argv[2], "ticking") == 0) {
+        handle(SIGALRM, tick, SA_RESTART);
+        CHECK(setitimer(ITIMER_REAL, &(struct itimerval){{0, 3000}, {0, 3000}}, NULL) == 0);
+    }
     run(1);
     if (strcmp(argv[2], "copied") == 0) {
         void *copy = mmap(NULL, PAGE, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -3,7 +3,7 @@
 
 use core::num::NonZero;
 
-use crate::{Addr, Bytes, Call, Event};
+use crate::{Addr, Bytes, Call, Completion, Event, Instruction};
 
 /// The most that is written here, a varint's spare bytes included.
 const ROOM: usize = 128;
@@ -12,7 +12,9 @@ const ROOM: usize = 128;
 const ENTER: u8 = 1;
 const RETURN: u8 = 2;
 const WRITE: u8 = 3;
+const INSTRUCTION: u8 = 17;
 const INPUT: u8 = 36;
+const COMPLETION: u8 = 44;
 
 /// The bit in each byte of a varint that says that another follows.
 const MORE: u64 = 0x8080_8080_8080_8080;
@@ -126,10 +128,7 @@ impl<'a> Decoder<'a> {
                 let digest = u32::from_le_bytes(*self.0.split_off(..4)?.first_chunk()?);
                 Some(Event::Enter(Call { number, args, resume, digest }))
             }
-            RETURN => {
-                let folded = self.varint()? as i64;
-                Some(Event::Return(folded >> 1 ^ -(folded & 1)))
-            }
+            RETURN => Some(Event::Return(self.signed()?)),
             WRITE => {
                 let (address, length) = (Addr(self.varint()?), self.varint()? as usize);
                 Some(Event::Write { address, bytes: Bytes(self.0.split_off(..length)?) })
@@ -139,8 +138,34 @@ impl<'a> Decoder<'a> {
                 let digest = u32::from_le_bytes(*self.0.split_off(..4)?.first_chunk()?);
                 Some(Event::Input { address, length, digest })
             }
+            INSTRUCTION => {
+                let kind =
+                    *[Instruction::Rdtsc, Instruction::Rdtscp].get(self.short_varint()? as usize)?;
+                Some(Event::Instruction {
+                    kind,
+                    address: Addr(self.varint()?),
+                    values: self.four()?,
+                })
+            }
+            COMPLETION => {
+                let (number, args, result) = (self.short_varint()?, self.four()?, self.signed()?);
+                let length = self.varint()? as usize;
+                let name = Bytes(self.0.split_off(..length)?);
+                Some(Event::Completion(Completion { number, args, result, name }))
+            }
             _ => None,
         }
+    }
+
+    #[inline(always)]
+    fn four(&mut self) -> Option<[u64; 4]> {
+        Some([self.varint()?, self.varint()?, self.varint()?, self.varint()?])
+    }
+
+    #[inline(always)]
+    fn signed(&mut self) -> Option<i64> {
+        let folded = self.varint()? as i64;
+        Some(folded >> 1 ^ -(folded & 1))
     }
 
     #[inline(always)]
@@ -176,8 +201,11 @@ mod tests {
         let length = encode(Encoder::new(&mut room));
         let expected = postcard::to_slice(event, &mut buffer).unwrap();
         assert_eq!(expected.split_at(length), (&room[..length], rest), "{event:?}");
+        check_reading(buffer, length);
+    }
 
-        // Damaged or not, it reads the same.
+    /// Damaged or not, an event reads the same.
+    fn check_reading(buffer: [u8; 512], length: usize) {
         for (at, flip) in (0..length).flat_map(|at| [0, 1, 0x80].map(|flip| (at, flip))) {
             let mut bytes = buffer;
             bytes[at] ^= flip;
@@ -200,6 +228,18 @@ mod tests {
             let (length, digest) = (value as u32, !value as u32);
             let input = Event::Input { address, length, digest };
             check(&input, &[], |it| it.input(address, length, digest));
+            let (kind, values) = (Instruction::Rdtscp, [value, 1, value >> 9, 0]);
+            let (result, name) = (value as i64, Bytes(b"name"));
+            let completion = Completion { number: 17, args: values, result, name };
+            for (position, event) in [
+                (INSTRUCTION, Event::Instruction { kind, address, values }),
+                (COMPLETION, Event::Completion(completion)),
+            ] {
+                let mut buffer = [0; 512];
+                let length = postcard::to_slice(&event, &mut buffer).unwrap().len();
+                assert_eq!(buffer[0], position);
+                check_reading(buffer, length);
+            }
             let mut registers = Registers { rip: value, ..Registers::default() };
             registers.set_syscall_args([value; 6]);
             for arity in 0..=6 {

@@ -10,7 +10,7 @@
 
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::{Addr, ObjectId, ProcessId, Registers, ThreadId};
+use crate::{Addr, Instruction, ObjectId, ProcessId, Registers, ThreadId};
 
 /// The most payload that one event carries. Longer data is split over several events.
 pub const MAX_PAYLOAD: usize = 1 << 20;
@@ -307,45 +307,6 @@ pub enum Backing {
 pub enum Stream {
     Stdout,
     Stderr,
-}
-
-/// An instruction that faults while recording, so that its result can be logged.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Instruction {
-    Rdtsc,
-    Rdtscp,
-    Cpuid,
-    /// Only under `record --cpu`.
-    Xgetbv,
-    /// Any other, such as `rdrand`. The event leaves the thread where it is, and `SetRegisters` follows.
-    Other,
-}
-
-/// One byte that faults in any program, and so makes a trap of the instruction that it starts.
-pub const HLT: u8 = 0xf4;
-
-impl Instruction {
-    /// What the recorder writes over the first byte of a `cpuid` or `xgetbv`.
-    pub const CPUID_TRAP: u8 = HLT;
-
-    /// The instruction that `code` starts with, if it is one of these.
-    pub fn decode(code: &[u8]) -> Option<Self> {
-        match code {
-            [0x0f, 0x31, ..] => Some(Self::Rdtsc),
-            [0x0f, 0x01, 0xf9, ..] => Some(Self::Rdtscp),
-            [0x0f | Self::CPUID_TRAP, 0xa2, ..] => Some(Self::Cpuid),
-            [0x0f | Self::CPUID_TRAP, 0x01, 0xd0, ..] => Some(Self::Xgetbv),
-            _ => None,
-        }
-    }
-
-    pub fn length(self) -> u64 {
-        match self {
-            Self::Rdtsc | Self::Cpuid => 2,
-            Self::Rdtscp | Self::Xgetbv => 3,
-            Self::Other => 0,
-        }
-    }
 }
 
 /// A jump from shortly before a `syscall` to a stub that repeats the instructions in between and

@@ -101,6 +101,8 @@ pub struct SpaceSlot {
     running: AtomicU64,
     pub laps: Laps,
     pub program_break: AtomicU64,
+    /// The start and the end of the vDSO, and the kernel's `clock_gettime` in it, if that has been kept.
+    pub vdso: [AtomicU64; 3],
     /// No stack can grow below this, so only the supervisor unmaps what is above.
     pub stack_floor: AtomicU64,
     /// The supervisor knows that it may hold generated code.

@@ -3,11 +3,11 @@
 use core::sync::atomic::Ordering::Relaxed;
 
 use linux_raw_sys::general::{
-    __NR_clock_gettime, __NR_gettimeofday, __NR_read, __NR_sendto, __NR_write,
+    __NR_clock_gettime, __NR_gettimeofday, __NR_io_getevents, __NR_read, __NR_sendto, __NR_write,
 };
 
 use super::fast_path::record_call;
-use super::{Arena, ThreadSlot};
+use super::{Arena, ThreadSlot, aio};
 
 /// Records the call in `thread.saved`, or returns false if it is to take the slow path.
 #[inline]
@@ -20,6 +20,7 @@ pub(super) fn record(arena: &Arena, thread: &ThreadSlot) -> bool {
         __NR_sendto => record_known::<__NR_sendto>(arena, thread),
         __NR_clock_gettime => record_known::<__NR_clock_gettime>(arena, thread),
         __NR_gettimeofday => record_known::<__NR_gettimeofday>(arena, thread),
+        __NR_io_getevents => aio::get_events(arena, thread),
         number => record_any(arena, thread, number),
     }
 }

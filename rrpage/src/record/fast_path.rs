@@ -4,7 +4,7 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use linux_raw_sys::errno::{EFAULT, EINTR, ENOMEM};
 use linux_raw_sys::general::{
-    __NR_rt_sigpending, POLLIN, POLLOUT, SIG_BLOCK, SIG_SETMASK, SIG_UNBLOCK,
+    __NR_io_submit, __NR_rt_sigpending, POLLIN, POLLOUT, SIG_BLOCK, SIG_SETMASK, SIG_UNBLOCK,
 };
 use trace_format::syscalls::{
     self, Args, DescriptorCall, Handler, Memory, MemoryCall, SignalCall, Syscall, Wait,
@@ -14,9 +14,12 @@ use trace_format::{
 };
 
 use super::admit::{Admitted, admit, opens_shown_cores};
+use super::clock::Clock;
 use super::entry::{ProgramMemory, kernel};
 use super::log::Draft;
-use super::{Arena, Baton, GroupSlot, Log, Phase, ThreadSlot, kernel_advice, memory_change, rings};
+use super::{
+    Arena, GroupSlot, Log, Phase, ThreadSlot, aio, kernel_advice, memory_change, rings, turns,
+};
 use crate::gate::ring_doorbell;
 use crate::layout::RESERVED;
 
@@ -42,9 +45,10 @@ pub(super) fn record_call(arena: &Arena, thread: &ThreadSlot, number: u32) -> bo
     {
         return false;
     }
-    let submits = matches!(row.handler(), Handler::EnterRing);
-    if (submits || row.wait(&args) != Wait::Never && arena.board().is_some())
-        && rings::prepare(arena, thread, submits).is_none()
+    let enters_ring = matches!(row.handler(), Handler::EnterRing);
+    let is_aio = enters_ring && number == __NR_io_submit;
+    if (enters_ring || row.wait(&args) != Wait::Never && arena.board().is_some())
+        && rings::prepare(arena, thread, enters_ring && !is_aio).is_none()
     {
         return false;
     }
@@ -53,15 +57,23 @@ pub(super) fn record_call(arena: &Arena, thread: &ThreadSlot, number: u32) -> bo
         Some(Admitted::Ordinary) => None,
         Some(Admitted::Output(stream)) => Some(stream),
     };
-    let call = FastCall { arena, thread, row, args, wait: row.wait(&args), output };
+    let clock = Clock::for_call(arena, thread, number);
+    let call = FastCall { arena, thread, row, args, wait: row.wait(&args), output, clock };
     let made = thread.saved.lend(|saved| Call::new(number, row.arity(), saved));
-    let entered = call.enter(&made);
-    if let Some(kernel_args) = entered {
-        let result = call.run(number, kernel_args);
-        if thread.needs_help.load(Relaxed) || call.complete(result).is_none() {
-            thread.needs_help.store(true, SeqCst);
-            ring_doorbell();
-        }
+    let entered = match is_aio {
+        true => aio::stage(arena, thread, &args).filter(|_| call.enter(&made).is_some()),
+        false => call.enter(&made),
+    };
+    let result = match entered {
+        Some(kernel_args) => call.run(number, kernel_args),
+        None => 0,
+    };
+    if is_aio && let Some(board) = arena.board() {
+        board.withdraw(thread, result);
+    }
+    if entered.is_some() && (thread.needs_help.load(Relaxed) || call.complete(result).is_none()) {
+        thread.needs_help.store(true, SeqCst);
+        ring_doorbell();
     }
     if let Some(stream) = output {
         arena.output_lock(stream).unlock(thread);
@@ -111,6 +123,7 @@ struct FastCall<'a> {
     args: Args,
     wait: Wait,
     output: Option<Stream>,
+    clock: Option<Clock>,
 }
 
 impl FastCall<'_> {
@@ -126,7 +139,8 @@ impl FastCall<'_> {
         let (thread, group) = (self.thread, self.group());
         let others_may_run = self.wait != Wait::Never
             && (group.members.load(Relaxed) > 1 || self.arena.space().maps_shared.load(Relaxed));
-        let scratch = others_may_run.then(|| ThreadSlot::scratch_at(thread.address()));
+        let scratch = (others_may_run || self.clock.is_some())
+            .then(|| ThreadSlot::scratch_at(thread.address()));
         let prepared = thread.plan.lend(
             #[inline(always)]
             |plan| syscalls::prepare(self.row, &self.args, scratch, &mut ProgramMemory, plan),
@@ -159,7 +173,8 @@ impl FastCall<'_> {
                 self.release();
                 self.acquire();
             }
-            return self.run_holding(number, kernel_args);
+            let reading = self.clock.and_then(|it| it.answer(thread, number, &kernel_args));
+            return reading.unwrap_or_else(|| self.run_holding(number, kernel_args));
         }
 
         self.invalidate_closed_descriptor();
@@ -277,7 +292,7 @@ impl FastCall<'_> {
         }
         thread.commit(log, draft.head()?, Phase::Done);
         board.into_iter().for_each(rings::settle);
-        thread.fast_calls.store(thread.fast_calls.load(Relaxed).wrapping_add(1), Relaxed);
+        thread.count_fast_call();
         Some(())
     }
 
@@ -333,42 +348,11 @@ impl FastCall<'_> {
 
     #[inline(always)]
     fn release(&self) {
-        Self::pass_baton(self.arena, self.thread);
-    }
-
-    fn pass_baton(arena: &Arena, thread: &ThreadSlot) {
-        if let Some(next) = arena.group_of(thread).baton.release(thread.index()) {
-            let next = arena.sleeper(next);
-            if next.waits_stopped.load(SeqCst) {
-                ring_doorbell();
-            } else {
-                next.wakeups.fetch_add(1, SeqCst);
-                kernel::wake(&next.wakeups);
-            }
-        }
+        turns::release(self.arena, self.thread);
     }
 
     #[inline(always)]
     fn acquire(&self) {
-        if !self.group().baton.try_take(self.thread.index()) {
-            Self::await_baton(self.arena, self.thread);
-        }
-        self.arena.space().set_running(self.thread.address());
-    }
-
-    #[cold]
-    fn await_baton(arena: &Arena, thread: &ThreadSlot) {
-        let wakeups = &arena.sleeper(thread.index()).wakeups;
-        thread.awaits_baton.store(true, Relaxed);
-        let sleep = |seen| {
-            if thread.is_recalled.load(SeqCst) {
-                ring_doorbell()
-            } else {
-                arena.notices.post(thread.index());
-                kernel::sleep(wakeups, seen)
-            }
-        };
-        Baton::acquire(|| &arena.group_of(thread).baton, thread.index(), wakeups, sleep);
-        thread.awaits_baton.store(false, Relaxed);
+        turns::acquire(self.arena, self.thread);
     }
 }

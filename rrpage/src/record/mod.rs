@@ -8,14 +8,17 @@
 //! 3. It may touch the program's memory freely: a fault is one more reason to be stopped.
 
 mod admit;
+mod aio;
 mod allowed;
 mod arena;
 mod baton;
 mod board;
+mod clock;
 mod descriptors;
 mod dispatch;
 mod entry;
 mod fast_path;
+mod instruction;
 mod laps;
 mod log;
 mod memory_change;
@@ -23,8 +26,10 @@ mod notices;
 mod output;
 mod rings;
 mod span_list;
+mod spin;
 mod thread;
-mod time_stamp;
+mod transfers;
+mod turns;
 
 /// The baton's test puts a model checker's in their place.
 use core::sync::atomic as atomics;
@@ -36,8 +41,11 @@ pub use allowed::{AllowedCalls, SeccompData};
 use arena::Arena;
 pub use arena::{Commons, GroupSlot, Part, Sleeper, SpaceSlot};
 pub use baton::{Baton, Holder};
-pub use board::{Board, BoardRing, Flight, RingPlaces, TAG, Watch, Window};
+pub use board::{
+    AioFlight, Board, BoardContext, BoardRing, Flight, RingPlaces, TAG, Watch, Window,
+};
 pub use descriptors::{Class, Descriptors, WatchedFiles};
+pub use instruction::INSTRUCTION_DONE;
 pub use laps::Laps;
 pub use log::{Cursor, Head, Log, Run};
 pub use memory_change::{kernel_advice, maps_private_zeros, memory_change};
@@ -45,4 +53,3 @@ pub use notices::Notices;
 pub use output::OutputLock;
 pub use span_list::SpanList;
 pub use thread::{Phase, ThreadSlot};
-pub use time_stamp::TIME_STAMP_READ;

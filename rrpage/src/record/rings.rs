@@ -7,14 +7,13 @@ use core::sync::atomic::{AtomicU32, compiler_fence};
 use linux_raw_sys::net::MSG_TRUNC;
 use trace_format::syscalls::Memory;
 use trace_format::syscalls::uring::*;
-use trace_format::{Addr, Bytes, Completion, Event, MAX_PAYLOAD, Span, digest_wide};
+use trace_format::{Addr, Span};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::board::{Board, BoardRing, RingPlaces, TAG};
 use super::entry::ProgramMemory;
 use super::log::Draft;
-use super::{Arena, Class, ThreadSlot};
-use crate::layout::RESERVED;
+use super::{Arena, Class, ThreadSlot, aio, transfers};
 
 struct Ring<'a> {
     board: &'a Board,
@@ -70,13 +69,15 @@ pub(super) fn prepare(arena: &Arena, thread: &ThreadSlot, submits: bool) -> Opti
 #[inline(never)]
 pub(super) fn publish<'log>(board: &Board, mut draft: Draft<'log>) -> Option<Draft<'log>> {
     check_watches(board)?;
-    rings(board).try_for_each(|ring| ring.publish(&mut draft)).map(|()| draft)
+    rings(board).try_for_each(|ring| ring.publish(&mut draft))?;
+    aio::publish(board, &mut draft).map(|()| draft)
 }
 
 #[inline(never)]
 pub(super) fn settle(board: &Board) {
     let used = board.rings.iter().take(board.ring_count.load(Relaxed) as usize);
     used.for_each(|ring| ring.is_unsettled.store(false, Relaxed));
+    aio::settle(board);
 }
 
 impl Ring<'_> {
@@ -130,12 +131,13 @@ impl Ring<'_> {
             }
             _ => false,
         };
-        let is_usual = sqe.len as usize <= MAX_PAYLOAD && sqe.attr_type_mask == 0;
-        let is_own = buffer.start.page_down() != Addr::NULL && !buffer.overlaps(RESERVED);
-        (is_plain && is_usual && is_own).then_some(())?;
-        if sqe.transfer()?.0.fills_memory() {
-            sqe.addr = self.board.window(buffer.start).get().place_of(buffer)?.0;
-        } else if sqe.has(IOSQE_FIXED_FILE) {
+        (is_plain && sqe.attr_type_mask == 0).then_some(())?;
+        let (transfer, _) = sqe.transfer()?;
+        sqe.addr = transfers::redirect(self.board, transfer, buffer)?.0;
+        if transfer.fills_memory() {
+            return Some(sqe);
+        }
+        if sqe.has(IOSQE_FIXED_FILE) {
             let [device, inode] = self.shared.files.get(sqe.fd as usize)?;
             let (device, inode) = (device.load(Relaxed), inode.load(Relaxed));
             (inode != BoardRing::SPECIAL && !arena.watched.may_contain(device, inode))
@@ -191,21 +193,8 @@ impl Ring<'_> {
         let flight = self.shared.flight_with(cqe.user_data)?;
         let sqe = flight.sqe.get();
         let (transfer, last_argument) = sqe.transfer()?;
-        let length = u64::from(sqe.len.min(cqe.res.max(0) as u32));
-        let data = Span { start: Addr(sqe.addr), length };
-        if length != 0 && transfer.fills_memory() {
-            let place = self.board.window(data.start).get().place_of(data)?;
-            ProgramMemory.copy(data.start, place, length).ok()?;
-            draft.push_write(data.start, ProgramMemory::bytes(data));
-        } else if length != 0 {
-            draft.push_input(data.start, length as u32, digest_wide(ProgramMemory::bytes(data)));
-        }
-        draft.push(&Event::Completion(Completion {
-            number: transfer as u32,
-            args: [sqe.descriptor(), sqe.addr, length, last_argument],
-            result: cqe.res.into(),
-            name: Bytes(&[]),
-        }));
+        let args = [sqe.descriptor(), sqe.addr, sqe.len.into(), last_argument];
+        transfers::complete(self.board, draft, transfer, args, cqe.res.into())?;
         flight.is_busy.store(false, Relaxed);
         Some(sqe.user_data)
     }

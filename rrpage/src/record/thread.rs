@@ -44,6 +44,11 @@ pub struct ThreadSlot {
     next_head: AtomicU64,
     pub plan: SlotCell<Plan>,
     pub break_before_call: AtomicU64,
+    /// The number of the first request that its `io_submit` has put on the board, and their count.
+    pub(super) staged: [AtomicU64; 2],
+    /// Its `io_getevents` has begun to take events from the shadow, whose head was this.
+    pub is_reaping: AtomicBool,
+    pub head_before: AtomicU32,
     /// On the monotonic clock, in nanoseconds, for a wait that may have to be resumed.
     pub wait_began: AtomicU64,
 
@@ -59,8 +64,14 @@ pub struct ThreadSlot {
     pub declines: AtomicBool,
     /// A timer's tick waits for it with that signal blocked, which its fast calls must not show.
     pub holds_tick: AtomicBool,
-    /// It is in `rrpage` for an `rdtsc`, and not for a syscall.
-    pub reads_time_stamp: AtomicBool,
+    /// It is in `rrpage` for an instruction such as `rdtsc`, and not for a syscall.
+    pub runs_instruction: AtomicBool,
+    /// The kernel lets it run `rdtsc`.
+    pub may_read_time_stamp: AtomicBool,
+    /// It has logged a lap of a loop that spins, and may be without the baton. It then goes on with the
+    /// saved registers, but for its `rip`, `rax` and `rdx`, which are these.
+    pub is_yielding: AtomicBool,
+    pub after_lap: SlotCell<[u64; 3]>,
     /// The fast path has declined or abandoned a call, which is about to trap.
     pub has_declined: AtomicBool,
     /// The supervisor is to finish its call, at the doorbell. Either side may ask for that.
@@ -106,6 +117,24 @@ impl ThreadSlot {
     /// For a thread that is back in the program's code, whoever finished its call.
     pub fn mark_done(&self) {
         self.phase.store(Phase::Done as u32, Relaxed);
+        self.runs_instruction.store(false, Relaxed);
+        self.is_yielding.store(false, Relaxed);
+        self.is_reaping.store(false, Relaxed);
+        self.staged[1].store(0, Relaxed);
+    }
+
+    #[inline(always)]
+    pub(super) fn count_fast_call(&self) {
+        self.fast_calls.store(self.fast_calls.load(Relaxed).wrapping_add(1), Relaxed);
+    }
+
+    /// For a call that `rrpage` has answered in the kernel's place.
+    #[inline(always)]
+    pub(super) fn note_returned(&self, result: i64) {
+        self.result.store(result, Relaxed);
+        compiler_fence(SeqCst);
+        self.phase.store(Phase::Returned as u32, Relaxed);
+        compiler_fence(SeqCst);
     }
 
     /// The address at which the caller has it.

@@ -17,10 +17,6 @@ pub fn address_term(registers: Registers, register: Register) -> Option<u64> {
 
 /// For an instruction that has a condition.
 pub fn condition_holds(instruction: &Instruction, eflags: u64) -> bool {
-    let [carry, parity, zero, sign, overflow] = [0, 2, 6, 7, 11].map(|bit| eflags >> bit & 1 != 0);
-    let less = sign != overflow;
-    // The conditions come in pairs, of which the second is the first's opposite.
-    let code = instruction.condition_code() as usize - ConditionCode::o as usize;
-    let firsts = [overflow, carry, zero, carry || zero, sign, parity, less, less || zero];
-    firsts[code / 2] == code.is_multiple_of(2)
+    let code = instruction.condition_code() as u8 - ConditionCode::o as u8;
+    trace_format::condition_holds(code, eflags)
 }

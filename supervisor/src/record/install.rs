@@ -19,12 +19,12 @@ pub fn install(stopped: &mut Stopped, space: &Space, slots: &Slots) -> io::Resul
     map_image(stopped, &space.memory)?;
     slots.commons_piece().deliver(stopped, &space.memory)?;
     space.slot.deliver(stopped, &space.memory)?;
-    space.memory.poke(PRIVATE.start, [image::RECORD_ENTRY.0, image::TSC_ENTRY.0].as_bytes())
+    space.memory.poke(PRIVATE.start, [image::RECORD_ENTRY.0, image::INSTRUCTION_ENTRY.0].as_bytes())
 }
 
 /// Makes every stub go back to its own instruction, and `rrpage` record nothing more.
 pub fn close_fast_path(memory: &Memory) -> io::Result<()> {
-    memory.poke(PRIVATE.start, [image::RECORD_BYPASS.0, image::TSC_BYPASS.0].as_bytes())
+    memory.poke(PRIVATE.start, [image::RECORD_BYPASS.0, image::INSTRUCTION_BYPASS.0].as_bytes())
 }
 
 pub fn has_image(memory: &Memory) -> bool {

@@ -103,7 +103,7 @@ impl Program {
             Ok(Err(error)) => return CannotStart::PtraceRefused(error),
             Err(error) => return CannotStart::NoTracer(error),
         }
-        let failure = confine(&filter).map_or(CannotStart::FilterRefused, |()| {
+        confine(&filter).map_or(CannotStart::FilterRefused, |()| {
             let error = process::execve(&self.path, &self.arguments, &environment);
             if error.raw_os_error() == Some(ENOEXEC as i32) && is_text(&self.path) {
                 process::execve(c"/bin/sh", &self.for_shell, &environment);
@@ -112,12 +112,7 @@ impl Program {
                 return CannotStart::Missing(self.name);
             }
             CannotStart::NotExecutable(self.name, error)
-        });
-        // Backspin's own code runs on, and may read the clock.
-        let _ = rustix::process::set_time_stamp_counter_readability(
-            TimeStampCounterReadability::Readable,
-        );
-        failure
+        })
     }
 
     /// The tracer's side of [`Self::exec`]. Returns `None` if that has failed, and has said why.
@@ -164,7 +159,10 @@ fn is_text(path: &std::ffi::CStr) -> bool {
 }
 
 fn confine(filter: &[sock_filter]) -> io::Result<()> {
-    rustix::process::set_time_stamp_counter_readability(TimeStampCounterReadability::RaiseSIGSEGV)?;
+    // The recorder may have to make `rdtsc` fault later, so a refusal had better come now.
+    for mode in [TimeStampCounterReadability::RaiseSIGSEGV, TimeStampCounterReadability::Readable] {
+        rustix::process::set_time_stamp_counter_readability(mode)?;
+    }
     // Without privilege, a filter is allowed only to a process that can gain none.
     match process::install_filter(filter) {
         Err(error) if error.raw_os_error() == Some(EACCES as i32) => {

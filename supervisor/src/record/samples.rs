@@ -22,7 +22,8 @@ use crate::points::sample;
 const WORK_PER_COST: u32 = 300;
 /// The work before a process's first sample, and the least time between looks at its CPU time.
 const LEAST_WORK: Duration = Duration::from_millis(100);
-/// Time spent idle counts as this fraction of work, since the recorder's clock ticks through it.
+/// Time spent idle counts as this fraction of work, since the recorder's clock ticks through it. All
+/// processes share that credit.
 const IDLE_DIVISOR: u32 = 10;
 /// A dearer sample was held up by something else, and does not put off the next any further.
 const HIGHEST_COST: Duration = Duration::from_millis(10);
@@ -65,16 +66,21 @@ impl Samples {
         busy.iter().take(MOST_ASKED).for_each(|it| it.set_slow_path(SlowPath::Sampled, true));
     }
 
+    /// For a thread whose instructions need the fast path too, and that may make no call for long.
+    pub fn excuse(&self, thread: &Thread) {
+        thread.set_slow_path(SlowPath::Sampled, false);
+    }
+
     /// For a thread that has the baton, and whose `Enter` has just been logged.
     pub fn at_call(&self, thread: &Thread, rsp: Addr) {
-        thread.set_slow_path(SlowPath::Sampled, false);
+        self.excuse(thread);
         let now = Instant::now();
         let mut rotation = self.rotation(thread, now);
         if now < rotation.next_look {
             return;
         }
         let used = faults::uncounted(|| thread.task().proc().cpu_time()).unwrap_or_default();
-        let work = used + (now - rotation.began) / IDLE_DIVISOR;
+        let work = used + (now - rotation.began) / (IDLE_DIVISOR * self.rotations.count() as u32);
         if work >= rotation.due {
             rotation.next = self.take(thread, rsp, rotation.next, PERIODIC_BYTES);
             rotation.due = work + (WORK_PER_COST * now.elapsed().min(HIGHEST_COST)).max(LEAST_WORK);

@@ -36,6 +36,10 @@ impl<K: Hash + Eq + Copy, V> Table<K, V> {
         self.0.borrow_mut().remove(&key)
     }
 
+    pub fn count(&self) -> usize {
+        self.0.borrow().len()
+    }
+
     /// Gives `to` a copy of the row of `from`, as a fork does.
     pub fn copy(&self, from: K, to: K)
     where

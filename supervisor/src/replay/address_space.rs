@@ -84,7 +84,8 @@ impl AddressSpace {
         self.change_code(address, bytes)?;
         let original = match *bytes {
             [Instruction::CPUID_TRAP] => Some(vec![0x0f, 0xa2]),
-            [Instruction::CPUID_TRAP, 0x01, 0xd0] => Some(vec![0x0f, 0x01, 0xd0]),
+            [Instruction::CPUID_TRAP, 0x01, third] => Some(vec![0x0f, 0x01, third]),
+            [Instruction::CPUID_TRAP, 0x31] if present[0] & 0xf0 != 0x70 => Some(vec![0x0f, 0x31]),
             [Instruction::CPUID_TRAP, second] => {
                 Some(vec![untrapped(second).unwrap_or(present[0]), second])
             }

@@ -87,12 +87,13 @@ pub fn complete(
         (&Event::Instruction { kind, address, values }, Arrival::Fault(Signal::SIGSEGV)) => {
             let mut code = [0; 3];
             host.memory().peek(registers.ip(), &mut code);
-            patches.hide_detours(registers.ip(), &mut code);
+            patches.hide_all(registers.ip(), &mut code);
             if patches.origin(address) == at_origin(registers).ip()
-                && (kind == Instruction::Other || Instruction::decode(&code) == Some(kind))
+                && (matches!(kind, Instruction::Other | Instruction::Spin(_))
+                    || Instruction::decode(&code) == Some(kind))
             {
                 [registers.rax, registers.rbx, registers.rcx, registers.rdx] = values;
-                registers.rip = at_origin(registers).rip + kind.length();
+                registers.rip = at_origin(registers).rip.wrapping_add(kind.length());
                 return Ok(());
             }
         }

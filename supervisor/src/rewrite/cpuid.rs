@@ -63,6 +63,13 @@ pub fn is_among_code(segment: Code, address: Addr) -> bool {
     is_in_ordinary_run(segment, address, ORDINARY_RUN, None) || is_called(segment, address)
 }
 
+/// Whether it would be rash to take what is at `address` for data.
+pub fn may_be_code(segment: Code, address: Addr) -> bool {
+    let run = Reader::new(segment).sweep(address).take_while(|it| !is_implausible(it));
+    run.take(DOUBTFUL_RUN).any(|it| it.flow_control() == FlowControl::Return)
+        || is_in_ordinary_run(segment, address, DOUBTFUL_RUN, None)
+}
+
 /// Whether `address` is among the first instructions of something that is called, such as a helper
 /// whose caller chooses the leaf.
 fn is_called(segment: Code, address: Addr) -> bool {

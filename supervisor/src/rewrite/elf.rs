@@ -7,8 +7,8 @@ use gimli::{
     UnwindSection,
 };
 use object::elf::{FileHeader64, PF_X, PT_GNU_EH_FRAME, PT_INTERP, PT_LOAD, ProgramHeader64};
-use object::elf::{SHT_DYNSYM, SHT_SYMTAB, STT_FUNC};
-use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, SectionTable, Sym};
+use object::elf::{SHT_DYNSYM, SHT_SYMTAB, STT_FUNC, Sym64};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, SectionTable, Sym, SymbolTable};
 use trace_format::{Addr, Span};
 
 use super::Code;
@@ -58,11 +58,10 @@ impl<'a> Elf<'a> {
 
     /// The name and extent of each function in the symbol table of this type.
     pub fn symbols(&self, table: u32) -> impl Iterator<Item = (&'a [u8], Span)> {
-        let table = self.sections.symbols(LE, self.file, table).unwrap_or_default();
-        let functions = table.iter().filter(|s| s.st_type() == STT_FUNC && !s.is_undefined(LE));
-        functions.map(move |symbol| {
-            let extent = Span { start: Addr(symbol.st_value(LE)), length: symbol.st_size(LE) };
-            (table.symbol_name(LE, symbol).unwrap_or_default(), extent)
+        let table = self.symbol_table(table);
+        table.iter().filter_map(move |symbol| {
+            let extent = function_of(symbol)?;
+            Some((table.symbol_name(LE, symbol).unwrap_or_default(), extent))
         })
     }
 
@@ -99,11 +98,22 @@ impl<'a> Elf<'a> {
     /// The function that holds `address`, according to all but the index. The first call is slow.
     pub fn listed_function(&self, address: Addr) -> Option<Span> {
         let functions = self.functions.get_or_init(|| {
-            let symbols = self.symbols(SHT_SYMTAB).chain(self.symbols(SHT_DYNSYM));
+            // Reading the names too would take several times as long.
+            let symbols = [SHT_SYMTAB, SHT_DYNSYM].map(|it| self.symbol_table(it).symbols());
             let frames = if self.has_index() { Vec::new() } else { self.frames() };
-            frames.iter().map(extent).chain(symbols.map(|(_, extent)| extent)).collect()
+            let listed = symbols.into_iter().flatten().filter_map(function_of);
+            frames.iter().map(extent).chain(listed).collect()
         });
         functions.iter().copied().find(|function| function.contains(address))
+    }
+
+    /// The function that holds `address`, by whatever says so.
+    pub fn function(&self, address: Addr) -> Option<Span> {
+        self.indexed_function(address).or_else(|| self.listed_function(address))
+    }
+
+    fn symbol_table(&self, kind: u32) -> SymbolTable<'a, Header> {
+        self.sections.symbols(LE, self.file, kind).unwrap_or_default()
     }
 
     fn segments(&self, kind: u32) -> impl Iterator<Item = &'a Segment> {
@@ -117,6 +127,11 @@ impl<'a> Elf<'a> {
 
 pub fn extent(frame: &Frame) -> Span {
     Span { start: Addr(frame.initial_address()), length: frame.len() }
+}
+
+fn function_of(symbol: &Sym64<object::LittleEndian>) -> Option<Span> {
+    (symbol.st_type() == STT_FUNC && !symbol.is_undefined(LE))
+        .then(|| Span { start: Addr(symbol.st_value(LE)), length: symbol.st_size(LE) })
 }
 
 /// Refuses addresses so high that arithmetic on them could wrap.

@@ -1,10 +1,12 @@
 //! The instructions in a file that would make two runs differ, and their replacements.
 
+use std::ops::Range;
+
 use trace_format::{Addr, Instruction, Span};
 
 use super::cpuid::{self, CPUID, XGETBV};
 use super::elf::Elf;
-use super::{Code, inputs, resolver};
+use super::{Code, inputs, resolver, time_stamp};
 use crate::cpu::Shown;
 
 const PART: u64 = 4 << 20;
@@ -16,6 +18,10 @@ pub struct Hazards {
     edits: Vec<(u64, Vec<u8>)>,
     /// More of the same, for a program that has seen the CPU's real features.
     late_edits: Vec<(u64, Vec<u8>)>,
+    /// The traps for each `rdtsc`, for an address space in which the CPU does not trap them.
+    time_stamps: Vec<(u64, Vec<u8>)>,
+    /// The pages of the file that hold no other.
+    known_pages: Vec<Range<u64>>,
     /// False if the file may hold a `cpuid` that has no edit, as any file but ELF may.
     pub is_complete: bool,
 }
@@ -25,6 +31,7 @@ pub struct Hazards {
 pub fn scan(file: &[u8], cpu: Shown, pause: impl Fn()) -> Hazards {
     let Some(elf) = Elf::parse(file) else { return Hazards::default() };
     let (mut edits, mut late_edits, mut is_complete) = (Vec::new(), Vec::new(), true);
+    let (mut time_stamps, mut known_pages) = (Vec::new(), Vec::new());
     for (offset, segment) in elf.executable_segments() {
         let place = |address: Addr| offset + (address - segment.start);
         let parts = (0..segment.bytes.len() as u64).step_by(PART as usize).map(|at| {
@@ -33,7 +40,7 @@ pub fn scan(file: &[u8], cpu: Shown, pause: impl Fn()) -> Hazards {
             }
             Span { start: segment.start + at, length: PART }
         });
-        let mut has_cpuid = false;
+        let (mut has_cpuid, mut is_known) = (false, true);
         for part in parts.clone() {
             let (sites, has_doubts) = cpuid::find(&elf, segment, part, CPUID);
             is_complete &= !has_doubts;
@@ -42,12 +49,17 @@ pub fn scan(file: &[u8], cpu: Shown, pause: impl Fn()) -> Hazards {
                 .extend(sites.into_iter().map(|site| (place(site), vec![Instruction::CPUID_TRAP])));
             let others = inputs::find(&elf, segment, part);
             edits.extend(others.into_iter().map(|(site, trap)| (place(site), trap)));
+            let found = is_known.then(|| time_stamp::find(&elf, segment, part)).flatten();
+            is_known = found.is_some();
+            time_stamps.extend(found.into_iter().flatten().map(|(site, trap)| (place(site), trap)));
             if cpu.0.is_some() {
                 let trap = [&[Instruction::CPUID_TRAP], &XGETBV[1..]].concat();
                 let (sites, _) = cpuid::find(&elf, segment, part, XGETBV);
                 edits.extend(sites.into_iter().map(|site| (place(site), trap.clone())));
             }
         }
+        let end = Addr(place(segment.end()));
+        known_pages.extend(is_known.then_some(Addr(offset).page_down().0..end.page_up().0));
         // Resolvers are in the loader or a static program, beside the `cpuid` that picks one.
         for part in parts.take_while(|_| has_cpuid && !elf.has_interpreter()) {
             let code = segment.between(part.start, part.end() + (resolver::SEQUENCE as u64 - 1));
@@ -57,7 +69,7 @@ pub fn scan(file: &[u8], cpu: Shown, pause: impl Fn()) -> Hazards {
             late_edits.extend(detours.map(|(at, bytes)| (place(code.start) + at as u64, bytes)));
         }
     }
-    Hazards { edits, late_edits, is_complete }
+    Hazards { edits, late_edits, time_stamps, known_pages, is_complete }
 }
 
 impl Hazards {
@@ -69,6 +81,15 @@ impl Hazards {
     /// The further writes for a program that was running before it was recorded.
     pub fn late_patches(&self, range: Span, offset: u64) -> Vec<(Addr, Vec<u8>)> {
         Self::place(&self.late_edits, range, offset)
+    }
+
+    /// Whether [`Self::time_stamp_patches`] leaves no `rdtsc` in this part of the file.
+    pub fn has_all_time_stamps(&self, part: &Range<u64>) -> bool {
+        self.known_pages.iter().any(|known| known.start <= part.start && part.end <= known.end)
+    }
+
+    pub fn time_stamp_patches(&self, range: Span, offset: u64) -> Vec<(Addr, Vec<u8>)> {
+        Self::place(&self.time_stamps, range, offset)
     }
 
     fn place(edits: &[(u64, Vec<u8>)], range: Span, offset: u64) -> Vec<(Addr, Vec<u8>)> {
@@ -86,7 +107,7 @@ impl Hazards {
 pub fn function_around(file: &[u8], offset: u64) -> Option<(u64, u64)> {
     let elf = Elf::parse(file)?;
     let address = address_of_code(&elf, offset)?;
-    let function = elf.indexed_function(address).or_else(|| elf.listed_function(address))?;
+    let function = elf.function(address)?;
     Some((address - function.start, function.end() - address))
 }
 
@@ -102,6 +123,7 @@ fn address_of_code(elf: &Elf, offset: u64) -> Option<Addr> {
 pub fn is_hand_written(file: &[u8], offset: u64) -> bool {
     // Go describes its functions in a table of its own.
     let elf = Elf::parse(file).filter(|it| it.has_index() && it.section(".gopclntab").is_none());
-    elf.is_some_and(|elf| address_of_code(&elf, offset).is_some())
-        && function_around(file, offset).is_none()
+    elf.is_some_and(|elf| {
+        address_of_code(&elf, offset).is_some_and(|it| elf.function(it).is_none())
+    })
 }

@@ -43,7 +43,7 @@ fn is_real(elf: &Elf, segment: Code, opcode: Addr) -> bool {
     if forms.is_empty() {
         return false;
     }
-    let function = elf.indexed_function(opcode).or_else(|| elf.listed_function(opcode));
+    let function = elf.function(opcode);
     match function.and_then(|it| reader.sweep(it.start).find(|it| it.next_ip() > opcode.0)) {
         Some(decoded) => forms.iter().any(|form| form.ip() == decoded.ip()),
         None => forms.iter().any(|form| match form.mnemonic() {

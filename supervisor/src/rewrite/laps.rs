@@ -7,13 +7,12 @@ use rrpage::record::Laps;
 use trace_format::{Addr, Span};
 
 use super::Code;
-use super::branches::{SHORT_REACH, has_table_jump};
-use super::decode::{Reader, leading_to};
+use super::branches::SHORT_REACH;
+use super::decode::Reader;
 use super::site::{
-    LOOKBACK, RecordingStub, Reroute, detour, is_movable, is_replaceable, possible_entries,
+    RecordingStub, Reroute, can_be_covered, detour, entries_among, is_movable, is_replaceable,
 };
 use super::stub::{Assembler, JUMP_LENGTH, MAX_STUB};
-use super::time_stamp::can_be_covered;
 
 const MOST_INSTRUCTIONS_AHEAD: usize = 48;
 /// The length of the five instructions that count.
@@ -72,12 +71,9 @@ pub fn reroute_lap(
     let run = replaceable_run(&onward)?;
     let end = Addr(run.last()?.next_ip());
     if run.len() > 1 {
-        let own = function.map_or(window, |(before, after)| window.around(site, before, after));
-        let mut proven = leading_to(window.around(site, LOOKBACK, 0), site);
-        proven.extend(&onward);
-        let entries = possible_entries(&proven, site, Addr(onward.last()?.next_ip()), whole)?;
+        let entries = entries_among(window, &onward, whole, function)?;
         let is_covered = |address: &Addr| (site + 1..end).contains(address);
-        (!has_table_jump(own) && !entries.iter().chain(busy).any(is_covered)).then_some(())?;
+        (!entries.iter().chain(busy).any(is_covered)).then_some(())?;
     }
 
     let (mut plain, mut counting) = (Assembler::new(stub), Assembler::new(stub));
@@ -97,19 +93,14 @@ pub fn reroute_lap(
 
 /// Keeps the flags and every register. Only the baton's holder runs, so one word can save `rax` for all.
 fn count(code: &mut Assembler, counter: Addr) {
-    let (load, store) = (0xa1, 0xa3);
-    let with_rax = |opcode, at: Addr| [&[0x48, opcode][..], &at.0.to_le_bytes()].concat();
-    let counting = [
-        with_rax(store, Laps::SAVED_RAX),
-        with_rax(load, counter),
-        vec![0x48, 0x8d, 0x40, 0x01], // lea rax, [rax + 1]
-        with_rax(store, counter),
-        with_rax(load, Laps::SAVED_RAX),
-    ];
     code.emit(&[0xeb, 0]); // The switch: a jump to the next instruction, or past the counting.
-    let counting = counting.concat();
-    debug_assert_eq!(counting.len(), usize::from(COUNTING_LENGTH));
-    code.emit(&counting);
+    let start = code.here();
+    code.store_rax(Laps::SAVED_RAX);
+    code.load_rax(counter);
+    code.emit(&[0x48, 0x8d, 0x40, 0x01]); // lea rax, [rax + 1]
+    code.store_rax(counter);
+    code.load_rax(Laps::SAVED_RAX);
+    debug_assert_eq!(code.here() - start, u64::from(COUNTING_LENGTH));
 }
 
 /// Repeats the instructions and jumps back. Returns the address of each copy with its original's.

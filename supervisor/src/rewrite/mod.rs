@@ -10,6 +10,7 @@ mod inputs;
 mod laps;
 mod resolver;
 mod site;
+mod spin;
 mod stub;
 #[cfg(test)]
 mod tests;
@@ -24,10 +25,11 @@ pub use inputs::input_at;
 pub use inputs::{count_prefixes, untrapped};
 pub use laps::{lap_sites, likely_path, reroute_lap};
 pub use site::{Reroute, reroute_syscall};
+pub use spin::{SpinSite, reroute_spin};
 pub use stub::{MAX_STUB, SYSCALL, entries};
 pub use time_stamp::reroute_time_stamp;
 use trace_format::Addr;
-pub use vdso::{vdso, vdso_detours};
+pub use vdso::{Vdso, vdso, vdso_detours};
 
 /// Machine code, and the address of its first byte.
 #[derive(Clone, Copy)]

@@ -8,7 +8,7 @@
 use std::cell::LazyCell;
 use std::ops::Range;
 
-use iced_x86::{FlowControl, Instruction, Mnemonic};
+use iced_x86::{FlowControl, Instruction, Mnemonic, Register};
 use trace_format::{Addr, Span};
 
 use super::Code;
@@ -44,7 +44,7 @@ pub struct RecordingStub {
     pub origins: Vec<[u64; 2]>,
     /// The part from which every way leads to [`Reroute::end`].
     pub tail: Span,
-    /// For one that counts laps: a byte that turns that off, and its place.
+    /// For one that only the holder of the baton may run: a byte that makes it plain, and its place.
     pub switch: Option<(Addr, u8)>,
 }
 
@@ -60,6 +60,29 @@ impl Reroute {
 
     pub fn stub(&self) -> Addr {
         Addr(self.origins[0][0])
+    }
+
+    /// The stub that the recording has.
+    pub fn own_code(&self) -> &[u8] {
+        self.recording.as_ref().map_or(&self.code, |it| &it.code)
+    }
+
+    pub fn own_origins(&self) -> &[[u64; 2]] {
+        self.recording.as_ref().map_or(&self.origins, |it| &it.origins)
+    }
+
+    /// If this is for an `rdtsc`, where that stub has its copy, and the first bytes of that.
+    pub fn time_stamp(&self) -> Option<(Addr, [u8; 2])> {
+        let [copy, _] = self.own_origins().iter().find(|[_, origin]| *origin == self.site.0)?;
+        let opcode = *self.own_code()[(copy - self.stub().0) as usize..].first_chunk()?;
+        matches!(opcode, [0x0f, 0x31 | 0x01]).then_some((Addr(*copy), opcode))
+    }
+
+    /// The targets of the branches that the jump has replaced, which a later plan could not see.
+    pub fn hidden_targets(&self) -> impl Iterator<Item = Addr> {
+        let replaced =
+            Reader::new(Code { start: self.address, bytes: &self.original }).sweep(self.address);
+        replaced.map(|it| Addr(it.near_branch_target())).filter(|target| !target.is_null())
     }
 
     /// The instructions that can no longer be jumped to.
@@ -160,9 +183,39 @@ pub(super) fn possible_entries(
     Some(entries)
 }
 
+/// Where something may branch to among the instructions `onward`. `None` means
+/// anywhere, as by a table. `function` says how far their function reaches on either side.
+pub(super) fn entries_among(
+    window: Code,
+    onward: &[Instruction],
+    whole: impl FnOnce() -> Option<(Addr, Vec<u8>)>,
+    function: Option<(u64, u64)>,
+) -> Option<Vec<Addr>> {
+    let (first, end) = (Addr(onward.first()?.ip()), Addr(onward.last()?.next_ip()));
+    (!has_own_table(window, first, function)).then_some(())?;
+    let mut proven = leading_to(window.around(first, LOOKBACK, 0), first);
+    proven.extend(onward);
+    possible_entries(&proven, first, end, whole)
+}
+
+/// A table leads only into the function that jumps through it.
+pub(super) fn has_own_table(window: Code, site: Addr, function: Option<(u64, u64)>) -> bool {
+    has_table_jump(function.map_or(window, |(before, after)| window.around(site, before, after)))
+}
+
 /// Branches stay in place, so that the scan for a later site still sees them.
 pub(super) fn is_replaceable(instruction: &Instruction) -> bool {
     instruction.flow_control() == FlowControl::Next
+}
+
+/// A signal's handler could not return to an instruction under a jump, so that must not fault.
+pub(super) fn can_be_covered(instruction: &Instruction) -> bool {
+    let is_local = matches!(instruction.memory_base(), Register::RSP | Register::RBP);
+    let has_memory = instruction.op_kinds().any(|kind| kind == iced_x86::OpKind::Memory);
+    is_replaceable(instruction)
+        && (!has_memory || is_local || instruction.mnemonic() == Mnemonic::Lea)
+        && !instruction.is_string_instruction()
+        && !matches!(instruction.mnemonic(), Mnemonic::Div | Mnemonic::Idiv)
 }
 
 pub(super) fn long_instruction(path: &[Instruction]) -> Option<Range<Addr>> {

@@ -1,13 +1,13 @@
 //! Assembles the code that enters `rrpage` in place of a `syscall`.
 
-use iced_x86::{Decoder, DecoderOptions, Instruction};
-use rrpage::layout::ENTRY;
+use iced_x86::{ConditionCode, Decoder, DecoderOptions, Instruction};
+use rrpage::layout::{ENTRY, INSTRUCTION_ENTRY_WORD};
 use trace_format::Addr;
 
 use super::Code;
 
 /// No stub is longer.
-pub const MAX_STUB: u64 = 128;
+pub const MAX_STUB: u64 = 192;
 
 pub const JUMP_LENGTH: usize = 5;
 pub const SYSCALL: [u8; 2] = [0x0f, 0x05];
@@ -39,6 +39,10 @@ impl Assembler {
         self.relative(&[0xe9], target)
     }
 
+    pub fn jump_if(&mut self, condition: ConditionCode, target: Addr) -> Option<()> {
+        self.relative(&[0x0f, 0x80 | (condition as u8 - ConditionCode::o as u8)], target)
+    }
+
     /// Stands in for a `syscall` that ends at `resume`. Like one, it clobbers only `rcx` and `r11`.
     pub fn enter_rrpage(&mut self, resume: Addr) -> Option<()> {
         self.relative(&[0x48, 0x8d, 0x0d], resume)?; // lea rcx, [resume]
@@ -48,13 +52,29 @@ impl Assembler {
         Some(())
     }
 
+    /// Stands in for a trapped instruction, in the way that `rrpage` expects, which reads `data`. It clobbers
+    /// `rax` and `rdx`. Returns the address of the copy, which is to come next.
+    pub fn enter_for_instruction(&mut self, data: &[Addr]) -> Addr {
+        self.emit(&[0x48, 0x8d, 0x15, 12 + 8 * data.len() as u8, 0, 0, 0]); // lea rdx, [copy]
+        self.load_rax(INSTRUCTION_ENTRY_WORD);
+        self.emit(&[0xff, 0xe0]); // jmp rax
+        data.iter().for_each(|word| self.emit(&word.0.to_le_bytes()));
+        self.here()
+    }
+
+    pub fn load_rax(&mut self, from: Addr) {
+        self.emit(&[&[0x48, 0xa1][..], &from.0.to_le_bytes()].concat());
+    }
+
+    pub fn store_rax(&mut self, to: Addr) {
+        self.emit(&[&[0x48, 0xa3][..], &to.0.to_le_bytes()].concat());
+    }
+
     /// Repeats an instruction of `code`: a conditional jump, or one that does not branch.
     pub fn relocate(&mut self, instruction: &Instruction, code: Code) -> Option<()> {
         if instruction.is_jcc_short_or_near() {
-            // The enumeration follows the encoding, after a first variant for "none".
-            let condition = instruction.condition_code() as u8 - 1;
             return self
-                .relative(&[0x0f, 0x80 | condition], Addr(instruction.near_branch_target()));
+                .jump_if(instruction.condition_code(), Addr(instruction.near_branch_target()));
         }
         let original = code.between(Addr(instruction.ip()), Addr(instruction.next_ip())).bytes;
         let start = self.bytes.len();

@@ -1,4 +1,4 @@
-//! Reroutes an `rdtsc` or `rdtscp` through `rrpage`.
+//! Finds each `rdtsc` and `rdtscp` in a file, and reroutes one through `rrpage`.
 //!
 //! It often begins a loop or a function, so the jump replaces the instruction itself and its neighbours
 //! where it can, and else a long instruction shortly before. The stub repeats what was replaced, and
@@ -8,21 +8,52 @@
 use std::ops::Range;
 
 use iced_x86::{Instruction, Mnemonic, Register};
-use rrpage::layout::TSC_ENTRY_WORD;
-use rrpage::record::TIME_STAMP_READ;
-use trace_format::{Addr, Span};
+use memchr::memmem;
+use rrpage::record::INSTRUCTION_DONE;
+use trace_format::{Addr, HLT, Span};
 
 use super::Code;
-use super::branches::{SHORT_REACH, has_table_jump};
+use super::branches::SHORT_REACH;
+use super::cpuid::may_be_code;
 use super::decode::{Reader, leading_to};
+use super::elf::Elf;
 use super::site::{
-    LOOKBACK, RecordingStub, Reroute, detour, is_movable, is_replaceable, last_join,
-    long_instruction, possible_entries, straight_path,
+    LOOKBACK, RecordingStub, Reroute, can_be_covered, detour, has_own_table, is_movable,
+    is_replaceable, last_join, long_instruction, possible_entries, straight_path,
 };
 use super::stub::{Assembler, INT3, JUMP_LENGTH, MAX_STUB};
 
 /// `mov rdx, rax; bswap rdx; bswap edx; mov eax, eax`, which leave the flags alone.
 const SPLIT_RAX: [u8; 10] = [0x48, 0x89, 0xc2, 0x48, 0x0f, 0xca, 0x0f, 0xca, 0x89, 0xc0];
+
+/// Finds those that start in `part` of a segment, each with its trap. Gives `None` if there may be another.
+pub fn find(elf: &Elf, segment: Code, part: Span) -> Option<Vec<(Addr, Vec<u8>)>> {
+    let mut found = Vec::new();
+    for encoding in [&[0x0f, 0x31][..], &[0x0f, 0x01, 0xf9]] {
+        let part = segment.between(part.start, part.end() + (encoding.len() as u64 - 1));
+        // Candidates come in order, so one sweep serves all in a function.
+        let mut swept = Span::between(Addr::NULL, Addr::NULL);
+        for address in memmem::find_iter(part.bytes, encoding).map(|at| part.start + at as u64) {
+            let around =
+                Some(swept).filter(|it| it.contains(address)).or_else(|| elf.function(address));
+            let decoded = around.and_then(|rest| {
+                let it =
+                    Reader::new(segment).sweep(rest.start).find(|it| it.next_ip() > address.0)?;
+                swept = Span::between(Addr(it.ip()), rest.end());
+                Some(it)
+            });
+            match decoded {
+                Some(it) if !matches!(it.mnemonic(), Mnemonic::Rdtsc | Mnemonic::Rdtscp) => {}
+                Some(it) if it.ip() == address.0 => {
+                    found.push((address, [&[HLT], &encoding[1..]].concat()))
+                }
+                None if !may_be_code(segment, address) => {}
+                _ => return None,
+            }
+        }
+    }
+    Some(found)
+}
 
 /// As [`super::reroute_syscall`], for the instruction at `site`. `function` says how far its function
 /// reaches on either side.
@@ -47,9 +78,7 @@ pub fn reroute_time_stamp(
     let join = last_join(window, &proven, first, site);
     proven.extend(&onward);
     let entries = possible_entries(&proven, first, last, whole);
-    // A table leads only into the function that jumps through it.
-    let own = function.map_or(window, |(before, after)| window.around(site, before, after));
-    let has_table = has_table_jump(own);
+    let has_table = has_own_table(window, site, function);
     let is_entered = |it: &Instruction| {
         let address = Addr(it.ip());
         // No case of a `switch` begins in the middle of putting the two halves together.
@@ -70,16 +99,6 @@ pub fn reroute_time_stamp(
     let after_join = &before[before.partition_point(|it| Addr(it.ip()) < join)..];
     let replaced = covering.or_else(|| long_instruction(after_join))?;
     assemble(window, &path, replaced, read, stub)
-}
-
-/// A signal's handler could not return to an instruction under a jump, so that must not fault.
-pub(super) fn can_be_covered(instruction: &Instruction) -> bool {
-    let is_local = matches!(instruction.memory_base(), Register::RSP | Register::RBP);
-    let has_memory = instruction.op_kinds().any(|kind| kind == iced_x86::OpKind::Memory);
-    is_replaceable(instruction)
-        && (!has_memory || is_local || instruction.mnemonic() == Mnemonic::Lea)
-        && !instruction.is_string_instruction()
-        && !matches!(instruction.mnemonic(), Mnemonic::Div | Mnemonic::Idiv)
 }
 
 fn assemble(
@@ -117,13 +136,8 @@ fn assemble(
 
 /// Stands in for the `instruction` at `site`, in the way that `rrpage` expects. Returns where its copy is.
 fn enter_rrpage(code: &mut Assembler, site: Addr, instruction: &[u8]) -> Addr {
-    code.emit(&[0x48, 0x8d, 0x15, 20, 0, 0, 0]); // lea rdx, [copy]
-    code.emit(&[0x48, 0xa1]); // mov rax, [TSC_ENTRY_WORD]
-    code.emit(&TSC_ENTRY_WORD.0.to_le_bytes());
-    code.emit(&[0xff, 0xe0]); // jmp rax
-    code.emit(&site.0.to_le_bytes());
-    let copy = code.here();
-    let padding = TIME_STAMP_READ as usize - instruction.len() - 2;
+    let copy = code.enter_for_instruction(&[site]);
+    let padding = INSTRUCTION_DONE as usize - instruction.len() - 2;
     code.emit(instruction);
     code.emit(&[0xeb, (padding + SPLIT_RAX.len()) as u8]); // jmp past the rest
     code.emit(&vec![INT3; padding]);

@@ -1,16 +1,19 @@
 //! Turns the vDSO's functions, which read the kernel's memory and the TSC, into syscalls.
 //!
-//! All of the kernel's code is erased. Each function becomes a jump, since some are only that long,
-//! to a stub in the room that this leaves. Only those that touch nothing but their arguments stay.
+//! Most of the kernel's code is erased. Each function becomes a jump, since some are only that long,
+//! to a stub in the room that this leaves. Those that touch nothing but their arguments stay. So does
+//! the body of `clock_gettime`, which only `rrpage` calls.
 
 use anyhow::{Context, Result, ensure};
 use gimli::{DW_CFA_nop, DW_EH_PE_sdata4};
+use iced_x86::{FlowControl, Instruction, Mnemonic};
 use linux_raw_sys::errno::ENOSYS;
 use object::elf::SHT_DYNSYM;
 use syscalls::Sysno;
 use trace_format::{Addr, Span};
 
 use super::Code;
+use super::decode::Reader;
 use super::elf::{Elf, Frame, extent};
 use super::stub::{Assembler, ENTER_LENGTH, INT3, JUMP_LENGTH, SYSCALL};
 
@@ -22,8 +25,15 @@ const STUB_ROOM: u64 = 32;
 const RET: u8 = 0xc3;
 
 /// The image to map in place of the kernel's. It works at any address.
-pub fn vdso(image: &[u8]) -> Result<Vec<u8>> {
-    rewrite(image).context("this kernel's vDSO has a layout that Backspin does not know")
+pub struct Vdso {
+    pub image: Vec<u8>,
+    /// The offset of the kernel's own `clock_gettime`, which fails in place of making a syscall.
+    pub clock: Option<u64>,
+}
+
+pub fn vdso(image: &[u8]) -> Result<Vdso> {
+    let rewritten = rewrite(image, true).or_else(|_| rewrite(image, false));
+    rewritten.context("this kernel's vDSO has a layout that Backspin does not know")
 }
 
 /// The changes that leave the kernel's code whole, so that a thread can still return into it.
@@ -65,7 +75,7 @@ pub fn vdso_detours(image: Code, place: Addr) -> Option<VdsoDetours> {
     Some(VdsoDetours { stubs: stubs.bytes, patches })
 }
 
-fn rewrite(image: &[u8]) -> Result<Vec<u8>> {
+fn rewrite(image: &[u8], keeps_clock: bool) -> Result<Vdso> {
     let elf = Elf::parse(image).context("it is not an x86-64 ELF image")?;
     let (_, loaded) = elf.executable_segments().next().context("it has no code")?;
     let section = |name| elf.section(name).with_context(|| format!("it has no {name}"));
@@ -79,16 +89,26 @@ fn rewrite(image: &[u8]) -> Result<Vec<u8>> {
     };
     write(text.start, &vec![INT3; text.bytes.len()])?;
 
+    let mut frames = elf.frames();
+    let clock = elf.symbols(SHT_DYNSYM).find(|(name, _)| *name == b"__vdso_clock_gettime");
+    let clock = clock.filter(|_| keeps_clock).map(|(_, extent)| extent.start);
+    let body = clock.map_or(Some(Vec::new()), |start| take_reachable(text, &mut frames, start));
+    let body = body.context("its clock_gettime cannot be followed")?;
     // With no rules of its own, an entry says that the return address is on top of the stack.
-    let frames = elf.frames();
     for frame in &frames {
         let rules = unwind_rules(unwind_table, frame)?;
         write(rules.start, &vec![DW_CFA_nop.0; rules.bytes.len()])?;
     }
 
     let kept: Vec<_> = elf.symbols(SHT_DYNSYM).filter(|(name, _)| is_pure(name)).collect();
-    for (_, extent) in &kept {
+    for extent in kept.iter().map(|(_, extent)| extent).chain(&body) {
         write(extent.start, text.between(extent.start, extent.end()).bytes)?;
+    }
+    for instruction in body.iter().flat_map(|extent| instructions_in(text, *extent)) {
+        if instruction.mnemonic() == Mnemonic::Syscall {
+            // The call's number then stays in `rax`, where only zero means success.
+            write(Addr(instruction.ip()), &[0x66, 0x90])?;
+        }
     }
 
     let mut functions: Vec<_> = (elf.symbols(SHT_DYNSYM).filter(|(name, _)| !is_pure(name)))
@@ -97,6 +117,9 @@ fn rewrite(image: &[u8]) -> Result<Vec<u8>> {
     functions.sort_by_key(|(jump, call)| (jump.start, call.is_none()));
     functions.dedup_by_key(|(jump, _)| jump.start);
     ensure!(functions.windows(2).all(|two| !two[0].0.overlaps(two[1].0)), "its functions overlap");
+    let is_in_body =
+        |jump: Span| Some(jump.start) != clock && body.iter().any(|it| it.overlaps(jump));
+    ensure!(!functions.iter().any(|(jump, _)| is_in_body(*jump)), "its functions call each other");
 
     let mut free = (frames.iter().map(extent).flat_map(stub_places))
         .filter(|&place| !functions.iter().any(|(jump, _)| jump.overlaps(place)))
@@ -108,7 +131,55 @@ fn rewrite(image: &[u8]) -> Result<Vec<u8>> {
         write(entry.start, &jump.bytes)?;
         write(place, &code)?;
     }
-    Ok(output)
+    let Some(start) = clock else { return Ok(Vdso { image: output, clock: None }) };
+    let place = free.next().context("it has too little room")?.start;
+    write(place, &prologue(text, start, place).context("its clock_gettime begins strangely")?)?;
+    Ok(Vdso { image: output, clock: Some(place - loaded.start) })
+}
+
+fn instructions_in(text: Code, extent: Span) -> impl Iterator<Item = Instruction> {
+    Reader::new(text.between(extent.start, extent.end())).sweep(extent.start)
+}
+
+/// Takes out of `frames` all that the function at `start` can reach, and gives their extents.
+fn take_reachable(text: Code, frames: &mut Vec<Frame>, start: Addr) -> Option<Vec<Span>> {
+    let (mut reached, mut targets) = (Vec::<Span>::new(), vec![start]);
+    while let Some(target) = targets.pop() {
+        if reached.iter().any(|it| it.contains(target)) {
+            continue;
+        }
+        let found =
+            extent(&frames.remove(frames.iter().position(|it| extent(it).contains(target))?));
+        let all: Vec<_> = instructions_in(text, found).collect();
+        let is_indirect = |it: &Instruction| {
+            matches!(it.flow_control(), FlowControl::IndirectBranch | FlowControl::IndirectCall)
+        };
+        let enters_jump =
+            |it: &Instruction| it.near_branch_target().wrapping_sub(start.0) < JUMP_LENGTH as u64;
+        let is_plain = !all.iter().any(|it| is_indirect(it) || enters_jump(it));
+        (is_plain && all.last()?.next_ip() == found.end().0).then_some(())?;
+        targets
+            .extend(all.iter().map(|it| Addr(it.near_branch_target())).filter(|it| !it.is_null()));
+        reached.push(found);
+    }
+    Some(reached)
+}
+
+/// Code for `place` that does what the function at `start` did before a jump took its first bytes.
+fn prologue(text: Code, start: Addr, place: Addr) -> Option<Vec<u8>> {
+    let (mut code, mut rest) = (Assembler::new(place), start);
+    for it in Reader::new(text).sweep(start).take_while(|it| it.ip() < start.0 + JUMP_LENGTH as u64)
+    {
+        if it.is_jmp_short_or_near() {
+            rest = Addr(it.near_branch_target());
+            break;
+        }
+        (it.flow_control() == FlowControl::Next || it.is_jcc_short_or_near()).then_some(())?;
+        code.relocate(&it, text)?;
+        rest = Addr(it.next_ip());
+    }
+    code.jump(rest)?;
+    (code.bytes.len() as u64 <= STUB_ROOM).then_some(code.bytes)
 }
 
 /// These release a lock with a `cmpxchg`, and have no syscall to fall back on. The kernel knows their

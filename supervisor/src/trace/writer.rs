@@ -78,6 +78,8 @@ enum Job {
     Snapshot(Box<dyn Source + Send>, Sender<Job>),
     /// Alone of these, it is not the recorder's, and is not in the backlog.
     Settle,
+    /// The trace ends here, for this reason.
+    End(String),
     /// Takes the size of the trace.
     KeepReplayable(SyncSender<u64>),
 }
@@ -86,7 +88,9 @@ impl Job {
     fn cost(&self) -> Cost {
         match self {
             Self::Chunk(buffer) => Cost::Bytes(buffer.len()),
-            Self::Snapshot(..) | Self::Settle | Self::KeepReplayable(_) => Cost::Bytes(0),
+            Self::Snapshot(..) | Self::Settle | Self::End(_) | Self::KeepReplayable(_) => {
+                Cost::Bytes(0)
+            }
             Self::Store(..) | Self::Read => Cost::Descriptor,
         }
     }
@@ -241,6 +245,12 @@ impl TraceWriter {
         let (sender, size) = mpsc::sync_channel(1);
         self.send(Job::KeepReplayable(sender));
         size.recv().unwrap_or(0)
+    }
+
+    /// Ends the trace as a [`Self::failure`] would, once all that has been appended is written.
+    pub fn end(&mut self, why: &str) {
+        self.flush();
+        self.send(Job::End(why.into()));
     }
 
     /// Lets the writer finish by itself. The program no longer keeps still for any [`Ticket`], so the
@@ -460,6 +470,11 @@ impl Worker {
                 Job::Settle => {
                     self.attempt(Files::settle);
                     continue;
+                }
+                Job::End(why) => {
+                    self.attempt(Files::settle);
+                    self.backlog.fail(why);
+                    self.attempt(|_| Ok(()));
                 }
                 Job::KeepReplayable(size) => {
                     self.attempt(Files::end_provisionally);

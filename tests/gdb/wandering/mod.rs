@@ -174,7 +174,7 @@ fn wander(options: &[&str], seed: u64) {
     let addresses = Addresses { watched, load, store, add, fill, enter_loader, leave_loader };
     let dump = sandbox.shell("backspin dump").stdout;
     let trapped = dump.lines().filter_map(|line| {
-        let (before, address) = line.split_once("trapped instruction at 0x")?;
+        let (before, address) = line.split_once("spin at 0x")?;
         Some((
             before.split_whitespace().next()?.parse().ok()?,
             u64::from_str_radix(address, 16).ok()?,

@@ -1,5 +1,6 @@
 //! The one description of each syscall, which the recorder, `rrpage` and `dump` all read.
 
+pub mod aio;
 mod handler;
 mod marshal;
 mod param;

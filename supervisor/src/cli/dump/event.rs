@@ -62,6 +62,7 @@ pub fn describe(event: &Event) -> String {
             Instruction::Rdtsc => format!("rdtsc at {address} = {}", rdx << 32 | rax),
             Instruction::Rdtscp => format!("rdtscp at {address} = {}, {rcx:#x}", rdx << 32 | rax),
             Instruction::Xgetbv => format!("xgetbv at {address} = {:#x}", rdx << 32 | rax),
+            Instruction::Spin(_) => format!("spin at {address}"),
             Instruction::Other => format!("trapped instruction at {address}"),
             Instruction::Cpuid => {
                 format!("cpuid at {address} = {rax:#x}, {rbx:#x}, {rcx:#x}, {rdx:#x}")

@@ -6,9 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use linux_raw_sys::prctl::{
-    PR_GET_CHILD_SUBREAPER, PR_GET_TID_ADDRESS, PR_SET_TSC, PR_TSC_SIGSEGV,
-};
+use linux_raw_sys::prctl::{PR_GET_CHILD_SUBREAPER, PR_GET_TID_ADDRESS};
 use rrpage::record::TRAP_SIGNALS;
 use syscalls::Sysno;
 use trace_format::{Addr, Bytes, Event, Exec, MAX_PAYLOAD, Registers, Span, Spawn};
@@ -33,7 +31,7 @@ use crate::record::seccomp::Filters;
 use crate::record::stops::Stops;
 use crate::record::trapping::{Trapping, forced};
 use crate::record::twins::Twins;
-use crate::record::undo::{Rseq, UndoLog};
+use crate::record::undo::{Faulting, Rseq, UndoLog};
 use crate::tracee::{Memory, Signal, Stopped, Task};
 
 pub struct Adoption {
@@ -344,7 +342,7 @@ impl Adoption {
             Ok(None) => {}
             Err(_) => self.journal.warn("before Linux 5.13 no rseq area can be found, so replay diverges if the program has one"),
         }
-        halted.inject(Sysno::prctl, &[PR_SET_TSC.into(), PR_TSC_SIGSEGV.into()])?;
+        thread.undo.set_faulting(&mut halted, Faulting { cpuid: false, rdtsc: true })?;
         self.trapping.arm(&mut halted)?;
         if !restart::is_due(&registers) {
             return Ok(Adopted(halted.rest_with(&registers.normalized())?, began));

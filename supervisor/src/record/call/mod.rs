@@ -17,7 +17,10 @@ pub mod sockets;
 
 pub use asleep::Asleep;
 pub use clone::CloneRequest;
-pub use fast::{Abandoned, abandon, before_time_stamp, last_fast_call, site_registers};
+pub use fast::{
+    Abandoned, abandon, before_instruction, is_in_rrpage, last_fast_call, site_registers,
+    undo_reaping,
+};
 pub use made::{Call, UNMOVED, VSYSCALL_PAGE, is_in_syscall, rewound};
 pub use memory::{HandleMemory, TaskMemory, writable_start};
 pub use pieces::may_be_cut_short;

@@ -101,8 +101,10 @@ impl ChaosTraps {
         let range = Span { start, length: length as u64 };
         traps.ranges.retain(|old| *old != range);
         traps.ranges.push(range);
+        let mut code = bytes.clone();
+        undo.hide_time_stamps(start, &mut code);
         for address in
-            rewrite::shared_accesses(&contents, offset + skipped, Code { start, bytes: &bytes })
+            rewrite::shared_accesses(&contents, offset + skipped, Code { start, bytes: &code })
         {
             if let Some(original) = bytes[(address - start) as usize..].first_chunk_mut() {
                 undo.note(address, *original);

@@ -17,7 +17,7 @@ pub fn emulate(cpu: Shown, kind: Instruction, [rax, rbx, rcx, rdx]: [u64; 4]) ->
     let in_halves = |value: u64, rcx| [value & 0xffff_ffff, rbx, rcx, value >> 32];
     match kind {
         Instruction::Cpuid => cpu.cpuid(rax as u32, rcx as u32).map(u64::from),
-        Instruction::Other => [rax, rbx, rcx, rdx],
+        Instruction::Other | Instruction::Spin(_) => [rax, rbx, rcx, rdx],
         Instruction::Xgetbv => in_halves(cpu.xcr0(), rcx),
         Instruction::Rdtsc => in_halves(sys::query::time_stamp().0, rcx),
         Instruction::Rdtscp => {

@@ -18,6 +18,7 @@ use crate::record::model::{AtRest, SlowPath, Thread, Threads, Turn};
 use crate::record::schedule::Groups;
 use crate::record::stats::Counters;
 use crate::record::trapping::forced;
+use crate::record::undo::Faulting;
 use crate::rewrite::input_at;
 use crate::sys::affinity::Pinned;
 use crate::sys::cpu::probe_cpuid_faulting;
@@ -58,7 +59,7 @@ impl Instructions {
         self.counters.count_stop(match kind {
             Instruction::Cpuid | Instruction::Xgetbv => "cpuid",
             Instruction::Rdtsc | Instruction::Rdtscp => "rdtsc",
-            Instruction::Other => "other instruction",
+            Instruction::Other | Instruction::Spin(_) => "other instruction",
         });
         let thread = turn.thread();
         forced::undo(&mut turn, &thread, Signal::SIGSEGV)?;
@@ -100,6 +101,18 @@ impl Instructions {
         thread.undo.move_to(turn, &registers.normalized())
     }
 
+    /// Runs, for the thread, the instruction under the trap of a loop that spins.
+    pub fn run_spin(
+        &self,
+        turn: Turn,
+        kind: Instruction,
+        at: &Registers,
+    ) -> io::Result<Turn<AtRest>> {
+        let (address, values) = (at.ip(), [at.rax, at.rbx, at.rcx, at.rdx]);
+        self.journal.log(&turn.thread(), &Event::Instruction { kind, address, values });
+        turn.rest_with(&Registers { rip: at.rip.wrapping_add(kind.length()), ..at.normalized() })
+    }
+
     /// Takes a thread past a `SIGSEGV` that is the recorder's doing, and that replay meets too.
     pub fn step_over(
         &self,
@@ -119,12 +132,10 @@ impl Instructions {
         if thread.space().slot.generates_code.swap(true, Relaxed) {
             return;
         }
+        self.expect_unknown_time_stamps(thread);
         if *CPUID_CAN_FAULT {
             // The setting is a thread's own, so each has to pass through the supervisor's hands.
-            for other in self.threads.sharers(thread) {
-                other.slot.needs_help.store(true, SeqCst);
-            }
-            return;
+            return self.threads.recall_sharers(thread);
         }
         let core = self.groups.bind_to_core(thread);
         match core.and_then(|core| Some((core as u32, core_identity(core)?))) {
@@ -137,6 +148,11 @@ impl Instructions {
         }
     }
 
+    /// The same, for code that is sure to have no `cpuid` without a trap.
+    pub fn expect_unknown_time_stamps(&self, thread: &Thread) {
+        self.threads.expect_unknown_time_stamps(thread);
+    }
+
     /// For the child of a fork.
     pub fn inherit(&self, parent: &Thread, child: &Thread) {
         if parent.space().slot.generates_code.load(Relaxed) {
@@ -144,20 +160,20 @@ impl Instructions {
         }
     }
 
-    /// Makes the thread's `cpuid` fault if it has to, before the thread runs.
+    /// Makes the thread's `cpuid` and `rdtsc` fault as far as they have to, before the thread runs.
     pub fn prepare_to_run(&self, at_rest: &mut AtRest) -> io::Result<()> {
-        let thread = at_rest.thread();
-        let lacks_faulting = || {
-            !thread.undo.cpuid_faults()
-                && thread.space().slot.generates_code.load(Relaxed)
-                && *CPUID_CAN_FAULT
+        let (thread, space) = (at_rest.thread(), at_rest.thread().space());
+        let wanted = Faulting {
+            cpuid: space.slot.generates_code.load(Relaxed) && *CPUID_CAN_FAULT,
+            rdtsc: space.has_unknown_time_stamps(),
         };
         // An interrupted call is still the kernel's. Its restart or its signal's handler comes next.
-        if lacks_faulting() && at_rest.registers()?.orig_rax == UNMOVED {
-            thread.undo.make_cpuid_fault(at_rest)?;
+        if thread.undo.faulting() != wanted && at_rest.registers()?.orig_rax == UNMOVED {
+            thread.undo.set_faulting(at_rest, wanted)?;
             thread.slot.needs_help.store(false, SeqCst);
         }
-        thread.set_slow_path(SlowPath::LacksCpuidFaulting, lacks_faulting());
+        thread.set_slow_path(SlowPath::LacksFaulting, thread.undo.faulting() != wanted);
+        thread.slot.may_read_time_stamp.store(!thread.undo.faulting().rdtsc, Relaxed);
         Ok(())
     }
 
@@ -185,7 +201,8 @@ impl Instructions {
 }
 
 pub fn instruction_at(thread: &Thread, ip: Addr) -> Option<Instruction> {
-    let code = code_at(thread, ip);
+    let mut code = code_at(thread, ip);
+    thread.undo.traps().hide_time_stamps(ip, &mut code);
     Instruction::decode(&code).or_else(|| input_at(&code).map(|_| Instruction::Other))
 }
 

@@ -274,9 +274,11 @@ impl Journal {
         self.writer.borrow().is_behind()
     }
 
-    /// Whether the trace has been ended by its writer, which drops all that is logged from then on.
-    pub fn has_failed(&self) -> bool {
-        self.writer.borrow().failure().is_some()
+    /// Ends the trace here, and drops all that is logged from now on.
+    pub fn close(&self, why: &str) {
+        self.drain_all();
+        self.append(&Event::Clock(self.began.elapsed().as_nanos() as u64));
+        self.writer.borrow_mut().end(why);
     }
 
     /// Fails once the trace can no longer grow.

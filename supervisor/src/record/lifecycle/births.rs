@@ -87,7 +87,7 @@ impl Births {
 
     /// A child whose parent was killed inside `fork`, before it could name it.
     pub fn orphan(&self) -> Option<Task> {
-        let is_forking = !self.expected.select(|_, _| Some(())).is_empty();
+        let is_forking = self.expected.count() != 0;
         self.stops.unclaimed().into_iter().next().filter(|_| !is_forking)
     }
 

@@ -13,11 +13,11 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use iced_x86::{Decoder, DecoderOptions, Mnemonic};
-use rrpage::layout::IMAGE;
 use trace_format::ProcessId;
 
 use super::parting::shared_pages;
 use crate::points::repeated_at;
+use crate::record::call::is_in_rrpage;
 use crate::record::memory::AddressSpaces;
 use crate::record::model::{Halted, Owner, Process, State, Thread, Threads};
 use crate::record::pending::Pending;
@@ -66,7 +66,7 @@ impl Kills {
         let length = space.memory.peek(ip, &mut code);
         let instruction = Decoder::new(64, &code[..length], DecoderOptions::NONE).decode();
         // A living thread would run on from these places to one that replay can find.
-        let is_unnameable = IMAGE.contains(ip)
+        let is_unnameable = is_in_rrpage(&registers)
             || self.spaces.sites().is_stub(&space, ip)
             || matches!(instruction.mnemonic(), Mnemonic::Syscall | Mnemonic::Hlt)
             || repeated_at(&space.memory, ip).is_some();

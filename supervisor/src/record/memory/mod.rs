@@ -35,5 +35,6 @@ pub use object::Object;
 pub use objects::{Expected, Objects};
 pub use origin::TICK;
 pub use running_program::{Found, Key, RunningPrograms};
+pub use sites::Lap;
 pub use spaces::{AddressSpaces, Placement, is_replayed};
 pub use views::{Change, View, Views};

@@ -4,6 +4,7 @@ use std::cell::OnceCell;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{fs, io};
 
 use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
@@ -17,14 +18,14 @@ use crate::record::call::annex;
 use crate::record::failure::{Failure, Result};
 use crate::record::journal::Journal;
 use crate::record::model::{Halted, Thread};
-use crate::rewrite::{self, Code};
+use crate::rewrite::{self, Code, Vdso};
 use crate::tracee::unfiltered;
 
 pub struct NewPrograms {
     journal: Rc<Journal>,
     spaces: Rc<AddressSpaces>,
     /// The vDSO, which is the same for every program, and its rewritten image if it has one.
-    vdso: OnceCell<(Rc<Object>, Vec<u8>)>,
+    vdso: OnceCell<(Rc<Object>, Vdso)>,
 }
 
 impl NewPrograms {
@@ -86,13 +87,14 @@ impl NewPrograms {
         let mut image = vec![0; range.length as usize];
         thread.task().read(range.start, &mut image)?;
         let (object, _) = self.vdso.get_or_init(|| {
+            let image = image.clone();
             let object = self.spaces.objects().add_memory(range.length, "[vdso]");
             self.journal.append(&Event::ObjectWrite {
                 id: object.id,
                 offset: 0,
                 bytes: Bytes(&image),
             });
-            (object, Vec::new())
+            (object, Vdso { image, clock: None })
         });
         let backing = Backing::Private { object: object.id, offset: 0 };
         self.journal.log(thread, &Event::Map { range, protection, backing });
@@ -126,25 +128,28 @@ impl NewPrograms {
     }
 
     fn log_vdso(&self, thread: &Thread, range: Span, protection: u32) -> Result<()> {
-        let (object, image) = match self.vdso.get() {
+        let (object, vdso) = match self.vdso.get() {
             Some(known) => known,
             None => {
                 let mut original = vec![0; range.length as usize];
                 thread.task().read(range.start, &mut original)?;
-                let image = rewrite::vdso(&original).map_err(|error| {
+                let vdso = rewrite::vdso(&original).map_err(|error| {
                     Failure::MustEnd(format!("cannot rewrite the kernel's vDSO: {error}"))
                 })?;
                 let object = self.spaces.objects().add_memory(range.length, "[vdso]");
                 self.journal.append(&Event::ObjectWrite {
                     id: object.id,
                     offset: 0,
-                    bytes: Bytes(&image),
+                    bytes: Bytes(&vdso.image),
                 });
-                self.vdso.get_or_init(|| (object, image))
+                self.vdso.get_or_init(|| (object, vdso))
             }
         };
         let space = thread.space();
-        space.memory.poke(range.start, image)?;
+        space.memory.poke(range.start, &vdso.image)?;
+        let places =
+            vdso.clock.into_iter().flat_map(|at| [range.start, range.end(), range.start + at]);
+        space.slot.vdso.iter().zip(places).for_each(|(word, place)| word.store(place.0, Relaxed));
         self.spaces.sites().note_vdso(&space, range);
         let backing = Backing::Private { object: object.id, offset: 0 };
         self.journal.log(thread, &Event::Map { range, protection, backing });

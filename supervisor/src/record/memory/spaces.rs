@@ -42,6 +42,7 @@ pub struct Placement {
 }
 
 pub struct AddressSpaces {
+    threads: Rc<Threads>,
     journal: Rc<Journal>,
     groups: Rc<Groups>,
     instructions: Rc<Instructions>,
@@ -69,11 +70,13 @@ impl AddressSpaces {
     ) -> Self {
         let objects = Rc::new(objects);
         let views = Rc::new(Views::new(objects.clone()));
-        let sites = Sites::new(threads, journal.clone(), views.clone(), chaos_traps.clone());
+        let sites =
+            Sites::new(threads.clone(), journal.clone(), views.clone(), chaos_traps.clone());
         let outsiders = Rc::new(Outsiders::new(journal.clone(), objects.clone(), views.clone()));
         let copies = Copies::new(journal.clone(), objects.clone(), outsiders.clone());
         let (stacks, newly_mapped) = (Stacks::new(journal.clone()), Table::default());
         Self {
+            threads,
             journal,
             groups,
             instructions,
@@ -186,6 +189,16 @@ impl AddressSpaces {
         }
     }
 
+    /// For an object that the thread is about to change, and whose users are all in its group.
+    pub fn note_change(&self, thread: &Thread, object: &Object) {
+        if object.known_hazards().is_some() {
+            self.threads
+                .members(thread)
+                .iter()
+                .for_each(|it| self.instructions.expect_unknown_time_stamps(it));
+        }
+    }
+
     /// Logs a view of an object that is not code from a file.
     pub fn log_view(
         &self,
@@ -220,6 +233,9 @@ impl AddressSpaces {
         let hazards = object.hazards(link, self.instructions.cpu())?;
         if !hazards.is_complete || is_writable {
             self.instructions.expect_generated_code(thread);
+        }
+        if object.is_mutable() || !hazards.has_all_time_stamps(&request.part) {
+            self.instructions.expect_unknown_time_stamps(thread);
         }
         self.patch(thread, hazards, range, offset)?;
         if !is_writable {
@@ -272,6 +288,9 @@ impl AddressSpaces {
         offset: u64,
     ) -> io::Result<()> {
         let (space, mut patches) = (thread.space(), hazards.patches(range, offset));
+        if !space.has_unknown_time_stamps() {
+            patches.extend(hazards.time_stamp_patches(range, offset));
+        }
         if thread.undo.process().predates_trace() {
             patches.extend(hazards.late_patches(range, offset));
             // Such code does the same with its patch as without, apart from what it leaves on the stack.

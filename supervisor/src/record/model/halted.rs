@@ -127,6 +127,7 @@ impl Halted {
 impl AtRest {
     /// Delivers a signal, and has it stop at the handler's first instruction.
     pub fn step_into_handler(self, signal: Signal) -> io::Result<()> {
+        self.thread.space().note_hidden_entry(self.registers()?.ip());
         let thread = self.0.leave_stop(Resume::Step, signal, None)?;
         thread.state.set(State::EnteringHandler(signal));
         Ok(())

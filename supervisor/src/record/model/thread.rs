@@ -50,8 +50,8 @@ pub enum SlowPath {
     Tracing,
     /// Another thread has attached to it.
     Traced,
-    /// It has to come to rest, for its `cpuid` to be made to fault.
-    LacksCpuidFaulting,
+    /// It has to come to rest, for its `cpuid` or its `rdtsc` to be made to fault.
+    LacksFaulting,
     /// Its signal mask is the recorder's, which the program must not see.
     HoldsSignals,
     /// Its descriptor table is not in its own arena.
@@ -170,7 +170,9 @@ impl Thread {
             &slot.is_recalled,
             &slot.awaits_baton,
             &slot.holds_tick,
-            &slot.reads_time_stamp,
+            &slot.runs_instruction,
+            &slot.is_yielding,
+            &slot.may_read_time_stamp,
         ]
         .iter()
         .for_each(|it| it.store(false, Relaxed));

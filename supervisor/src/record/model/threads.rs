@@ -179,6 +179,18 @@ impl Threads {
         self.filter(|other| other.shares_space_with(thread) && other.id != thread.id)
     }
 
+    /// For an address space that runs no code meanwhile, and may come to hold an `rdtsc` with no trap.
+    pub fn expect_unknown_time_stamps(&self, thread: &Thread) {
+        if !thread.space().has_unknown_time_stamps.replace(true) {
+            self.recall_sharers(thread);
+        }
+    }
+
+    /// Makes the other threads of its address space come to rest before they run the program's code again.
+    pub fn recall_sharers(&self, thread: &Thread) {
+        self.sharers(thread).iter().for_each(|it| it.slot.needs_help.store(true, SeqCst));
+    }
+
     /// The threads of its group, itself included.
     pub fn members(&self, thread: &Thread) -> Vec<Rc<Thread>> {
         if !self.has_foreign_member(thread) {

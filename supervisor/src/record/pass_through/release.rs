@@ -9,8 +9,8 @@ use trace_format::{Addr, Registers};
 
 use super::filters::may_have_own_filter;
 use crate::record::call::{
-    Abandoned, Call, HandleMemory, Remainder, VSYSCALL_PAGE, abandon, is_in_syscall, restart,
-    rewound, sockets,
+    Abandoned, Call, HandleMemory, Remainder, VSYSCALL_PAGE, abandon, is_in_rrpage, is_in_syscall,
+    restart, rewound, sockets, undo_reaping,
 };
 use crate::record::install;
 use crate::record::model::Thread;
@@ -216,7 +216,7 @@ impl<'a> Release<'a> {
             Position::Live if is_entry => {
                 return Ok((rewound(&Registers { rax: live.orig_rax, ..*live }), None));
             }
-            Position::Live => match self.thread.as_ref().filter(|_| IMAGE.contains(live.ip())) {
+            Position::Live => match self.thread.as_ref().filter(|_| is_in_rrpage(live)) {
                 Some(thread) => match abandon(&thread.slot, &thread.space().slot.log, live) {
                     Abandoned::Returned(call, left)
                         if is_in_syscall(&left)
@@ -227,12 +227,16 @@ impl<'a> Release<'a> {
                     {
                         (call, left)
                     }
-                    Abandoned::Fresh(call)
-                    | Abandoned::Entered(call)
-                    | Abandoned::Returned(call, _) => {
+                    Abandoned::Entered(call) => {
+                        undo_reaping(&thread.slot, &call, &thread.space().memory)?;
                         return Ok((rewound(&call.registers), None));
                     }
-                    Abandoned::Done(registers) => return Ok((registers, None)),
+                    Abandoned::Fresh(call) | Abandoned::Returned(call, _) => {
+                        return Ok((rewound(&call.registers), None));
+                    }
+                    Abandoned::Done(registers) | Abandoned::Yielded(registers) => {
+                        return Ok((registers, None));
+                    }
                 },
                 // Only a `syscall` instruction that has just returned leaves `rcx` like this.
                 None if is_in_syscall(live)

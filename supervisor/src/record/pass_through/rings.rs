@@ -4,7 +4,7 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use linux_raw_sys::general::{__NR_io_uring_register, __NR_mmap, __NR_munmap};
+use linux_raw_sys::general::{__NR_io_getevents, __NR_io_uring_register, __NR_mmap, __NR_munmap};
 use rrpage::record::Phase;
 use trace_format::syscalls::{Handler, SlowCall, Wait};
 use trace_format::{Addr, Registers};
@@ -24,12 +24,14 @@ pub const POLLING_INTERVAL: Duration = Duration::from_millis(1);
 /// Waits until no fast path can be in the middle of changing a ring. None can begin to any more.
 pub fn await_fast_paths(base: &Foundation) {
     let (Foundation { threads, rings, stops, .. }, began) = (base, Instant::now());
+    let is_reaping =
+        |thread: &Thread| thread.call_in_kernel().is_some_and(|it| it.number == __NR_io_getevents);
     let is_busy = |thread: &Thread| {
         let task = thread.task();
         thread.state() == State::Running
             && rings.is_used_by(task)
             && (matches!(thread.slot.phase(), Phase::Fresh | Phase::Returned)
-                || thread.holds_baton() && rings.is_unsettled(task))
+                || thread.holds_baton() && (is_reaping(thread) || rings.is_unsettled(task)))
             && !stops.has_news_of(task)
     };
     while threads.find(is_busy).is_some() && began.elapsed() < Duration::from_secs(2) {

@@ -90,7 +90,7 @@ impl Hashing {
 
     /// Whether any thread waits for a point that has yet to be logged.
     pub fn has_jobs(&self) -> bool {
-        !self.jobs.select(|_, _| Some(())).is_empty()
+        self.jobs.count() != 0
     }
 
     /// Whether a twin of this space is still being hashed.

@@ -2,9 +2,10 @@
 
 use std::io;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use trace_format::{Addr, Event, HLT, Registers, ThreadId};
+use trace_format::{Addr, Event, HLT, PAGE_SIZE, Registers, ThreadId};
 
 use super::hashing::Hashing;
 use super::laps::LapSites;
@@ -110,12 +111,7 @@ impl Points {
                 Some(cost) => cost.allowance(WAIT_PER_COST),
                 None if self.stretches.get(thread.id).is_some() => Duration::ZERO,
                 // The first point hashes all memory.
-                None => {
-                    let pages = faults::uncounted(|| thread.task().private_resident_pages());
-                    let cost =
-                        Duration::from_nanos(pages.unwrap_or(0) * LEAST_NANOSECONDS_PER_PAGE);
-                    HOPEFUL_WAIT.min(WAIT_PER_COST * cost)
-                }
+                None => faults::uncounted(|| patience_with_first_point(thread)).unwrap_or_default(),
             }
     }
 
@@ -158,16 +154,21 @@ impl Points {
 
     /// Names the moment of a thread that is at the counted site with this index.
     pub fn name_lap(&self, turn: Turn, index: usize) -> Result<Next> {
-        let (thread, began) = (&turn.thread(), Instant::now());
-        let (space, quiet) = (thread.space(), thread.group().quiet_for().as_nanos() as u64);
-        let registers = turn.registers()?.normalized();
-        let laps = Event::Laps { site: registers.ip(), count: space.slot.laps.count(index) };
-        name_by_count(&turn, &laps, quiet, &mut |event| self.journal.log(thread, event))?;
-        self.counters.count_point_by_count();
+        let (thread, registers) = (&turn.thread(), turn.registers()?.normalized());
+        let (site, count) = (registers.ip(), thread.space().slot.laps.count(index));
+        self.log_count(&turn, &Event::Laps { site, count })?;
         self.strings.remove(thread.id);
-        self.lap_sites.note_counted_point(thread, registers.ip());
-        self.costs.set(space.id, Cost { began, pause: began.elapsed(), has_paid: false });
+        self.lap_sites.note_counted_point(thread, site);
         Ok(Next::Proceed(turn.rest_with(&registers)?))
+    }
+
+    fn log_count(&self, turn: &Turn, count: &Event) -> io::Result<()> {
+        let (thread, began) = (&turn.thread(), Instant::now());
+        let quiet = thread.group().quiet_for().as_nanos() as u64;
+        name_by_count(turn, count, quiet, &mut |event| self.journal.log(thread, event))?;
+        self.counters.count_point_by_count();
+        self.costs.set(thread.space().id, Cost { began, pause: began.elapsed(), has_paid: true });
+        Ok(())
     }
 
     /// Whether a thread at rest has just had so dear a point that its loop should get a counted site.
@@ -229,11 +230,7 @@ impl Points {
         let (space, quiet) = (thread.space(), thread.group().quiet_for().as_nanos() as u64);
         let mut pending = None;
         if let Some(branches) = self.branches_to(&turn, ip) {
-            name_by_count(&turn, &Event::Branches(branches), quiet, &mut |event| {
-                self.journal.log(thread, event)
-            })?;
-            self.counters.count_point_by_count();
-            self.costs.set(space.id, Cost { began, pause: began.elapsed(), has_paid: false });
+            self.log_count(&turn, &Event::Branches(branches))?;
         } else if is_free {
             let draft = Draft::without_pages(&turn, &space.memory, quiet)?;
             draft.emit(&mut |event| self.journal.log(thread, event));
@@ -419,6 +416,16 @@ impl Cost {
     fn allowance(self, times: u32) -> Duration {
         (times * self.pause).min(if self.has_paid { HOPEFUL_WAIT } else { Duration::MAX })
     }
+}
+
+/// No twin freezes shared memory, so the group would wait while that is hashed. It may as well wait as long
+/// for a syscall first.
+fn patience_with_first_point(thread: &Thread) -> io::Result<Duration> {
+    let (task, cost) =
+        (thread.task(), |pages| Duration::from_nanos(pages * LEAST_NANOSECONDS_PER_PAGE));
+    let maps_shared = thread.space().slot.maps_shared.load(Relaxed);
+    let shared = if maps_shared { task.proc().shared_resident_bytes()? / PAGE_SIZE } else { 0 };
+    Ok(HOPEFUL_WAIT.min(WAIT_PER_COST * cost(task.private_resident_pages()?)) + cost(shared))
 }
 
 /// Makes the thread trap at the end of the string instruction at `ip`, and says whether it could.

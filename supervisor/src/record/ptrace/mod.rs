@@ -10,8 +10,8 @@
 //!
 //! A tracee's calls all take the slow path, and so do its tracer's.
 //!
-//! The recorder stays for the sake of a tracee if only the trace's writer has failed. If the recorder has to
-//! go, each tracee is let go as if its tracer had died.
+//! The recorder stays for the sake of a tracee if the trace ends at a limit or for want of room. If the
+//! recorder itself fails, each tracee is let go as if its tracer had died.
 
 mod stop;
 mod tracee;

@@ -96,7 +96,7 @@ impl Tracers {
     }
 
     pub fn has_tracees(&self) -> bool {
-        !self.by_tracer.select(|_, _| Some(())).is_empty()
+        self.by_tracer.count() != 0
     }
 
     /// Changes a tracee's memory, even where that is not writable. The caller holds its group's baton.

@@ -7,9 +7,10 @@ use rrpage::layout::IMAGE;
 use trace_format::{Addr, Event, Instruction, Registers};
 
 use super::owners::{Foundation, Owners};
-use crate::record::call::{before_time_stamp, is_in_syscall};
+use crate::record::call::{before_instruction, is_in_rrpage, is_in_syscall};
 use crate::record::failure::{Failure, Result};
 use crate::record::instructions::instruction_at;
+use crate::record::memory::Lap;
 use crate::record::model::{AtRest, Continuation, Halted, Next, State, Thread, Turn};
 use crate::record::seccomp::Trapped;
 use crate::record::signals::Disposition;
@@ -51,8 +52,8 @@ impl<'a> Dispatch<'a> {
             halted.resume_with(signal)?;
             return Ok(Next::Resumed);
         }
-        let string_end = thread.undo.remove_patch(&thread.space().memory)?;
-        self.owners.points.note_trap_removed(thread, string_end);
+        let own_trap = thread.undo.remove_patch(&thread.space().memory)?;
+        self.owners.points.note_trap_removed(thread, own_trap);
         if stop == Stop::Seccomp && unfiltered::is_chosen() {
             return Self::on_programs_filter(halted, before);
         }
@@ -81,7 +82,7 @@ impl<'a> Dispatch<'a> {
                 self.owners.tracers.note_exec(thread)?;
                 execs.on_exec(halted)
             }
-            _ => self.on_signal(halted, stop, before, string_end),
+            _ => self.on_signal(halted, stop, before, own_trap),
         }
     }
 
@@ -157,24 +158,7 @@ impl<'a> Dispatch<'a> {
         let is_urgent = scheduler.is_suspended(thread)
             || self.base.parent.has_timed_out()
             || snapshots.is_gathering();
-        if (is_urgent || is_due) && registers.is_in_32_bit_code() {
-            points.await_64_bit_code(thread)?;
-            return Next::resume(turn.keep());
-        }
-        let is_counted =
-            |site| self.owners.spaces.sites().lap_counter_at(&thread.space(), site).is_some();
-        if (is_urgent || is_due)
-            && !job_stopped
-            && points.awaits_lap(&turn, &registers, is_counted)?
-        {
-            return Next::resume(turn.keep());
-        }
-        let in_stub = before_time_stamp(&thread.slot, &registers).unwrap_or(registers).ip();
-        if (is_urgent || is_due)
-            && let Some(end) = self.owners.spaces.sites().end_of_stub(&thread.space(), in_stub)
-        {
-            // A loop around an `rdtsc` would hardly ever be found outside its stub.
-            points.trap_at(&turn, end)?;
+        if (is_urgent || is_due) && self.sends_on(&turn, &registers, job_stopped)? {
             return Next::resume(turn.keep());
         }
         if is_urgent
@@ -184,6 +168,24 @@ impl<'a> Dispatch<'a> {
             return self.name_point(turn, registers.ip());
         }
         Ok(scheduler.carry_on(turn.keep())?)
+    }
+
+    /// Whether a thread that is due to rest is to run on, to a place where that is possible or cheaper.
+    fn sends_on(&self, turn: &Turn, registers: &Registers, job_stopped: bool) -> Result<bool> {
+        let (points, sites, thread) =
+            (&self.owners.points, self.owners.spaces.sites(), &turn.thread());
+        if registers.is_in_32_bit_code() {
+            return points.await_64_bit_code(thread).map(|()| true);
+        }
+        let is_counted = |site| sites.lap_counter_at(&thread.space(), site).is_some();
+        if !job_stopped && points.awaits_lap(turn, registers, is_counted)? {
+            return Ok(true);
+        }
+        // A loop around an `rdtsc` would hardly ever be found outside its stub.
+        let in_stub = before_instruction(&thread.slot, registers).unwrap_or(*registers).ip();
+        let Some(end) = sites.end_of_stub(&thread.space(), in_stub) else { return Ok(false) };
+        points.trap_at(turn, end)?;
+        Ok(true)
     }
 
     /// Brings a thread to rest between syscalls, here or very soon after.
@@ -201,13 +203,13 @@ impl<'a> Dispatch<'a> {
         }
     }
 
-    /// `string_end` is where the thread had a trap: after a string instruction or a stub, or at a counted site.
+    /// `own_trap` is where the thread had a trap: after a string instruction or a stub, or at a counted site.
     fn on_signal(
         &self,
         mut halted: Halted,
         stop: Stop,
         before: State,
-        string_end: Option<Addr>,
+        own_trap: Option<Addr>,
     ) -> Result<Next> {
         let (Owners { syscalls, signals, .. }, thread) = (self.owners, &halted.thread());
         let (info, registers) = (halted.signal_info()?, halted.registers()?);
@@ -229,7 +231,7 @@ impl<'a> Dispatch<'a> {
         }
         // A crash handler may queue itself a signal that looks like a fault. That comes in a syscall.
         if info.is_fault() && has_run && !is_in_syscall(&registers) {
-            return self.on_fault(halted, info, registers, string_end);
+            return self.on_fault(halted, info, registers, own_trap);
         }
         // A trap's signal merges with one that was blocked and pending.
         if info.signal() == Signal::SIGSEGV
@@ -278,7 +280,7 @@ impl<'a> Dispatch<'a> {
         mut halted: Halted,
         info: SignalInfo,
         mut registers: Registers,
-        string_end: Option<Addr>,
+        own_trap: Option<Addr>,
     ) -> Result<Next> {
         let (Owners { syscalls, scheduler, signals, spaces, chaos_traps, .. }, thread) =
             (self.owners, &halted.thread());
@@ -305,7 +307,7 @@ impl<'a> Dispatch<'a> {
             signals.force(&mut turn, info, false)?;
             return self.name_point(turn, ip);
         }
-        if IMAGE.contains(ip) {
+        if is_in_rrpage(&registers) {
             counters.count_stop("bad pointer");
             match signal {
                 Signal::SIGSEGV => forced::undo(&mut halted, thread, signal)?,
@@ -319,7 +321,7 @@ impl<'a> Dispatch<'a> {
             return syscalls.take_over(halted, &registers);
         }
         if signal == Signal::SIGSEGV && info.code() == SI_KERNEL as i32 {
-            if string_end == Some(ip) {
+            if own_trap == Some(ip) {
                 counters.count_stop("interrupt");
                 forced::undo(&mut halted, thread, signal)?;
                 return self.name_point(Turn::of_running(halted)?, ip);
@@ -333,17 +335,7 @@ impl<'a> Dispatch<'a> {
                 return Ok(scheduler.carry_on(halted)?);
             }
             if let Some(lap) = spaces.sites().spring_spin_trap(thread, registers) {
-                counters.count_stop("spinning");
-                signals.note_progress(thread);
-                forced::undo(&mut halted, thread, signal)?;
-                let (turn, after) =
-                    (Turn::of_running(halted)?, Registers { rip: lap.next.0, ..registers });
-                let turn = self.owners.instructions.step_over(turn, &registers, &after)?;
-                spaces.sites().lift_idle_spin_traps(&turn)?;
-                if lap.waits {
-                    scheduler.yield_turn(&turn);
-                }
-                return Ok(Next::Proceed(turn));
+                return self.on_spin_trap(halted, lap, &registers);
             }
             if let Some(kind) = instruction_at(thread, ip) {
                 return self.on_instruction(halted, kind, registers);
@@ -385,6 +377,29 @@ impl<'a> Dispatch<'a> {
         Ok(Turn::of_running(turn.keep().into_halted())?.rest_with(&registers)?)
     }
 
+    fn on_spin_trap(&self, mut halted: Halted, lap: Lap, registers: &Registers) -> Result<Next> {
+        let (Owners { instructions, points, scheduler, signals, spaces, .. }, thread) =
+            (self.owners, &halted.thread());
+        self.base.counters.count_stop("spinning");
+        signals.note_progress(thread);
+        points.samples().excuse(thread);
+        forced::undo(&mut halted, thread, Signal::SIGSEGV)?;
+        let mut turn =
+            instructions.run_spin(Turn::of_running(halted)?, lap.instruction, registers)?;
+        self.base.journal.recycle(&turn);
+        spaces.sites().lift_idle_spin_traps(&turn)?;
+        if let Some(spin) = lap.wants_stub
+            && thread.may_use_fast_path()
+            && !points.counts_branches()
+        {
+            spaces.sites().reroute_spin(&mut turn, spin)?;
+        }
+        if lap.waits {
+            scheduler.yield_turn(&turn);
+        }
+        Ok(Next::Proceed(turn))
+    }
+
     fn on_instruction(
         &self,
         halted: Halted,
@@ -396,6 +411,7 @@ impl<'a> Dispatch<'a> {
         signals.note_progress(thread);
         let mut turn = Turn::of_running(halted)?;
         if let Instruction::Rdtsc | Instruction::Rdtscp = kind {
+            points.samples().excuse(thread);
             if let Some(site) = spaces.sites().origin(&thread.space(), registers.ip()) {
                 instructions.run_in_stub(&mut turn, kind, site, registers)?;
                 return Next::resume(turn.keep());
@@ -415,5 +431,5 @@ impl<'a> Dispatch<'a> {
 }
 
 fn is_in_fast_call(thread: &Thread, registers: &Registers) -> bool {
-    IMAGE.contains(registers.ip()) && before_time_stamp(&thread.slot, registers).is_none()
+    is_in_rrpage(registers) && before_instruction(&thread.slot, registers).is_none()
 }

@@ -1,5 +1,6 @@
 //! Waits for stops, and follows each thread until it runs again or has to wait.
 
+use std::cell::Cell;
 use std::mem::offset_of;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::rc::Rc;
@@ -22,18 +23,26 @@ use crate::record::pauses::Cause;
 use crate::record::pending::Pending;
 use crate::record::stops::Polling;
 use crate::record::undo::UndoLog;
-use crate::tracee::{Signal, Stop, Stopped, Task, Waited};
+use crate::tracee::{Signal, Stop, Stopped, Task, Waited, unfiltered};
 
 pub struct Recorder<'a> {
     base: &'a Foundation,
     owners: Owners,
     clock: Clock,
     waiting: Waiting,
+    /// Why the trace has ended, while the recorder stays.
+    end: Cell<Option<Failure>>,
 }
 
 impl<'a> Recorder<'a> {
     pub fn new(base: &'a Foundation, owners: Owners) -> Self {
-        Self { base, owners, clock: Clock::new(), waiting: Waiting::default() }
+        Self {
+            base,
+            owners,
+            clock: Clock::new(),
+            waiting: Waiting::default(),
+            end: Cell::default(),
+        }
     }
 
     /// Records until the last task has ended. After a failure, every stop is in the undo log.
@@ -61,8 +70,7 @@ impl<'a> Recorder<'a> {
             (self.base, Polling::default());
         self.release_waiting()?;
         while stops.collect()? {
-            self.check_journal()?;
-            pauses.check()?;
+            self.end_if(journal.check().and_then(|()| pauses.check()).err())?;
             if parent.is_outlived() {
                 when_outlived()?;
             }
@@ -97,19 +105,22 @@ impl<'a> Recorder<'a> {
         kill_switch.set_idle(false);
     }
 
-    /// A tracer within the recording needs the recorder, which therefore outlasts a trace that cannot grow.
-    fn check_journal(&self) -> Result<()> {
-        let journal = &self.base.journal;
-        match journal.check() {
-            Err(failure) if journal.has_failed() && self.owners.tracers.has_tracees() => {
-                journal.warn(format!(
-                    "{}. The program's threads still take turns while it uses ptrace",
-                    failure.reason()
-                ));
-                Ok(())
-            }
-            outcome => outcome,
+    /// For an end that comes between two steps. A tracer within the recording needs the recorder, which
+    /// therefore outlasts the trace, unless it has to detach.
+    fn end_if(&self, failure: Option<Failure>) -> Result<()> {
+        let (journal, earlier) = (&self.base.journal, self.end.take());
+        let is_new = earlier.is_none();
+        let Some(failure) = earlier.or(failure) else { return Ok(()) };
+        if !self.owners.tracers.has_tracees() || unfiltered::is_chosen() {
+            return Err(failure);
         }
+        if is_new {
+            let why = failure.reason();
+            journal.warn(format!("the trace ends here, as {why}. The program's threads still take turns while it uses ptrace"));
+            journal.close(why);
+        }
+        self.end.set(Some(failure));
+        Ok(())
     }
 
     fn adopt_root(&self) -> Result<()> {
@@ -413,7 +424,7 @@ impl<'a> Recorder<'a> {
             && !snapshots.has_yet_to_freeze_first()
             && !self.waiting.has_own_work()
         {
-            return Err(Failure::Over(why));
+            self.end_if(Some(Failure::Over(why)))?;
         }
         if parent.enforce_limits(now) == TimeLimit::JustReached {
             journal.append(&Event::Warning("the program ran out of time (--timeout)"));

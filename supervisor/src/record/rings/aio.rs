@@ -7,56 +7,21 @@ use std::collections::VecDeque;
 use std::io;
 use std::mem::offset_of;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use linux_raw_sys::general::{PROT_READ, PROT_WRITE};
 use rrpage::layout::WINDOWS;
-use rrpage::record::{TAG, Watch};
+use rrpage::record::{AioFlight, BoardContext, TAG, Watch};
 use rustc_hash::{FxHashMap, FxHashSet};
+use trace_format::syscalls::aio::*;
 use trace_format::syscalls::uring::Transfer;
 use trace_format::{Addr, Span};
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+use zerocopy::{FromZeros, IntoBytes};
 
 use super::home::{Caller, Home};
 use super::request::{FileWrite, Payload, Request, Target};
 use super::shadow::Shadow;
 use super::witness::{View, Viewer, Witness};
-
-/// The offsets in `aio_ring` of its size, its head, its tail and its events.
-const SIZE: u32 = 4;
-const HEAD: u32 = 8;
-const TAIL: u32 = 12;
-const EVENTS: u32 = 32;
-const EVENT_SIZE: u32 = size_of::<IoEvent>() as u32;
-
-const PREAD: u16 = 0;
-const PWRITE: u16 = 1;
-const FSYNC: u16 = 2;
-const FDSYNC: u16 = 3;
-const POLL: u16 = 5;
-const PREADV: u16 = 7;
-const PWRITEV: u16 = 8;
-
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Iocb {
-    data: u64,
-    key: u32,
-    rw_flags: u32,
-    opcode: u16,
-    priority: i16,
-    fd: u32,
-    buffer: [u64; 2],
-    offset: u64,
-    rest: [u64; 2],
-}
-
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct IoEvent {
-    data: u64,
-    object: u64,
-    result: [i64; 2],
-}
 
 /// A request of a call that submits, with its position in that call and the address of its `iocb`.
 pub struct Staged {
@@ -118,10 +83,7 @@ impl Context {
             if !seen.insert(object) {
                 break;
             }
-            let mut request = Request::new(&self.home, iocb.data);
-            let is_write = matches!(iocb.opcode, PWRITE | PWRITEV);
-            let transfer = if is_write { Transfer::Write } else { Transfer::Read };
-            request.amounts_to(transfer as u32, [iocb.fd.into(), iocb.buffer[0], 0, iocb.offset]);
+            let (mut request, asked) = (self.request_for(&iocb), iocb);
             match iocb.opcode {
                 PREAD | PWRITE => iocb.buffer[0] = request.add_buffer(caller, iocb.buffer, &[])?,
                 PREADV | PWRITEV => {
@@ -129,13 +91,7 @@ impl Context {
                 }
                 _ => iocb.opcode = u16::MAX,
             }
-            let write = FileWrite::new(
-                Target::Descriptor(iocb.fd),
-                iocb.offset,
-                request.length(),
-                Payload::InMemory,
-            );
-            request.write = is_write.then_some(write);
+            note_write(&mut request, &asked);
             self.next_tag += 1;
             iocb.data = self.next_tag;
             pointers.push(request.add_structure(caller, object, iocb.as_bytes())?);
@@ -168,15 +124,41 @@ impl Context {
     }
 
     pub fn writes_under_way(&self, visit: &mut dyn FnMut(&Request)) {
-        let mut writes = self.requests.values().filter(|it| it.request.write.is_some()).peekable();
+        let flights: Vec<_> =
+            self.flights().map(|it| (it.given.get().data, self.request_of(it))).collect();
+        let all = self.requests.values().map(|it| (it.tag, &it.request));
+        let all = all.chain(flights.iter().map(|(tag, request)| (*tag, request)));
+        let mut writes = all.filter(|(_, it)| it.write.is_some()).peekable();
         let events = if writes.peek().is_some() { self.real_events() } else { Vec::new() };
         writes
-            .filter(|it| events.iter().all(|event| event.data != it.tag))
-            .for_each(|it| visit(&it.request));
+            .filter(|(tag, _)| events.iter().all(|it| it.data != *tag))
+            .for_each(|(_, it)| visit(it));
     }
 
     pub fn list_busy(&self, busy: &mut Vec<Span>) {
         self.requests.values().for_each(|it| it.request.list_busy(&self.home, busy));
+        self.flights().for_each(|it| self.request_of(it).list_busy(&self.home, busy));
+    }
+
+    /// The fast path's requests.
+    fn flights(&self) -> impl Iterator<Item = &AioFlight> {
+        self.home.board.busy_aio_flights(self.view.shadow.start.0)
+    }
+
+    /// It has no buffers yet.
+    fn request_for(&self, iocb: &Iocb) -> Request {
+        let mut request = Request::new(&self.home, iocb.data);
+        request
+            .amounts_to(iocb.transfer() as u32, [iocb.fd.into(), iocb.buffer[0], 0, iocb.offset]);
+        request
+    }
+
+    fn request_of(&self, flight: &AioFlight) -> Request {
+        let iocb = flight.iocb.get();
+        let mut request = self.request_for(&iocb);
+        request.data.push(Span { start: Addr(iocb.buffer[0]), length: iocb.buffer[1] });
+        note_write(&mut request, &iocb);
+        request
     }
 
     fn real_events(&self) -> Vec<IoEvent> {
@@ -212,11 +194,36 @@ impl Context {
         !self.backlog.is_empty()
     }
 
-    pub fn watch(&self) -> Watch {
-        Watch { words: [HEAD, TAIL].map(|it| self.view.real.0 + u64::from(it)), mask: u64::MAX }
+    /// Tells the fast path of it, in `place` if there is one. Gives what that has to watch if it may not publish.
+    pub fn describe(&self, place: Option<&BoardContext>) -> Option<Watch> {
+        let may_publish = Rc::strong_count(&self.takers) == 1 && !self.has_backlog();
+        if let Some(place) = place {
+            place.shadow.store(self.view.shadow.start.0, Relaxed);
+            place.real.store(self.view.real.0, Relaxed);
+            place.size.store(self.size, Relaxed);
+            place.may_publish.store(may_publish, Relaxed);
+        }
+        let words = [HEAD, TAIL].map(|it| self.view.real.0 + u64::from(it));
+        (place.is_none() || !may_publish).then_some(Watch { words, mask: u64::MAX })
+    }
+
+    /// Takes back the events that the fast path was carrying across when it was stopped.
+    fn settle(&self) {
+        let id = self.view.shadow.start.0;
+        let places = self.home.board.contexts.iter().filter(|it| it.shadow.load(Relaxed) == id);
+        for place in places.filter(|it| it.is_unsettled.swap(false, Relaxed)) {
+            self.shadow.words.set(TAIL, place.settled_tail.load(Relaxed));
+            self.set_real_head(place.settled_head.load(Relaxed));
+        }
+    }
+
+    fn set_real_head(&self, head: u32) {
+        // This fails only if the process is gone.
+        let _ = self.home.memory.poke(self.view.real + HEAD.into(), head.as_bytes());
     }
 
     pub fn publish(&mut self, viewer: Viewer) {
+        self.settle();
         let ([head, first], [mut real_head, real_tail]) = (self.shadow_ends(), self.real_ends());
         let (mut tail, old_real_head) = (first, real_head);
         while (tail + 1) % self.size != head {
@@ -236,8 +243,7 @@ impl Context {
             tail = (tail + 1) % self.size;
         }
         if real_head != old_real_head {
-            // This fails only if the process is gone.
-            let _ = self.home.memory.poke(self.view.real + HEAD.into(), real_head.as_bytes());
+            self.set_real_head(real_head);
         }
         if tail != first {
             self.shadow.set(viewer, TAIL, tail);
@@ -267,13 +273,34 @@ impl Context {
 
     /// Does the work for an event of the kernel's, and gives what the program is to see of it.
     pub fn complete(&mut self, event: IoEvent, witness: Option<&dyn Witness>) -> IoEvent {
-        let is_tagged = WINDOWS.contains(Addr(event.object));
-        let Some(Staged { object, request, .. }) =
-            is_tagged.then(|| self.requests.remove(&event.data)).flatten()
-        else {
+        let (object, request) = if let Some(flight) = self.home.board.aio_flight_at(event.object) {
+            flight.free();
+            (flight.object.load(Relaxed), self.request_of(flight))
+        } else if WINDOWS.contains(Addr(event.object))
+            && let Some(staged) = self.requests.remove(&event.data)
+        {
+            (staged.object, staged.request)
+        } else {
             return event;
         };
         let result = request.finish(event.result[0], &request.data, witness);
         IoEvent { data: request.user_data, object, result: [result, event.result[1]] }
     }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        self.flights().for_each(AioFlight::free);
+    }
+}
+
+/// For a request that has its buffers.
+fn note_write(request: &mut Request, iocb: &Iocb) {
+    let write = FileWrite::new(
+        Target::Descriptor(iocb.fd),
+        iocb.offset,
+        request.length(),
+        Payload::InMemory,
+    );
+    request.write = (iocb.transfer() == Transfer::Write).then_some(write);
 }

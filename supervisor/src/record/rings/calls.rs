@@ -11,11 +11,12 @@ use linux_raw_sys::general::{
 };
 use rustix::io::Errno;
 use syscalls::Sysno;
+use trace_format::syscalls::aio::IoEvent;
 use trace_format::syscalls::uring::*;
 use trace_format::{Addr, Span, Stream};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::aio::{Context, IoEvent, Staged};
+use super::aio::{Context, Staged};
 use super::client::{Client, Shared};
 use super::home::Caller;
 use super::registered::Registered;

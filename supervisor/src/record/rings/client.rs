@@ -174,6 +174,7 @@ impl Client {
 
     pub fn is_unsettled(&self) -> bool {
         self.home.board.rings.iter().any(|it| it.is_unsettled.load(Relaxed))
+            || self.home.board.contexts.iter().any(|it| it.is_unsettled.load(Relaxed))
     }
 
     /// Tells the fast path what it has to watch, and what it may do by itself.
@@ -183,7 +184,10 @@ impl Client {
         let mut needs_supervisor = self.owed_results.get() != 0;
         let used = board.ring_count.swap(0, Relaxed) as usize;
         board.rings.iter().take(used).for_each(|it| it.places.set(RingPlaces::default()));
-        let mut watches: Vec<_> = contexts.iter().map(|it| it.borrow().watch()).collect();
+        let places = contexts.iter().enumerate().map(|(at, it)| (it, board.contexts.get(at)));
+        let mut watches: Vec<_> =
+            places.filter_map(|(it, place)| it.borrow().describe(place)).collect();
+        board.context_count.store(contexts.len() as u32, Relaxed);
         for attached in urings.iter() {
             watches.extend(attached.ring.borrow().buffers.watches(&self.home));
             match attached.position {

@@ -13,7 +13,7 @@
 //!
 //! The shadow of an `io_uring` has the same entries at the same indices as the real one. So the kernel
 //! itself does all waiting, linking, overflowing and notifying, on behalf of the program's own thread.
-//! `rrpage` takes these steps for plain transfers, from what it finds on its address space's *board*.
+//! `rrpage` takes these steps for plain transfers of either kind, from what it finds on its address space's *board*.
 //!
 //! Nothing here knows the trace. A [`Witness`] is told what happens, and once the trace has ended there is
 //! none: entries then cross over unchanged, for as long as the program keeps its rings.

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::rc::{Rc, Weak};
 use std::{fs, io};
 
+use rrpage::record::ThreadSlot;
 use trace_format::{Span, Stream};
 
 use super::calls::{Progress, RingCall};
@@ -155,6 +156,11 @@ impl Rings {
     /// Whether the kernel is done with these of them. It may wait for a moment.
     pub fn are_idle(&self, stopped: &mut Stopped, call: &Call, tags: &[u64]) -> io::Result<bool> {
         self.with_call(stopped, None, &mut |mut it| it.are_idle(call, tags))
+    }
+
+    /// For a thread that was stopped in the fast path, of whose requests the kernel has taken so many.
+    pub fn withdraw_fast(&self, task: Task, slot: &ThreadSlot, submitted: i64) {
+        self.users.get(task).inspect(|it| it.client.home.board.withdraw(slot, submitted));
     }
 
     /// Whether a wait has returned with no error, and yet with less than it was waiting for.

@@ -9,7 +9,8 @@ use iced_x86::{
 };
 use trace_format::{Addr, Registers, Span};
 
-use crate::points::{address_term, condition_holds};
+use crate::points::address_term;
+use crate::rewrite::SpinSite;
 use crate::tracee::Memory;
 
 /// How far from the thread a loop may reach, in bytes.
@@ -20,10 +21,8 @@ const MOST_INSTRUCTIONS_TRIED: usize = 256;
 /// A loop that waits for a word of memory to change.
 #[derive(Clone, Copy)]
 pub struct SpinLoop {
-    /// Each lap runs it, and the recorder can run it in the thread's place: a `pause` or a short branch.
-    instruction: Instruction,
-    /// Where that leads within the loop.
-    next_in_lap: u64,
+    /// Each lap runs its instruction, which the recorder can run in the thread's place.
+    pub site: SpinSite,
     awaited: UsedMemory,
 }
 
@@ -38,24 +37,22 @@ impl SpinLoop {
         let branch = || lap.iter().position(|it| it.is_jcc_short() && it.len() == 2);
         let (awaited, stores) = accesses(lap);
         let index = pause.or_else(|| branch().filter(|_| !stores))?;
-        let next_in_lap = lap[(index + 1) % lap.len()].ip();
-        Some(Self { instruction: lap[index], next_in_lap, awaited: awaited? })
+        let rest = [&lap[index + 1..], &lap[..index]].concat();
+        let last = rest.chunk_by(|a, b| a.next_ip() == b.ip()).next_back()?;
+        let site = SpinSite {
+            instruction: lap[index],
+            next_in_lap: Addr(rest[0].ip()),
+            approach: Span::between(Addr(last[0].ip()), Addr(last[last.len() - 1].next_ip())),
+        };
+        Some(Self { site, awaited: awaited? })
     }
 
     pub fn address(&self) -> Addr {
-        Addr(self.instruction.ip())
+        Addr(self.site.instruction.ip())
     }
 
     pub fn instruction(&self) -> Span {
-        Span::between(self.address(), Addr(self.instruction.next_ip()))
-    }
-
-    /// Where its instruction takes a thread, and whether that is on round the loop.
-    pub fn step(&self, registers: &Registers) -> (Addr, bool) {
-        let it = &self.instruction;
-        let branches = !is_pause(it) && condition_holds(it, registers.eflags);
-        let next = if branches { it.near_branch_target() } else { it.next_ip() };
-        (Addr(next), next == self.next_in_lap)
+        Span::between(self.address(), Addr(self.site.instruction.next_ip()))
     }
 
     pub fn awaited_word(&self, memory: &Memory, registers: Registers) -> u64 {
@@ -105,6 +102,8 @@ fn search_code<T>(start: u64, code: &[u8], ip: u64, judge: Judge<T>) -> Option<T
         path.push(instruction);
         let (next, target) = (instruction.next_ip(), instruction.near_branch_target());
         match instruction.flow_control() {
+            // What follows a trap is the rest of the instruction that it was written over.
+            _ if instruction.mnemonic() == Mnemonic::Hlt => {}
             FlowControl::Next => paths.push_back((next, path)),
             FlowControl::UnconditionalBranch => paths.push_back((target, path)),
             FlowControl::ConditionalBranch => paths.extend([(next, path.clone()), (target, path)]),

@@ -3,11 +3,10 @@
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rrpage::layout::IMAGE;
 use trace_format::Registers;
 
 use crate::faults;
-use crate::record::call::{is_in_syscall, restart, site_registers};
+use crate::record::call::{is_in_rrpage, is_in_syscall, restart, site_registers};
 use crate::record::model::{Continuation, State, Thread};
 use crate::record::undo::Position;
 use crate::tracee::{ExtendedState, Resume, Stop, Stopped, Task};
@@ -67,9 +66,7 @@ impl Still<'_> {
             }
             // It has yet to begin the call that it has entered.
             Position::At(before) => Some(Registers { rip: before.rip + 2, ..**before }),
-            Position::Live if IMAGE.contains(live.ip()) => {
-                Some(site_registers(&thread.slot, &live))
-            }
+            Position::Live if is_in_rrpage(&live) => Some(site_registers(&thread.slot, &live)),
             Position::Live | Position::Newborn(_) => None,
         }
     }

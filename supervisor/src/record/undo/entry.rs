@@ -5,8 +5,7 @@ use std::io;
 use std::rc::Rc;
 
 use linux_raw_sys::general::{CLONE_CLEAR_SIGHAND, CLONE_THREAD, CLONE_VM};
-use linux_raw_sys::prctl::{PR_SET_DUMPABLE, PR_SET_TSC, PR_TSC_ENABLE};
-use rrpage::layout::IMAGE;
+use linux_raw_sys::prctl::{PR_SET_DUMPABLE, PR_SET_TSC, PR_TSC_ENABLE, PR_TSC_SIGSEGV};
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use syscalls::Sysno;
@@ -18,7 +17,9 @@ use super::rseq::Rseq;
 use super::signals::HeldSignals;
 use super::traps::Traps;
 use super::user_dispatch::UserDispatch;
-use crate::record::call::{Call, CloneRequest, Remainder, UNMOVED, is_in_syscall, restart};
+use crate::record::call::{
+    Call, CloneRequest, Remainder, UNMOVED, is_in_rrpage, is_in_syscall, restart,
+};
 use crate::record::failure::refusable;
 use crate::sys::cpu::ARCH_SET_CPUID;
 use crate::tracee::{Memory, Stopped, Task};
@@ -50,6 +51,13 @@ pub enum TrapMethod {
     SyscallStops,
 }
 
+/// The instructions that the CPU traps for a thread.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Faulting {
+    pub cpuid: bool,
+    pub rdtsc: bool,
+}
+
 #[derive(Default)]
 pub struct Entry {
     position: RefCell<Position>,
@@ -68,7 +76,7 @@ pub struct Entry {
     signals: HeldSignals,
     /// The affinity that the program sees, while the real one is a single core.
     affinity: Cell<Option<CpuSet>>,
-    cpuid_faults: Cell<bool>,
+    faulting: Cell<Faulting>,
     trap_method: Cell<TrapMethod>,
     rseq: Cell<Option<Rseq>>,
     /// Its instructions and its calls no longer trap, other than by the filter.
@@ -100,7 +108,7 @@ impl Entry {
             position: Position::Newborn(call.registers.syscall_args()).into(),
             signals: self.signals.for_child(),
             affinity: self.affinity.clone(),
-            cpuid_faults: self.cpuid_faults.clone(),
+            faulting: self.faulting.clone(),
             trap_method: self.trap_method.clone(),
             rseq: self.rseq().filter(|_| !request.has(CLONE_VM)).into(),
             traps: traps.into(),
@@ -117,7 +125,7 @@ impl Entry {
     /// Forgets what a successful `exec` has thrown away.
     pub fn note_exec(&self) {
         self.note(Position::Live);
-        self.cpuid_faults.set(false);
+        self.faulting.update(|it| Faulting { cpuid: false, ..it });
         self.user_dispatch.take();
         self.traps.take();
         self.rseq.take();
@@ -192,7 +200,7 @@ impl Entry {
     /// Whether a thread that has stopped with these registers has run none of the program's
     /// instructions since it was last at rest.
     pub fn has_not_run(&self, registers: &Registers) -> bool {
-        !IMAGE.contains(registers.ip())
+        !is_in_rrpage(registers)
             && (self.restarting.get() || is_in_syscall(registers) || registers.orig_rax == UNMOVED)
     }
 
@@ -314,13 +322,20 @@ impl Entry {
         self.affinity.set(None);
     }
 
-    pub fn cpuid_faults(&self) -> bool {
-        self.cpuid_faults.get()
+    pub fn faulting(&self) -> Faulting {
+        self.faulting.get()
     }
 
-    pub fn make_cpuid_fault(&self, stopped: &mut Stopped) -> io::Result<()> {
-        stopped.inject(Sysno::arch_prctl, &[ARCH_SET_CPUID, 0])?;
-        self.cpuid_faults.set(true);
+    pub fn set_faulting(&self, stopped: &mut Stopped, wanted: Faulting) -> io::Result<()> {
+        if wanted.cpuid != self.faulting().cpuid {
+            stopped.inject(Sysno::arch_prctl, &[ARCH_SET_CPUID, (!wanted.cpuid).into()])?;
+            self.faulting.update(|it| Faulting { cpuid: wanted.cpuid, ..it });
+        }
+        if wanted.rdtsc != self.faulting().rdtsc {
+            let mode = if wanted.rdtsc { PR_TSC_SIGSEGV } else { PR_TSC_ENABLE };
+            stopped.inject(Sysno::prctl, &[PR_SET_TSC.into(), mode.into()])?;
+        }
+        self.faulting.set(wanted);
         Ok(())
     }
 
@@ -366,7 +381,8 @@ impl Entry {
             refusable(rseq.register(stopped))?.ok();
         }
         let mut calls = vec![(Sysno::prctl, [PR_SET_TSC.into(), PR_TSC_ENABLE.into()])];
-        calls.extend(self.cpuid_faults.take().then_some((Sysno::arch_prctl, [ARCH_SET_CPUID, 1])));
+        calls
+            .extend(self.faulting.take().cpuid.then_some((Sysno::arch_prctl, [ARCH_SET_CPUID, 1])));
         if !self.process.is_dumpable() {
             calls.push((Sysno::prctl, [PR_SET_DUMPABLE.into(), 0]));
         }

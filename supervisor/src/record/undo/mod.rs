@@ -24,7 +24,7 @@ mod signals;
 mod traps;
 mod user_dispatch;
 
-pub use entry::{Entry, Position, TrapMethod};
+pub use entry::{Entry, Faulting, Position, TrapMethod};
 pub use log::UndoLog;
 pub use process::Action;
 pub use rseq::Rseq;

@@ -15,7 +15,7 @@ pub struct Patches {
     rewritten: RefCell<BTreeMap<Addr, [Box<[u8]>; 2]>>,
     stub_areas: RefCell<Vec<Span>>,
     /// The instructions in stubs, each with the address of the one that it stands for.
-    origins: RefCell<Vec<[u64; 2]>>,
+    origins: RefCell<BTreeMap<Addr, Addr>>,
 }
 
 impl Patches {
@@ -32,12 +32,14 @@ impl Patches {
     }
 
     pub fn note_origins(&self, origins: &[[u64; 2]]) {
-        self.origins.borrow_mut().extend(origins);
+        self.origins
+            .borrow_mut()
+            .extend(origins.iter().map(|[copy, origin]| (Addr(*copy), Addr(*origin))));
     }
 
     /// Where a thread at `address` in a stub can go on once the code has been restored.
     pub fn origin(&self, address: Addr) -> Option<Addr> {
-        self.origins.borrow().iter().find(|[copy, _]| *copy == address.0).map(|it| Addr(it[1]))
+        self.origins.borrow().get(&address).copied()
     }
 
     pub fn stub_areas(&self) -> Vec<Span> {
@@ -50,7 +52,7 @@ impl Patches {
             .borrow_mut()
             .extract_if(range.start..range.end(), |_, _| true)
             .for_each(drop);
-        self.origins.borrow_mut().retain(|[copy, _]| !range.contains(Addr(*copy)));
+        self.origins.borrow_mut().extract_if(range.start..range.end(), |_, _| true).for_each(drop);
         self.stub_areas.borrow_mut().retain(|area| !area.overlaps(range));
     }
 

@@ -15,8 +15,8 @@ use crate::tracee::Memory;
 pub struct Traps {
     all: RefCell<BTreeMap<Addr, [u8; 2]>>,
     patches: Patches,
-    /// For each stub that counts laps, the byte that turns that off. Counting is not safe in parallel.
-    switches: RefCell<Vec<(Addr, u8)>>,
+    /// For each stub that is not safe in parallel, as one that counts laps, the byte that makes it plain.
+    switches: RefCell<BTreeMap<Addr, u8>>,
 }
 
 impl Traps {
@@ -32,7 +32,7 @@ impl Traps {
 
     /// Comes before the stub can be reached.
     pub fn note_switch(&self, address: Addr, off: u8) {
-        self.switches.borrow_mut().push((address, off));
+        self.switches.borrow_mut().insert(address, off);
     }
 
     /// Puts the first byte back. The trap stays noted, as it may be written again.
@@ -53,10 +53,23 @@ impl Traps {
         self.all.borrow().range(range.start..range.end()).map(|(at, code)| (*at, *code)).collect()
     }
 
+    /// Puts the first byte back in each trapped `rdtsc` among some code, and returns where those are. The
+    /// bytes alone would not tell one from a `hlt` of the program's before an `xor`.
+    pub fn hide_time_stamps(&self, start: Addr, code: &mut [u8]) -> Vec<Addr> {
+        let noted = self.within(Span { start, length: code.len() as u64 }).into_iter();
+        let hidden = noted.filter(|(address, [first, _])| {
+            let code = &mut code[(*address - start) as usize..];
+            let is_trap = *first == 0x0f && matches!(code, [HLT, 0x31, ..] | [HLT, 0x01, 0xf9, ..]);
+            code[0] = if is_trap { *first } else { code[0] };
+            is_trap
+        });
+        hidden.map(|(address, _)| address).collect()
+    }
+
     /// For code that is no longer there.
     pub fn forget(&self, range: Span) {
         self.patches.forget(range);
-        self.switches.borrow_mut().retain(|(address, _)| !range.contains(*address));
+        self.switches.borrow_mut().retain(|address, _| !range.contains(*address));
         self.all.borrow_mut().extract_if(range.start..range.end(), |_, _| true).for_each(drop);
     }
 

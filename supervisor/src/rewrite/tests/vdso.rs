@@ -24,7 +24,7 @@ fn kernel_image() -> Vec<u8> {
 fn the_functions_work_away_from_the_kernels_data() {
     let folder = tempfile::tempdir().unwrap();
     let library = folder.path().join("vdso.so");
-    fs::write(&library, vdso(&kernel_image()).unwrap()).unwrap();
+    fs::write(&library, vdso(&kernel_image()).unwrap().image).unwrap();
     let entry = format!("-DENTRY={ENTRY}");
     let program = compile(folder.path(), "user", include_str!("vdso_user.c"), &[&entry, "-ldl"]);
     assert_eq!(output_of(Command::new("timeout").arg("20").arg(program).arg(library)), "5 calls\n");
@@ -32,16 +32,14 @@ fn the_functions_work_away_from_the_kernels_data() {
 
 #[test]
 fn every_stub_unwinds_as_a_leaf() {
-    let image = vdso(&kernel_image()).unwrap();
+    let image = vdso(&kernel_image()).unwrap().image;
     let elf = Elf::parse(&image).unwrap();
     let mut text = Reader::new(elf.section(".text").unwrap());
+    let table = gimli::EhFrame::new(elf.section(".eh_frame").unwrap().bytes, gimli::LittleEndian);
+    let (bases, frames) = (gimli::BaseAddresses::default(), elf.frames());
     for (_, function) in elf.symbols(object::elf::SHT_DYNSYM).filter(|(name, _)| !is_pure(name)) {
         let stub = text.at(function.start).unwrap().near_branch_target();
-        assert!(elf.indexed_function(trace_format::Addr(stub)).is_some());
-    }
-    let table = gimli::EhFrame::new(elf.section(".eh_frame").unwrap().bytes, gimli::LittleEndian);
-    let bases = gimli::BaseAddresses::default();
-    for frame in elf.frames() {
+        let frame = frames.iter().find(|frame| frame.contains(stub)).unwrap();
         let mut rules = frame.instructions(&table, &bases);
         while let Some(rule) = rules.next().unwrap() {
             assert_eq!(rule, gimli::CallFrameInstruction::Nop);

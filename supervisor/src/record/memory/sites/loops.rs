@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rrpage::record::Laps;
 use trace_format::{Addr, Registers, Span};
 
-use super::owner::{Planner, Sites, read, window};
+use super::owner::{Patches, Planner, Sites, read, window};
 use super::spin_traps::Lap;
 use crate::record::call::UNMOVED;
 use crate::record::model::{AtRest, Space, Thread, Turn};
@@ -42,8 +42,50 @@ impl Sites {
 
     pub fn lift_idle_spin_traps(&self, turn: &Turn<AtRest>) -> io::Result<()> {
         let thread = &turn.thread();
-        let members = thread.group().members.load(Relaxed);
-        self.spaces.row(thread.space().id).spin_traps.lift_idle(&self.journal, thread, members)
+        let sites = &mut *self.spaces.row(thread.space().id);
+        let idle = sites.spin_traps.give_up_idle(thread.group().members.load(Relaxed));
+        idle.into_iter().try_for_each(|trap| self.lift_spin_traps(thread, sites, trap))
+    }
+
+    /// A stub that stands in for a trap goes with it.
+    pub(super) fn lift_spin_traps(
+        &self,
+        thread: &Thread,
+        sites: &mut Patches,
+        range: Span,
+    ) -> io::Result<()> {
+        let lifted = sites.spin_traps.lift(&self.journal, thread, range)?;
+        if lifted.is_empty() {
+            return Ok(());
+        }
+        let mut detours = sites.detours.extract_if(.., |_, it| lifted.contains(&it.site));
+        detours.try_for_each(|(_, detour)| self.take_back(thread, &mut sites.tried, &detour))
+    }
+
+    /// Gives a loop that has a trap a stub too, if there is room for the jump.
+    pub fn reroute_spin(&self, turn: &mut Turn<AtRest>, spin: SpinLoop) -> io::Result<()> {
+        let (thread, space) = (&turn.thread(), turn.thread().space());
+        let (site, approach) = (spin.address(), spin.site.approach);
+        let is_free = {
+            let sites = self.spaces.row(space.id);
+            sites.spin_traps.has_one_in(spin.instruction())
+                && !sites.spin_traps.has_one_in(approach)
+                && !sites.detours.values().any(|it| it.moved().overlaps(approach))
+        };
+        // Other threads rest in such a loop, so only the places where they are now have to be spared.
+        let inside = Span::between(approach.start + 1, approach.end());
+        if !is_free
+            || !may_have_own_stubs(thread)
+            || self.has_thread_in(thread, inside)
+            || inside.contains(turn.registers()?.ip())
+        {
+            return Ok(());
+        }
+        let function = self.function_around(&space, approach.start);
+        let planner: Planner = &|window, _, stub, whole, busy| {
+            rewrite::reroute_spin(window, spin.site, stub, whole, function, busy)
+        };
+        self.detour(turn, site, planner, Space::hidden_entries_in).map(drop)
     }
 
     /// The index of the counter of the site at `address`, if that counts laps.
@@ -62,16 +104,14 @@ impl Sites {
         if self.spaces.row(space.id).spin_traps.has_one_in(near) {
             return Ok(None);
         }
-        let (start, bytes) = read(&space, near);
+        let (start, bytes) = read(&thread, near);
         let path = rewrite::likely_path(Code { start, bytes: &bytes }, ip);
         let mut ahead = path.iter().map(|it| Addr(it.ip()));
         let known = ahead.find(|address| self.lap_counter_at(&space, *address).is_some());
-        // After an attach the program outlives a tracer that is killed, which could not turn counting off.
         if known.is_some()
             || index == Laps::SITES
             || registers.orig_rax != UNMOVED
-            || thread.is_traced()
-            || unfiltered::is_chosen()
+            || !may_have_own_stubs(&thread)
         {
             return Ok(known);
         }
@@ -86,7 +126,7 @@ impl Sites {
         };
         let sites = rewrite::lap_sites(&path, &space.resting_places_in(near));
         for site in sites.into_iter().filter(is_free).take(MOST_LAP_SITES_TRIED) {
-            let function = view.object.function_around(view.offset + (site - view.range.start));
+            let function = self.function_around(&space, site);
             let planner: Planner = &|window, site, stub, whole, busy| {
                 rewrite::reroute_lap(
                     window,
@@ -105,4 +145,10 @@ impl Sites {
         }
         Ok(None)
     }
+}
+
+/// These are not safe in parallel. After an attach the program outlives a tracer that is killed, which
+/// could not switch them off.
+fn may_have_own_stubs(thread: &Thread) -> bool {
+    !thread.is_traced() && !unfiltered::is_chosen()
 }

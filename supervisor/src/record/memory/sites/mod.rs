@@ -6,3 +6,4 @@ mod owner;
 mod spin_traps;
 
 pub use owner::Sites;
+pub use spin_traps::Lap;

@@ -10,9 +10,9 @@ use linux_raw_sys::general::{
 };
 use memchr::memmem;
 use syscalls::Sysno;
-use trace_format::{Addr, Backing, Bytes, Detour, Event, Pairs, Span};
+use trace_format::{Addr, Backing, Bytes, Detour, Event, HLT, Pairs, Span};
 
-use super::spin_traps::SpinTraps;
+use super::spin_traps::{CONTEXT, SpinTraps};
 use crate::procfs::maps;
 use crate::record::chaos::ChaosTraps;
 use crate::record::failure::refusable;
@@ -29,6 +29,7 @@ const REACH: u64 = 1 << 30;
 const WINDOW: u64 = 1024;
 /// Code below this is taken to have been linked for its address.
 const FIXED_ADDRESSES: Addr = Addr(1 << 32);
+const EVERYTHING: Span = Span { start: Addr::NULL, length: u64::MAX };
 
 /// The loader's own `rdtsc` sites each run only once or twice.
 const TRAPS_BEFORE_REROUTING: u32 = 8;
@@ -130,9 +131,7 @@ impl Sites {
         {
             return Ok(None);
         }
-        let view = self.views.at(&thread.space(), site);
-        let function =
-            view.and_then(|it| it.object.function_around(it.offset + (site - it.range.start)));
+        let function = self.function_around(&thread.space(), site);
         let planner: Planner = &|window, site, stub, whole, busy| {
             rewrite::reroute_time_stamp(window, site, stub, whole, function, busy)
         };
@@ -168,6 +167,13 @@ impl Sites {
         })
     }
 
+    /// See [`rewrite::function_around`].
+    pub(super) fn function_around(&self, space: &Space, site: Addr) -> Option<(u64, u64)> {
+        let view = self.views.at(space, site)?;
+        view.object.function_around(view.offset + (site - view.range.start))
+    }
+
+    /// Reroutes a site that has not been tried yet, after lifting the traps around it.
     pub(super) fn patch(
         &self,
         turn: &mut Halted,
@@ -175,23 +181,44 @@ impl Sites {
         planner: Planner,
     ) -> io::Result<Option<Rc<Reroute>>> {
         let (thread, space) = (&turn.thread(), turn.thread().space());
-        let sites = &mut *self.spaces.row(space.id);
-        if !sites.tried.insert(site) {
+        if self.spaces.row(space.id).tried.contains(&site) {
             return Ok(None);
         }
-        let Some(view) = self.views.at(&space, site).filter(|it| it.is_code) else {
+        if let Some(view) = self.views.at(&space, site).filter(|it| it.is_code) {
+            let near = window(view.range, site);
+            self.chaos_traps.remove(thread, near)?;
+            self.lift_spin_traps(thread, &mut self.spaces.row(space.id), near)?;
+        }
+        self.detour(turn, site, planner, Space::resting_places_in)
+    }
+
+    /// `busy` gives the places that the jump must not cover.
+    pub(super) fn detour(
+        &self,
+        turn: &mut Halted,
+        site: Addr,
+        planner: Planner,
+        busy: fn(&Space, Span) -> Vec<Addr>,
+    ) -> io::Result<Option<Rc<Reroute>>> {
+        let (thread, space) = (&turn.thread(), turn.thread().space());
+        let sites = &mut *self.spaces.row(space.id);
+        let Some(view) = sites
+            .tried
+            .insert(site)
+            .then(|| self.views.at(&space, site))
+            .flatten()
+            .filter(|it| it.is_code)
+        else {
             return Ok(None);
         };
-        let code = view.range;
-        let near = window(code, site);
-        self.chaos_traps.remove(thread, near)?;
-        sites.spin_traps.lift(&self.journal, thread, near)?;
         let Some(area) = self.stub_area_near(turn, sites, site)? else { return Ok(None) };
-        let stub = sites.areas[area].1;
-
-        let read = |range| read(&space, range);
+        let (code, near) = (view.range, window(view.range, site));
+        let read = |range| {
+            let (start, mut bytes) = read(thread, range);
+            sites.spin_traps.hide(start, &mut bytes);
+            (start, bytes)
+        };
         let (start, bytes) = read(near);
-        let mut busy = space.resting_places_in(near);
         let window = Code { start, bytes: &bytes };
         let data = LazyCell::new(|| {
             self.pointer_tables(&space, &view).map(|it| read(it).1).collect::<Vec<_>>()
@@ -200,45 +227,65 @@ impl Sites {
             view.object.is_hand_written(view.offset + (site - code.start))
                 || data.iter().any(|it| memmem::find(it, &address.0.to_le_bytes()).is_some())
         };
-        let plan = loop {
-            let Some(plan) = planner(window, site, stub, &|| Some(read(code)), &busy) else {
-                return Ok(None);
-            };
-            let entry = plan.covered().find(may_be_entered);
-            match entry {
-                Some(entry) => busy.push(entry),
-                None => break plan,
+        let plan_at = |stub| {
+            let mut busy = busy(&space, near);
+            loop {
+                let plan = planner(window, site, stub, &|| Some(read(code)), &busy)?;
+                let entry = plan.covered().find(may_be_entered);
+                match entry {
+                    Some(entry) => busy.push(entry),
+                    None => break Some(plan),
+                }
             }
         };
-
-        let (stub_code, origins) = plan
-            .recording
-            .as_ref()
-            .map_or((&plan.code, &plan.origins), |it| (&it.code, &it.origins));
-        space.memory.poke(stub, stub_code)?;
-        thread.undo.traps().patches().note(&space.memory, plan.address, &plan.jump);
-        thread.undo.traps().patches().note_origins(origins);
-        if let Some((address, off)) = plan.recording.as_ref().and_then(|it| it.switch) {
-            thread.undo.traps().note_switch(address, off);
-        }
-        space.memory.poke(plan.address, &plan.jump)?;
-        sites.areas[area].1 = stub + stub_code.len().next_multiple_of(16) as u64;
-        sites.origins.extend(origins.iter().map(|[stub, origin]| (Addr(*stub), Addr(*origin))));
-        let detour = Detour {
-            address: plan.address,
-            original: Bytes(&plan.original),
-            jump: Bytes(&plan.jump),
-            stub,
-            code: Bytes(&plan.code),
-            origins: Pairs::new(&plan.origins),
+        // A site that comes and goes must not use up room each time.
+        let old = sites.own_stubs.iter().rfind(|it| it.site == site);
+        let again =
+            old.and_then(|old| plan_at(old.stub()).filter(|new| new.own_code() == old.own_code()));
+        let is_new = again.is_none();
+        let Some(plan) = again.or_else(|| plan_at(sites.areas[area].1)).map(Rc::new) else {
+            return Ok(None);
         };
-        self.journal.log(thread, &Event::Detour(detour));
-        let plan = Rc::new(plan);
-        sites.own_stubs.extend(plan.recording.is_some().then(|| plan.clone()));
+        self.install(thread, &plan)?;
+        if is_new {
+            sites.areas[area].1 = plan.stub() + plan.own_code().len().next_multiple_of(16) as u64;
+            sites.origins.extend(
+                plan.own_origins().iter().map(|[stub, origin]| (Addr(*stub), Addr(*origin))),
+            );
+            sites.own_stubs.extend(plan.recording.is_some().then(|| plan.clone()));
+        }
         sites.detours.insert(plan.address, plan.clone());
         sites.patched.insert(code.start, code);
         sites.publish(&space);
         Ok(Some(plan))
+    }
+
+    fn install(&self, thread: &Thread, plan: &Reroute) -> io::Result<()> {
+        let (space, traps) = (thread.space(), thread.undo.traps());
+        space.memory.poke(plan.stub(), plan.own_code())?;
+        if let Some((copy, opcode)) = plan.time_stamp().filter(|_| !space.has_unknown_time_stamps())
+        {
+            traps.note(copy, opcode);
+            space.memory.poke(copy, &[HLT])?;
+        }
+        traps.forget(Span { start: plan.address, length: plan.jump.len() as u64 });
+        traps.patches().note(&space.memory, plan.address, &plan.jump);
+        traps.patches().note_origins(plan.own_origins());
+        if let Some((address, off)) = plan.recording.as_ref().and_then(|it| it.switch) {
+            traps.note_switch(address, off);
+        }
+        plan.hidden_targets().for_each(|target| space.note_hidden_entry(target));
+        space.memory.poke(plan.address, &plan.jump)?;
+        let detour = Detour {
+            address: plan.address,
+            original: Bytes(&plan.original),
+            jump: Bytes(&plan.jump),
+            stub: plan.stub(),
+            code: Bytes(&plan.code),
+            origins: Pairs::new(&plan.origins),
+        };
+        self.journal.log(thread, &Event::Detour(detour));
+        Ok(())
     }
 
     /// Where the file of some code may keep pointers into it. Those to code that has been relocated
@@ -269,7 +316,7 @@ impl Sites {
         }
         let sites = &mut *self.spaces.row(space.id);
         if changes_code {
-            sites.spin_traps.lift(&self.journal, thread, range)?;
+            self.lift_spin_traps(thread, sites, range)?;
         }
         let areas: Vec<_> =
             sites.areas.extract_if(.., |(area, _)| area.overlaps(range)).map(|it| it.0).collect();
@@ -281,6 +328,8 @@ impl Sites {
             self.take_back(thread, &mut sites.tried, &detour)?;
         }
         for area in areas {
+            // One that has passed the baton on from a stub would go back there.
+            self.threads.recall_sharers(thread);
             turn.inject(Sysno::munmap, &[area.start.0, area.length])?;
             thread.undo.traps().forget(area);
             self.journal.log(thread, &Event::Unmap(area));
@@ -294,12 +343,12 @@ impl Sites {
     /// For an address space that runs no code meanwhile. Its sites may be rerouted again later.
     pub fn take_back_jumps(&self, thread: &Thread) -> io::Result<()> {
         let sites = &mut *self.spaces.row(thread.space().id);
-        sites.spin_traps.lift(&self.journal, thread, Span::between(Addr::NULL, Addr(u64::MAX)))?;
+        self.lift_spin_traps(thread, sites, EVERYTHING)?;
         let all = std::mem::take(&mut sites.detours);
         all.values().try_for_each(|detour| self.take_back(thread, &mut sites.tried, detour))
     }
 
-    fn take_back(
+    pub(super) fn take_back(
         &self,
         thread: &Thread,
         tried: &mut BTreeSet<Addr>,
@@ -309,6 +358,21 @@ impl Sites {
         if holds(&thread.space(), detour.address, &detour.jump) {
             self.journal.poke(thread, detour.address, &detour.original)?;
         }
+        if detour.time_stamp().is_some() {
+            self.threads.expect_unknown_time_stamps(thread);
+        }
+        Ok(())
+    }
+
+    /// For code that is about to move, where such a trap could not be told from the program's own `hlt`.
+    pub fn lift_time_stamp_traps(&self, thread: &Thread, range: Span) -> io::Result<()> {
+        let traps = thread.undo.traps();
+        for (address, _) in traps.within(range) {
+            if !traps.hide_time_stamps(address, &mut context_at(thread, address)).is_empty() {
+                self.threads.expect_unknown_time_stamps(thread);
+                self.journal.poke(thread, address, &[0x0f])?;
+            }
+        }
         Ok(())
     }
 
@@ -317,7 +381,10 @@ impl Sites {
     pub fn note_overwritten(&self, thread: &Thread, written: Span) -> io::Result<()> {
         let space = thread.space();
         let sites = &mut *self.spaces.row(space.id);
-        sites.spin_traps.lift(&self.journal, thread, written)?;
+        self.lift_spin_traps(thread, sites, written)?;
+        if self.views.overlapping(&space, written).iter().any(|view| view.is_code) {
+            self.threads.expect_unknown_time_stamps(thread);
+        }
         for (start, detour) in sites.detours.extract_if(.., |_, it| it.moved().overlaps(written)) {
             let is_untouched = holds(&space, start, &detour.jump);
             for (address, byte) in (0..).map(|at| start + at).zip(&detour.original) {
@@ -339,7 +406,15 @@ impl Sites {
             (copy != detour.address && holds(space, copy, &detour.jump))
                 .then(|| (copy, detour.original.clone()))
         });
-        jump.or_else(|| Some((ip, vec![sites.spin_traps.original_of_copy(thread, ip)?])))
+        let (code, traps) = (context_at(thread, ip), thread.undo.traps());
+        let is_original = |(address, _): &(Addr, _)| {
+            let mut original = context_at(thread, *address);
+            original == code && traps.hide_time_stamps(*address, &mut original).contains(address)
+        };
+        let time_stamp =
+            || traps.within(EVERYTHING).into_iter().find(is_original).map(|it| it.1[0]);
+        let first = || sites.spin_traps.original_of_copy(&code).or_else(time_stamp);
+        jump.or_else(|| Some((ip, vec![(code[0] == HLT).then(first)??])))
     }
 
     /// For code that is no longer there.
@@ -407,11 +482,19 @@ pub(super) fn window(code: Span, around: Addr) -> Span {
     Span::between(code.start.max(around - WINDOW), code.end().min(around + WINDOW))
 }
 
-pub(super) fn read(space: &Space, range: Span) -> (Addr, Vec<u8>) {
+/// It shows each `rdtsc`, and not its trap.
+pub(super) fn read(thread: &Thread, range: Span) -> (Addr, Vec<u8>) {
     let mut bytes = vec![0; range.length as usize];
-    let length = space.memory.peek(range.start, &mut bytes);
+    let length = thread.space().memory.peek(range.start, &mut bytes);
     bytes.truncate(length);
+    thread.undo.traps().hide_time_stamps(range.start, &mut bytes);
     (range.start, bytes)
+}
+
+fn context_at(thread: &Thread, address: Addr) -> [u8; CONTEXT] {
+    let mut code = [0; _];
+    thread.space().memory.peek(address, &mut code);
+    code
 }
 
 fn holds(space: &Space, address: Addr, bytes: &[u8]) -> bool {

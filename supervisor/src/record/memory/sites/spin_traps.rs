@@ -2,12 +2,14 @@
 //!
 //! Once a point has been named in such a loop, one of its instructions becomes a `hlt`, in the trace too.
 //! A thread that has to wait there then passes the baton on at once, and needs no point. Each lap costs
-//! a stop, so the trap is lifted when passing the baton has stopped bringing news.
+//! a stop, so the trap is lifted when passing the baton has stopped bringing news. While it does bring
+//! news, a stub takes most laps to `rrpage` instead. Each still costs a stop in replay.
 
 use std::io;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::FxHashMap;
-use trace_format::{Addr, HLT, Registers, Span, ThreadId};
+use trace_format::{Addr, HLT, Instruction, Registers, Span, ThreadId};
 
 use crate::record::journal::Journal;
 use crate::record::model::Thread;
@@ -19,6 +21,12 @@ const MOST_IDLE_LAPS: u32 = 16;
 const LONELY_LAPS_PER_LAP: u32 = 8;
 /// A loop in which traps bring nothing gets one at no fewer than one in so many of its points.
 const MOST_POINTS_SKIPPED: u32 = 256;
+/// A trap that has brought news this often gets a stub, and one more try for it each time again.
+const NEWS_FOR_STUB: u32 = 16;
+/// How many laps may go through stubs before the next news.
+const SPINS_PER_NEWS: u64 = 255;
+/// So many bytes tell a copy of trapped code from any other `hlt`.
+pub const CONTEXT: usize = 12;
 
 /// Those of one address space.
 #[derive(Clone, Default)]
@@ -27,8 +35,8 @@ pub struct SpinTraps(Vec<SpinTrap>);
 #[derive(Clone)]
 struct SpinTrap {
     spin: SpinLoop,
-    /// The program's bytes from the trap on. They tell a copy of this code from any other `hlt`.
-    code: [u8; 12],
+    /// The program's bytes from the trap on.
+    code: [u8; CONTEXT],
     is_set: bool,
     /// What each thread saw in the word that it waits for, when it last passed the baton on.
     seen: FxHashMap<ThreadId, u64>,
@@ -37,12 +45,15 @@ struct SpinTrap {
     points_to_skip: u32,
     /// How many to skip if it is lifted again before it has brought any news.
     penalty: u32,
+    news: u32,
 }
 
 /// Where a lap leads from a trap.
 pub struct Lap {
-    pub next: Addr,
+    pub instruction: Instruction,
     pub waits: bool,
+    /// The loop, if it is time for it to have a stub.
+    pub wants_stub: Option<SpinLoop>,
 }
 
 impl SpinTraps {
@@ -55,7 +66,16 @@ impl SpinTraps {
         let old = self.0.extract_if(.., |it| it.spin.address() == address).last();
         let (skips, penalty) = old.map_or((0, 0), |it| (it.points_to_skip, it.penalty));
         let (is_set, points_to_skip, seen) = (skips == 0, skips.saturating_sub(1), <_>::default());
-        self.0.push(SpinTrap { spin, code, is_set, seen, idle_laps: 0, points_to_skip, penalty });
+        self.0.push(SpinTrap {
+            spin,
+            code,
+            is_set,
+            seen,
+            idle_laps: 0,
+            points_to_skip,
+            penalty,
+            news: 0,
+        });
         if is_set {
             thread.undo.traps().note(address, [code[0], code[1]]);
             journal.poke(thread, address, &[HLT, code[1]])?;
@@ -66,47 +86,60 @@ impl SpinTraps {
     /// For a thread that has faulted with these registers.
     pub fn spring(&mut self, thread: &Thread, registers: Registers) -> Option<Lap> {
         let trap = self.0.iter_mut().find(|it| it.is_set && it.spin.address() == registers.ip())?;
-        let (next, waits) = trap.spin.step(&registers);
+        let instruction = Instruction::spin([trap.code[0], trap.code[1]], registers.eflags);
+        let waits =
+            registers.rip.wrapping_add(instruction.length()) == trap.spin.site.next_in_lap.0;
         let word = trap.spin.awaited_word(&thread.space().memory, registers);
         let before =
             if waits { trap.seen.insert(thread.id, word) } else { trap.seen.remove(&thread.id) };
         let is_lonely = waits && !thread.group().baton.has_waiters();
         trap.idle_laps += if is_lonely { 1 } else { LONELY_LAPS_PER_LAP };
-        if before.is_some_and(|before| before != word) {
-            (trap.idle_laps, trap.penalty) = (0, 0);
+        let is_news = before.is_some_and(|before| before != word);
+        if is_news {
+            (trap.idle_laps, trap.penalty, trap.news) = (0, 0, trap.news.wrapping_add(1));
+            thread.space().slot.laps.spins_allowed.store(SPINS_PER_NEWS, Relaxed);
         }
-        Some(Lap { next, waits })
+        let wants_stub = (is_news && trap.news.is_multiple_of(NEWS_FOR_STUB)).then_some(trap.spin);
+        Some(Lap { instruction, waits, wants_stub })
     }
 
-    /// For a thread at rest, whose group has so many `members`.
-    pub fn lift_idle(
-        &mut self,
-        journal: &Journal,
-        thread: &Thread,
-        members: u32,
-    ) -> io::Result<()> {
+    /// The instructions whose traps are no longer worth their stops, in a group with so many `members`.
+    pub fn give_up_idle(&mut self, members: u32) -> Vec<Span> {
         let is_idle = |it: &&mut SpinTrap| {
             it.is_set && it.idle_laps / LONELY_LAPS_PER_LAP > MOST_IDLE_LAPS + members
         };
-        self.0.iter_mut().filter(is_idle).try_for_each(|trap| {
+        let idle = self.0.iter_mut().filter(is_idle).map(|trap| {
             trap.points_to_skip = trap.penalty;
             trap.penalty = (2 * trap.penalty).clamp(1, MOST_POINTS_SKIPPED);
-            trap.lift(journal, thread)
-        })
+            trap.spin.instruction()
+        });
+        idle.collect()
     }
 
-    /// For code that is about to be read or changed, or that has just been written to.
-    pub fn lift(&mut self, journal: &Journal, thread: &Thread, range: Span) -> io::Result<()> {
+    /// For code that is about to be read or changed, or that has just been written to. Returns where
+    /// there were traps.
+    pub fn lift(
+        &mut self,
+        journal: &Journal,
+        thread: &Thread,
+        range: Span,
+    ) -> io::Result<Vec<Addr>> {
         let is_there = |it: &&mut SpinTrap| it.is_set && range.overlaps(it.spin.instruction());
-        self.0.iter_mut().filter(is_there).try_for_each(|trap| trap.lift(journal, thread))
+        let there = self.0.iter_mut().filter(is_there);
+        there.map(|trap| trap.lift(journal, thread).map(|()| trap.spin.address())).collect()
+    }
+
+    /// Puts the program's own bytes back in some code that was read at `start`.
+    pub fn hide(&self, start: Addr, code: &mut [u8]) {
+        for trap in self.0.iter().filter(|it| it.is_set) {
+            let place = code.get_mut(trap.spin.address().0.wrapping_sub(start.0) as usize);
+            place.into_iter().for_each(|byte| *byte = trap.code[0]);
+        }
     }
 
     /// If the code at `ip` is a copy of a trapped instruction, the byte that belongs there.
-    pub fn original_of_copy(&self, thread: &Thread, ip: Addr) -> Option<u8> {
-        let mut code = [0; 12];
-        thread.space().memory.peek(ip, &mut code);
-        let is_copy = |it: &&SpinTrap| code[0] == HLT && code[1..] == it.code[1..];
-        self.0.iter().find(is_copy).map(|it| it.code[0])
+    pub fn original_of_copy(&self, code: &[u8; CONTEXT]) -> Option<u8> {
+        self.0.iter().find(|it| code[1..] == it.code[1..]).map(|it| it.code[0])
     }
 
     pub fn has_one_in(&self, range: Span) -> bool {

@@ -1,58 +1,39 @@
 //! `execve` and `execveat`. One that succeeds ends at a stop of its own, and never gets an `after`.
 
-use std::io;
 use std::rc::Rc;
 
 use linux_raw_sys::general::__NR_execve;
-use linux_raw_sys::prctl::{PR_SET_TSC, PR_TSC_ENABLE, PR_TSC_SIGSEGV};
 use rustix::fs::{Access, access};
 use rustix::io::Errno;
-use syscalls::Sysno;
 
 use crate::record::call::Call;
 use crate::record::failure::Result;
 use crate::record::lifecycle::{Exits, LastCall};
 use crate::record::model::Turn;
 use crate::record::syscalls::family::{Family, Verdict};
+use crate::record::undo::Faulting;
 
-pub struct Exec {
-    exits: Rc<Exits>,
-    /// The user may run the program and not read it, which closes it to the recorder. That could then
-    /// not even tell its trapped `rdtsc` from a crash, so `rdtsc` is let run.
-    is_unreadable: bool,
-}
-
-impl Exec {
-    pub fn new(exits: Rc<Exits>) -> Self {
-        Self { exits, is_unreadable: false }
-    }
-}
+pub struct Exec(pub Rc<Exits>);
 
 impl Family for Exec {
     fn before(&mut self, turn: &mut Turn, call: &mut Call) -> Result<Verdict> {
         let thread = turn.thread();
         // The new program inherits the mask.
         thread.undo.signals().restore_mask(turn)?;
-        call.wait = self.exits.foresee_exec(&thread)?;
-        self.exits.note_last_call(&thread, Some(LastCall::Exec));
+        call.wait = self.0.foresee_exec(&thread)?;
+        self.0.note_last_call(&thread, Some(LastCall::Exec));
         let (directory, path) = if call.number == __NR_execve { (None, 0) } else { (Some(0), 1) };
         let link = call.link_to(thread.task(), directory, path)?;
-        self.is_unreadable = access(&link, Access::READ_OK) == Err(Errno::ACCESS);
-        if self.is_unreadable {
-            set_rdtsc_mode(turn, PR_TSC_ENABLE)?;
+        // A program that the user may run and not read is closed to the recorder. That could then not even
+        // tell a trapped `rdtsc` from a crash.
+        if thread.undo.faulting().rdtsc && access(&link, Access::READ_OK) == Err(Errno::ACCESS) {
+            thread.undo.set_faulting(turn, Faulting { rdtsc: false, ..thread.undo.faulting() })?;
         }
         Ok(Verdict::Run)
     }
 
     fn after(&mut self, turn: &mut Turn, _: &Call, _: i64) -> Result<()> {
-        self.exits.note_last_call(&turn.thread(), None);
-        if self.is_unreadable {
-            set_rdtsc_mode(turn, PR_TSC_SIGSEGV)?;
-        }
+        self.0.note_last_call(&turn.thread(), None);
         Ok(())
     }
-}
-
-fn set_rdtsc_mode(turn: &mut Turn, mode: u32) -> io::Result<()> {
-    turn.inject(Sysno::prctl, &[PR_SET_TSC.into(), mode.into()]).map(drop)
 }

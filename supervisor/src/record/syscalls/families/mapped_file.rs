@@ -54,6 +54,7 @@ impl MappedFile {
         if let Some(group) = views.other_group_using(thread, &object) {
             return Ok(Verdict::Join(group));
         }
+        self.spaces.note_change(thread, &object);
         // Memory changes while the call runs, so no other thread may.
         call.wait = Wait::Never;
         self.tails = Tails::of_object(thread, views, &object);

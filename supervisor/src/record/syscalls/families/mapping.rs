@@ -136,7 +136,8 @@ impl ChangeMappings {
             MemoryCall::Mremap => {
                 let place = if flags as u32 & MREMAP_FIXED != 0 { target } else { start };
                 sites.withdraw(turn, Span::pages(Addr(place), third), false)?;
-                sites.withdraw(turn, range, true)
+                sites.withdraw(turn, range, true)?;
+                sites.lift_time_stamp_traps(&turn.thread(), range)
             }
         }
     }

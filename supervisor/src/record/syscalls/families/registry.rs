@@ -177,7 +177,7 @@ impl Families {
             Handler::Slow(SlowCall::Shmat) => Box::new(Shmat(journal(), spaces())),
             Handler::Slow(SlowCall::Shmdt) => Box::new(Shmdt(spaces())),
             Handler::Slow(SlowCall::Clone) => Box::new(Spawn::new(self.births.clone())),
-            Handler::Slow(SlowCall::Exec) => Box::new(Exec::new(exits())),
+            Handler::Slow(SlowCall::Exec) => Box::new(Exec(exits())),
             Handler::Slow(SlowCall::Exit) => Box::new(Exit(LastCall::Exit, exits())),
             Handler::Slow(SlowCall::ExitGroup) => Box::new(Exit(LastCall::ExitGroup, exits())),
             Handler::Slow(SlowCall::SetTidAddress) => Box::new(SetTidAddress(exits())),

@@ -40,7 +40,8 @@ pub fn interface_of(call: &Call) -> Option<Interface> {
     if [__NR_io_uring_setup, __NR_io_uring_enter, __NR_io_uring_register].contains(&call.number) {
         return Some(Interface::IoUring);
     }
-    (call.row.handler() == Handler::Slow(SlowCall::Ring)).then_some(Interface::Aio)
+    matches!(call.row.handler(), Handler::EnterRing | Handler::Slow(SlowCall::Ring))
+        .then_some(Interface::Aio)
 }
 
 pub struct UseRing {

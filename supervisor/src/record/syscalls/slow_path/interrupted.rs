@@ -4,17 +4,16 @@ use std::io;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use linux_raw_sys::errno::EINTR;
-use rrpage::layout::IMAGE;
 use trace_format::Registers;
 
 use super::Syscalls;
 use crate::procfs::ProcDir;
 use crate::record::call::{
-    Abandoned, Remainder, abandon, before_time_stamp, is_in_syscall, last_fast_call, restart,
-    sockets,
+    Abandoned, Remainder, abandon, before_instruction, is_in_rrpage, is_in_syscall, last_fast_call,
+    restart, sockets, undo_reaping, writable_start,
 };
 use crate::record::failure::{Failure, Result};
-use crate::record::model::{Halted, Next, Thread, Turn};
+use crate::record::model::{Continuation, Halted, Next, Thread, Turn};
 use crate::record::syscalls::stages::Stage;
 use crate::record::undo::Position;
 use crate::tracee::{Stop, image};
@@ -24,8 +23,8 @@ impl Syscalls {
     /// before or after its call. It stays in the stop that it is in.
     pub fn take_over(&self, mut halted: Halted, live: &Registers) -> Result<Next> {
         let (thread, group) = (&halted.thread(), halted.thread().group());
-        if before_time_stamp(&thread.slot, live).is_some() {
-            return Err(Failure::must_end("it has faulted as it read the time stamp counter"));
+        if before_instruction(&thread.slot, live).is_some() {
+            return Err(Failure::must_end("it has faulted in the stand-in for an instruction"));
         }
         thread.slot.needs_help.store(false, SeqCst);
         group.wake_holder();
@@ -34,6 +33,12 @@ impl Syscalls {
         if !matches!(abandoned, Abandoned::Returned(..)) {
             self.outputs.unlock(thread);
         }
+        let submitted = if let Abandoned::Returned(_, left) = &abandoned { left.rax } else { 0 };
+        self.families.completions().rings().withdraw_fast(
+            thread.task(),
+            &thread.slot,
+            submitted as i64,
+        );
         match abandoned {
             Abandoned::Fresh(call) => {
                 let turn = Turn::of_running(halted)?;
@@ -41,6 +46,9 @@ impl Syscalls {
                 self.rewind(turn, &call.registers)
             }
             Abandoned::Entered(call) => {
+                if let Some(room) = undo_reaping(&thread.slot, &call, &thread.space().memory)? {
+                    self.journal.log_memory(thread, writable_start(thread.task(), room)?)?;
+                }
                 Ok(self.await_baton(halted, Stage::Abandoned(call.registers.into())))
             }
             // No signal has stopped it, so a sibling took the one that woke it. Skipping the doorbell's
@@ -61,6 +69,9 @@ impl Syscalls {
             }
             Abandoned::Returned(call, registers) => {
                 self.conclude(halted, self.syscall(thread, call), registers)
+            }
+            Abandoned::Yielded(registers) => {
+                Ok(Next::WithBaton(Continuation::AtRest(halted.rest_with(&registers)?)))
             }
             Abandoned::Done(registers) => {
                 Ok(Next::Proceed(Turn::of_running(halted)?.rest_with(&registers)?))
@@ -125,7 +136,7 @@ impl Syscalls {
         thread.undo.take_woken();
         if restart::undo_eintr(thread.task(), stop, &mut live)? {
             halted.set_registers(&live)?;
-            if !IMAGE.contains(live.ip()) {
+            if !is_in_rrpage(&live) {
                 thread.undo.expect_restart();
             }
         }
@@ -151,7 +162,7 @@ impl Syscalls {
                     // It was killed while the recorder was dealing with the call's end.
                     Position::Returned(call, registers) => Some(((**call).clone(), **registers)),
                     Position::InCall(call) => Some(((**call).clone(), live)),
-                    _ if !IMAGE.contains(live.ip()) => None,
+                    _ if !is_in_rrpage(&live) => None,
                     _ => {
                         let abandoned = abandon(&thread.slot, &thread.space().slot.log, &live);
                         is_replayed = is_watched && self.catch_up(thread, &abandoned)?;
@@ -180,7 +191,7 @@ impl Syscalls {
             Abandoned::Returned(call, registers) => {
                 self.collect_outputs(thread, call, registers.rax as i64)?;
             }
-            Abandoned::Entered(_) | Abandoned::Done(_) => {}
+            Abandoned::Entered(_) | Abandoned::Done(_) | Abandoned::Yielded(_) => {}
         }
         Ok(true)
     }

@@ -1,0 +1,43 @@
+//! How a running thread gives the baton up, and gets it again.
+
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use super::entry::kernel;
+use super::{Arena, Baton, ThreadSlot};
+use crate::gate::ring_doorbell;
+
+pub(super) fn release(arena: &Arena, thread: &ThreadSlot) {
+    if let Some(next) = arena.group_of(thread).baton.release(thread.index()) {
+        let next = arena.sleeper(next);
+        if next.waits_stopped.load(SeqCst) {
+            ring_doorbell();
+        } else {
+            next.wakeups.fetch_add(1, SeqCst);
+            kernel::wake(&next.wakeups);
+        }
+    }
+}
+
+#[inline(always)]
+pub(super) fn acquire(arena: &Arena, thread: &ThreadSlot) {
+    if !arena.group_of(thread).baton.try_take(thread.index()) {
+        await_baton(arena, thread);
+    }
+    arena.space().set_running(thread.address());
+}
+
+#[cold]
+fn await_baton(arena: &Arena, thread: &ThreadSlot) {
+    let wakeups = &arena.sleeper(thread.index()).wakeups;
+    thread.awaits_baton.store(true, Relaxed);
+    let sleep = |seen| {
+        if thread.is_recalled.load(SeqCst) {
+            ring_doorbell()
+        } else {
+            arena.notices.post(thread.index());
+            kernel::sleep(wakeups, seen)
+        }
+    };
+    Baton::acquire(|| &arena.group_of(thread).baton, thread.index(), wakeups, sleep);
+    thread.awaits_baton.store(false, Relaxed);
+}
