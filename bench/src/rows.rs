@@ -104,7 +104,7 @@ pub const ROWS: &[Row] = &[
         .reset("rm -rf run; mkdir run")
         .offline()
         .pinned(),
-    row("go", &["./collector", "96"])
+    row("go", &["./collector", "256"])
         .setup("go build -o collector $WORKLOADS/collector.go")
         .pinned(),
     row("jvm", &["java", "-Xmx256m", "-XX:+UseG1GC", "Collector"])

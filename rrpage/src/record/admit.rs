@@ -6,8 +6,8 @@ use core::sync::atomic::fence;
 
 use linux_raw_sys::general::{
     __NR_open, __NR_openat, AT_FDCWD, MADV_DONTFORK, MADV_DONTNEED, MADV_FREE, MAP_FIXED,
-    MAP_GROWSDOWN, MREMAP_FIXED, PROT_EXEC, PROT_GROWSDOWN, SIGALRM, SIGPROF, SIGSEGV, SIGSYS,
-    SIGVTALRM,
+    MAP_GROWSDOWN, MREMAP_FIXED, MREMAP_MAYMOVE, PROT_EXEC, PROT_GROWSDOWN, SIGALRM, SIGPROF,
+    SIGSEGV, SIGSYS, SIGVTALRM,
 };
 use trace_format::syscalls::{
     Args, DescriptorCall, FileCall, FileChange, Handler, MemoryCall, SignalCall,
@@ -83,7 +83,7 @@ fn is_simple(call: MemoryCall, args: &Args) -> bool {
         MemoryCall::Madvise => {
             matches!(kernel_advice(args[2]) as u32, MADV_DONTNEED | MADV_DONTFORK)
         }
-        MemoryCall::Mremap => false,
+        MemoryCall::Mremap => args[1] != 0 && args[3] & !u64::from(MREMAP_MAYMOVE) == 0,
     }
 }
 
@@ -142,7 +142,7 @@ pub(super) fn admit(
         {
             false
         }
-        Handler::Memory(MemoryCall::Munmap) if unmaps_view(args[1]) => false,
+        Handler::Memory(MemoryCall::Munmap | MemoryCall::Mremap) if unmaps_view(args[1]) => false,
         Handler::Memory(MemoryCall::Mmap)
             if args[3] as u32 & MAP_FIXED != 0 && unmaps_view(args[1]) =>
         {
@@ -188,7 +188,8 @@ pub(super) fn admit(
             MADV_DONTFORK => arena.space().has_fork_advice.load(Relaxed),
             advice => advice != MADV_FREE || kernel::free_lazily(args),
         },
-        Handler::Memory(MemoryCall::Munmap) => {
+        Handler::Memory(MemoryCall::Mremap) if arena.space().may_be_split.load(Relaxed) => false,
+        Handler::Memory(MemoryCall::Munmap | MemoryCall::Mremap) => {
             args[0].saturating_add(args[1]) <= arena.space().stack_floor.load(Relaxed)
         }
         Handler::Descriptor(call) => {
@@ -199,7 +200,7 @@ pub(super) fn admit(
         | Handler::Wait4
         | Handler::EnterRing
         | Handler::Signal(_) => true,
-        Handler::Memory(MemoryCall::Mremap) | Handler::Slow(_) => false,
+        Handler::Slow(_) => false,
     };
     ordinary.then_some(Admitted::Ordinary)
 }

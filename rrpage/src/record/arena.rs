@@ -111,6 +111,9 @@ pub struct SpaceSlot {
     pub has_fork_advice: AtomicBool,
     /// It has had a writable shared mapping, which another group may come to share at any moment.
     pub maps_shared: AtomicBool,
+    /// Its writes or its parent's have been tracked. That marks a mapping, which the kernel then no longer
+    /// merges with new neighbours.
+    pub may_be_split: AtomicBool,
     /// It has rings of asynchronous I/O, and so a [`Board`].
     pub has_rings: AtomicBool,
     /// Where the supervisor has changed or added code.

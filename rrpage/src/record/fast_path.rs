@@ -18,7 +18,8 @@ use super::clock::Clock;
 use super::entry::{ProgramMemory, kernel};
 use super::log::Draft;
 use super::{
-    Arena, GroupSlot, Log, Phase, ThreadSlot, aio, kernel_advice, memory_change, rings, turns,
+    Arena, GroupSlot, Log, Phase, ThreadSlot, aio, kernel_advice, memory_change, move_events,
+    rings, turns,
 };
 use crate::gate::ring_doorbell;
 use crate::layout::RESERVED;
@@ -284,6 +285,12 @@ impl FastCall<'_> {
             && let Some(change) = memory_change(call, &self.args, result, break_before)
         {
             draft.push(&change);
+        }
+        if matches!(handler, Handler::Memory(MemoryCall::Mremap)) && result >= 0 {
+            let [from, length, new_length, ..] = self.args;
+            let (from, to) =
+                (Span::pages(Addr(from), length), Span::pages(Addr(result as u64), new_length));
+            move_events(from, to, false).for_each(|event| draft.push(&event));
         }
         draft.push_return(result);
         let board = self.arena.board();

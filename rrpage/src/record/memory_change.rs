@@ -67,3 +67,16 @@ pub fn memory_change(
         | MemoryCall::Madvise => None,
     }
 }
+
+/// The events for an `mremap`, apart from what it does to objects.
+#[inline(always)]
+pub fn move_events(
+    from: Span,
+    to: Span,
+    keep_source: bool,
+) -> impl Iterator<Item = Event<'static>> {
+    // In replay, a stack's room to grow may lie there.
+    let grown = Some(Span::between(from.end(), to.end()))
+        .filter(|it| from.start == to.start && it.length != 0);
+    grown.map(Event::Unmap).into_iter().chain([Event::Remap { from, to, keep_source }])
+}

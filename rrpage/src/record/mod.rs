@@ -48,7 +48,7 @@ pub use descriptors::{Class, Descriptors, WatchedFiles};
 pub use instruction::INSTRUCTION_DONE;
 pub use laps::Laps;
 pub use log::{Cursor, Head, Log, Run};
-pub use memory_change::{kernel_advice, maps_private_zeros, memory_change};
+pub use memory_change::{kernel_advice, maps_private_zeros, memory_change, move_events};
 pub use notices::Notices;
 pub use output::OutputLock;
 pub use span_list::SpanList;

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use linux_raw_sys::general::{PROT_EXEC, PROT_WRITE};
+use rrpage::record::move_events;
 use trace_format::{Addr, Backing, Bytes, Event, HLT, Span, ThreadId};
 
 use super::copies::{Copies, Request};
@@ -352,11 +353,7 @@ impl AddressSpaces {
             self.copies.complete(thread, &View { range: to, offset, ..view.clone() })?;
             return self.log_view(thread, &view.object, placement);
         }
-        if from.start == to.start && to.length > from.length {
-            // In replay, a stack's room to grow may lie there.
-            self.journal.log(thread, &Event::Unmap(Span::between(from.end(), to.end())));
-        }
-        self.journal.log(thread, &Event::Remap { from, to, keep_source });
+        move_events(from, to, keep_source).for_each(|event| self.journal.log(thread, &event));
         if !keep_source {
             self.forget_range(thread, from)?;
         }

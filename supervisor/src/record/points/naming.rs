@@ -351,11 +351,6 @@ impl Points {
         })
     }
 
-    /// Tracking marks a mapping, and the kernel then no longer merges it with new neighbours.
-    pub fn may_have_split_mappings(&self, space: &Space) -> bool {
-        self.tracking.has_tracked(space)
-    }
-
     /// Names the moment at which a thread was killed, from its exit stop, where it can run no injected call.
     pub fn name_last(&self, halted: &Halted) -> io::Result<()> {
         let thread = &halted.thread();

@@ -1,12 +1,13 @@
 //! Keeps each address space's namer, and keeps its list of written pages short.
 //!
 //! A point needs only the pages of its own stretch, but the kernel lists all that were written since it
-//! was last asked. So it is asked again whenever a tracked heap has grown by much, and tracking starts
+//! was last asked. So it is asked again whenever a large, tracked heap has grown by much, and tracking starts
 //! ahead of any point once a large heap has a second thread. Asking makes the next write to each listed
 //! page fault, so it is done ever less often while it finds many pages besides the new ones.
 
 use std::io;
 use std::rc::{Rc, Weak};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use trace_format::ThreadId;
@@ -29,8 +30,6 @@ const LATEST_LOOK: Duration = Duration::from_millis(128);
 pub struct Tracking {
     method: Option<DirtyTracking>,
     namers: Table<SpaceId, Namer>,
-    /// The spaces that have had a namer, and the copies that `fork` has made of them.
-    tracked: Table<SpaceId, ()>,
     heaps: Table<SpaceId, Heap>,
     /// The new threads whose heaps have yet to be measured.
     newcomers: Table<ThreadId, ()>,
@@ -50,20 +49,16 @@ struct Heap {
 
 impl Tracking {
     pub fn new(method: Option<DirtyTracking>) -> Self {
-        let (namers, tracked, heaps, newcomers) = Default::default();
-        Self { method, namers, tracked, heaps, newcomers }
+        let (namers, heaps, newcomers) = Default::default();
+        Self { method, namers, heaps, newcomers }
     }
 
     pub fn with_namer<T>(&self, space: &Space, work: impl FnOnce(&mut Namer) -> T) -> T {
-        self.tracked.set(space.id, ());
+        space.slot.may_be_split.store(true, Relaxed);
         let mut namer = self.namers.remove(space.id).unwrap_or_else(|| Namer::new(self.method));
         let result = work(&mut namer);
         self.namers.set(space.id, namer);
         result
-    }
-
-    pub fn has_tracked(&self, space: &Space) -> bool {
-        self.tracked.get(space.id).is_some()
     }
 
     /// For a thread whose written pages the kernel has just been asked for.
@@ -123,7 +118,9 @@ impl Tracking {
                 if is_growing { SOONEST_LOOK } else { LATEST_LOOK.min(2 * heap.interval) };
             (heap.next_look, heap.asked) = (now + heap.interval, heap.asked.min(pages));
             let growth = pages - heap.asked;
-            if growth >= heap.least_growth.max(LEAST_GROWTH_PAGES).max(pages / HEAP_PER_GROWTH) {
+            if pages >= LARGE_HEAP_PAGES
+                && growth >= heap.least_growth.max(LEAST_GROWTH_PAGES).max(pages / HEAP_PER_GROWTH)
+            {
                 drop(heap);
                 let found = self.set_aside(&user);
                 if let Some(mut heap) = self.heaps.get(space) {
@@ -144,7 +141,8 @@ impl Tracking {
     }
 
     pub fn inherit(&self, parent: &Thread, child: &Thread) {
-        self.tracked.copy(parent.space().id, child.space().id);
+        let may_be_split = parent.space().slot.may_be_split.load(Relaxed);
+        child.space().slot.may_be_split.store(may_be_split, Relaxed);
         if child.process == parent.process {
             self.newcomers.set(child.id, ());
         }
@@ -156,7 +154,6 @@ impl Tracking {
 
     pub fn forget_space(&self, space: &Space) {
         self.namers.remove(space.id);
-        self.tracked.remove(space.id);
         self.heaps.remove(space.id);
     }
 }

@@ -27,13 +27,11 @@ use crate::record::journal::Journal;
 use crate::record::memory::{AddressSpaces, is_replayed};
 use crate::record::model::{Thread, Turn};
 use crate::record::pending::Pending;
-use crate::record::points::Points;
 use crate::record::syscalls::family::{Family, Verdict};
 
 pub struct ChangeMappings {
     kind: MemoryCall,
     journal: Rc<Journal>,
-    points: Rc<Points>,
     spaces: Rc<AddressSpaces>,
 }
 
@@ -60,7 +58,7 @@ impl Family for ChangeMappings {
             MemoryCall::Mmap if call.args[3] as u32 & MAP_FIXED != 0 => {
                 self.spaces.release(turn, range)?
             }
-            MemoryCall::Mremap if self.points.may_have_split_mappings(&thread.space()) => {
+            MemoryCall::Mremap if thread.space().slot.may_be_split.load(Relaxed) => {
                 return self.judge_remap(turn, call);
             }
             _ => {}
@@ -91,13 +89,8 @@ impl Family for ChangeMappings {
 }
 
 impl ChangeMappings {
-    pub fn new(
-        kind: MemoryCall,
-        journal: Rc<Journal>,
-        points: Rc<Points>,
-        spaces: Rc<AddressSpaces>,
-    ) -> Self {
-        Self { kind, journal, points, spaces }
+    pub fn new(kind: MemoryCall, journal: Rc<Journal>, spaces: Rc<AddressSpaces>) -> Self {
+        Self { kind, journal, spaces }
     }
 
     /// For an `mremap` that is to show more of a file.

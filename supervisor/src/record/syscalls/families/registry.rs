@@ -151,7 +151,7 @@ impl Families {
             }
             Handler::Descriptor(call) => Box::new(ChangeDescriptors(call, threads())),
             Handler::Memory(call) => {
-                let change = ChangeMappings::new(call, journal(), self.points.clone(), spaces());
+                let change = ChangeMappings::new(call, journal(), spaces());
                 if call == MemoryCall::Mmap {
                     Box::new(Mmap::new(change, journal(), spaces(), completions()))
                 } else {
