@@ -117,6 +117,16 @@ fn a_loop_that_writes_all_over_a_heap_has_its_laps_counted() {
     assert!(!session.stderr.contains("diverge"), "{session}");
 }
 
+#[test]
+fn a_thread_makes_room_for_its_loops_only_counted_site() {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("large_heap", &[]);
+    let options = ["--stats", "--snapshot-every=0", "--dirty-pages=hash"];
+    let recorded = sandbox.record(&options, &["./large_heap", "narrow"]).succeeds();
+    assert!(recorded.statistic("points named by count") > 0, "{recorded}");
+    assert_eq!(sandbox.replay().succeeds().stdout, recorded.stdout);
+}
+
 /// The stubs count in memory that a child does not get once the trace has ended.
 #[test]
 fn laps_are_no_longer_counted_after_the_trace() {

@@ -115,6 +115,15 @@ static void scatter_in_two_threads(void) {
     SAY("%ld and %ld laps, %d", laps[0], laps[1], sum);
 }
 
+/* Only the first two instructions make room for a jump, and most interrupts come between them. */
+static void run_narrow_loop(void) {
+    static volatile long result;
+    set_timer(20000);
+    __asm__ volatile("1: imul %%rax, %%rax; inc %%eax; mov %%rax, %0; cmpl $12, %1; jl 1b"
+                     : "=m"(result) : "m"(rang) : "rax", "memory");
+    SAY("%lx", result);
+}
+
 static void scatter_beyond_the_trace(void) {
     char table[8];
     scatter_in_two_threads();
@@ -142,6 +151,8 @@ int main(int argc, char **argv) {
         strings();
     else if (strcmp(argv[1], "scatter") == 0)
         scatter_in_two_threads();
+    else if (strcmp(argv[1], "narrow") == 0)
+        run_narrow_loop();
     else if (strcmp(argv[1], "outlive") == 0)
         scatter_beyond_the_trace();
     else

@@ -44,6 +44,15 @@ pub fn lap_sites(path: &[Instruction], busy: &[Addr]) -> Vec<Addr> {
     runs.iter().map(|run| Addr(run[0].ip())).collect()
 }
 
+/// Where a thread must go from the start of `path`, if it stands in the way of every jump there.
+pub fn way_out_of_lap_sites(path: &[Instruction]) -> Option<Addr> {
+    let mut places = path.iter().map(|it| Addr(it.ip()));
+    // The instructions that a jump would replace begin at the end of the lap.
+    let two_laps = path.repeat(2);
+    let leaves_room = |place: &Addr| !lap_sites(&two_laps, &[*place]).is_empty();
+    places.next().filter(|ip| !leaves_room(ip)).and_then(|_| places.find(leaves_room))
+}
+
 /// The first of these instructions, as many as make room for a jump.
 fn replaceable_run(path: &[Instruction]) -> Option<&[Instruction]> {
     let first = path.first()?;

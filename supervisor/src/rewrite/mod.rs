@@ -23,7 +23,7 @@ pub use hazards::{Hazards, function_around, is_hand_written, scan};
 pub use inputs::input_at;
 #[cfg(feature = "replay")]
 pub use inputs::{count_prefixes, untrapped};
-pub use laps::{lap_sites, likely_path, reroute_lap};
+pub use laps::{lap_sites, likely_path, reroute_lap, way_out_of_lap_sites};
 pub use site::{Reroute, reroute_syscall};
 pub use spin::{SpinSite, reroute_spin};
 pub use stub::{MAX_STUB, SYSCALL, entries};

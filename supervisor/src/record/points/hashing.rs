@@ -11,7 +11,7 @@ use std::time::Duration;
 use rustix::time::{ClockId, clock_gettime};
 use trace_format::{Span, ThreadId};
 
-use crate::faults;
+use super::tracking::resident_pages;
 use crate::points::Draft;
 use crate::record::journal::Journal;
 use crate::record::model::{Halted, Space, SpaceId, Thread};
@@ -56,9 +56,8 @@ impl Hashing {
         let (thread, task) = (&halted.thread(), halted.task());
         let (space, mut frozen) = (thread.space(), None);
         let pages = draft.unhashed_pages();
-        let resident = || faults::uncounted(|| task.private_resident_pages()).unwrap_or(0);
         if pages >= LEAST_PAGES_FOR_TWIN
-            && (LEAST_PAGES_FOR_TWIN..pages * FORKED_PER_HASHED).contains(&resident())
+            && (LEAST_PAGES_FOR_TWIN..pages * FORKED_PER_HASHED).contains(&resident_pages(thread))
             && let Some(twin) = self.twins.make(thread, halted)?
         {
             frozen =

@@ -5,7 +5,7 @@
 //! A few pages are hashed at once, and more by another thread while the program waits. If they are
 //! many, a [twin](super::twins) freezes them, and the program waits only for that.
 //!
-//! After a point with very many pages, the thread's loop gets a *counted site*. The number of times that
+//! After a point with very many pages, or in a very large heap, the thread's loop gets a *counted site*. The number of times that
 //! the thread has passed it since its last stop names a point there, with no hashes at all. So a thread
 //! that has one is first given a moment to get there.
 //!

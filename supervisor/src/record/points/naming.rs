@@ -9,7 +9,7 @@ use trace_format::{Addr, Event, HLT, PAGE_SIZE, Registers, ThreadId};
 
 use super::hashing::Hashing;
 use super::laps::LapSites;
-use super::tracking::Tracking;
+use super::tracking::{Tracking, resident_pages};
 use crate::counter::{Counter, Stretch};
 use crate::faults;
 use crate::points::{
@@ -36,6 +36,8 @@ const HOPEFUL_WAIT: Duration = Duration::from_millis(15);
 const LEAST_NANOSECONDS_PER_PAGE: u64 = 500;
 /// Hashing these takes some 10 ms. Counting laps slows a loop down, so fewer are not worth it.
 const LEAST_PAGES_FOR_SITE: u64 = 8 << 10;
+/// Merely asking which of these have been written takes some milliseconds.
+const LEAST_RESIDENT_PAGES_FOR_SITE: u64 = 256 << 10;
 /// How many ticks of the clock a point waits for a place where a count can name it.
 const MOST_POSTPONEMENTS: u8 = 8;
 
@@ -171,6 +173,11 @@ impl Points {
         Ok(())
     }
 
+    /// Whether a point of this thread's could be so dear that its loop gets a counted site.
+    pub fn may_be_dear(&self, thread: &Thread) -> bool {
+        self.counter.is_none() && resident_pages(thread) >= LEAST_PAGES_FOR_SITE
+    }
+
     /// Whether a thread at rest has just had so dear a point that its loop should get a counted site.
     pub fn wants_lap_site(&self, thread: &Thread) -> bool {
         self.lap_sites.take_wish(thread)
@@ -241,10 +248,9 @@ impl Points {
                 namer.draft(&turn, &space.memory, space.slot.laps.stretch(), quiet)
             })?;
             self.tracking.note_asked(thread);
-            if draft.unhashed_pages() >= LEAST_PAGES_FOR_SITE
-                && !is_in_string
-                && self.counter.is_none()
-            {
+            let is_dear = draft.unhashed_pages() >= LEAST_PAGES_FOR_SITE
+                || resident_pages(thread) >= LEAST_RESIDENT_PAGES_FOR_SITE;
+            if is_dear && !is_in_string && self.counter.is_none() {
                 self.lap_sites.note_dear_point(thread);
             }
             pending = self.hashing.begin(&mut turn, draft)?;

@@ -158,6 +158,6 @@ impl Tracking {
     }
 }
 
-fn resident_pages(thread: &Thread) -> u64 {
+pub fn resident_pages(thread: &Thread) -> u64 {
     faults::uncounted(|| thread.task().private_resident_pages()).unwrap_or(0)
 }

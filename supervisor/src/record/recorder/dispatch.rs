@@ -183,7 +183,13 @@ impl<'a> Dispatch<'a> {
         }
         // A loop around an `rdtsc` would hardly ever be found outside its stub.
         let in_stub = before_instruction(&thread.slot, registers).unwrap_or(*registers).ip();
-        let Some(end) = sites.end_of_stub(&thread.space(), in_stub) else { return Ok(false) };
+        let out_of_the_way = || {
+            let wants_room = !job_stopped && points.may_be_dear(thread);
+            wants_room.then(|| sites.way_out_of_lap_sites(thread, registers.ip()))?
+        };
+        let Some(end) = sites.end_of_stub(&thread.space(), in_stub).or_else(out_of_the_way) else {
+            return Ok(false);
+        };
         points.trap_at(turn, end)?;
         Ok(true)
     }

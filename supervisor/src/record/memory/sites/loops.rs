@@ -4,6 +4,7 @@ use std::io;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use iced_x86::Instruction;
 use rrpage::record::Laps;
 use trace_format::{Addr, Registers, Span};
 
@@ -95,6 +96,13 @@ impl Sites {
         sites.counted.iter().position(|it| Rc::ptr_eq(it, present))
     }
 
+    /// Where a thread at `ip` must go first, so that its loop can get a counted site.
+    pub fn way_out_of_lap_sites(&self, thread: &Thread, ip: Addr) -> Option<Addr> {
+        let view = self.views.at(&thread.space(), ip).filter(|it| it.is_code)?;
+        rewrite::way_out_of_lap_sites(&likely_path(thread, window(view.range, ip), ip))
+            .filter(|_| may_have_own_stubs(thread))
+    }
+
     /// Finds or makes a counted site on the way that a thread is about to take.
     pub fn count_laps(&self, turn: &mut Turn<AtRest>) -> io::Result<Option<Addr>> {
         let (thread, space, registers) = (turn.thread(), turn.thread().space(), turn.registers()?);
@@ -104,8 +112,7 @@ impl Sites {
         if self.spaces.row(space.id).spin_traps.has_one_in(near) {
             return Ok(None);
         }
-        let (start, bytes) = read(&thread, near);
-        let path = rewrite::likely_path(Code { start, bytes: &bytes }, ip);
+        let path = likely_path(&thread, near, ip);
         let mut ahead = path.iter().map(|it| Addr(it.ip()));
         let known = ahead.find(|address| self.lap_counter_at(&space, *address).is_some());
         if known.is_some()
@@ -124,7 +131,8 @@ impl Sites {
                 && !sites.detours.values().any(|it| it.moved().overlaps(room))
                 && !self.has_thread_in(&thread, Span::between(*site + 1, room.end()))
         };
-        let sites = rewrite::lap_sites(&path, &space.resting_places_in(near));
+        // It does not matter where the loop has been interrupted before, unless a handler may return there.
+        let sites = rewrite::lap_sites(&path, &[space.hidden_entries_in(near), vec![ip]].concat());
         for site in sites.into_iter().filter(is_free).take(MOST_LAP_SITES_TRIED) {
             let function = self.function_around(&space, site);
             let planner: Planner = &|window, site, stub, whole, busy| {
@@ -134,17 +142,22 @@ impl Sites {
                     stub,
                     whole,
                     function,
-                    busy,
+                    &[busy, &[ip]].concat(),
                     Laps::counter(index),
                 )
             };
-            if let Some(plan) = self.patch(turn, site, planner)? {
+            if let Some(plan) = self.patch(turn, site, planner, Space::hidden_entries_in)? {
                 self.spaces.row(space.id).counted.push(plan);
                 return Ok(Some(site));
             }
         }
         Ok(None)
     }
+}
+
+fn likely_path(thread: &Thread, near: Span, ip: Addr) -> Vec<Instruction> {
+    let (start, bytes) = read(thread, near);
+    rewrite::likely_path(Code { start, bytes: &bytes }, ip)
 }
 
 /// These are not safe in parallel. After an attach the program outlives a tracer that is killed, which

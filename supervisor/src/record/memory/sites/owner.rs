@@ -112,7 +112,7 @@ impl Sites {
         let planner: Planner = &|window, site, stub, whole, busy| {
             rewrite::reroute_syscall(window, site, stub, whole, busy)
         };
-        Ok(self.patch(turn, site, planner)?.is_some())
+        Ok(self.patch(turn, site, planner, Space::resting_places_in)?.is_some())
     }
 
     /// For an `rdtsc` at which the thread has trapped. If that is now patched, returns where in the
@@ -135,7 +135,8 @@ impl Sites {
         let planner: Planner = &|window, site, stub, whole, busy| {
             rewrite::reroute_time_stamp(window, site, stub, whole, function, busy)
         };
-        Ok(self.patch(turn, site, planner)?.and_then(|it| Some(it.recording.as_ref()?.tail.start)))
+        let plan = self.patch(turn, site, planner, Space::resting_places_in)?;
+        Ok(plan.and_then(|it| Some(it.recording.as_ref()?.tail.start)))
     }
 
     /// Where a thread leaves a stub that it spends most of a loop in, if `address` is in the tail of one.
@@ -179,6 +180,7 @@ impl Sites {
         turn: &mut Halted,
         site: Addr,
         planner: Planner,
+        busy: fn(&Space, Span) -> Vec<Addr>,
     ) -> io::Result<Option<Rc<Reroute>>> {
         let (thread, space) = (&turn.thread(), turn.thread().space());
         if self.spaces.row(space.id).tried.contains(&site) {
@@ -189,7 +191,7 @@ impl Sites {
             self.chaos_traps.remove(thread, near)?;
             self.lift_spin_traps(thread, &mut self.spaces.row(space.id), near)?;
         }
-        self.detour(turn, site, planner, Space::resting_places_in)
+        self.detour(turn, site, planner, busy)
     }
 
     /// `busy` gives the places that the jump must not cover.
