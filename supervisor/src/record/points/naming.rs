@@ -30,6 +30,8 @@ use crate::rewrite::SYSCALL;
 use crate::tracee::{Stopped, is_gone};
 
 const WAIT_PER_COST: u32 = 9;
+/// Other threads wait as long, perhaps for several holders in a row. Beyond it, points may take more of the run.
+const LONG_WAIT: Duration = Duration::from_millis(25);
 /// The longest allowance for a point that may make the next ones free.
 const HOPEFUL_WAIT: Duration = Duration::from_millis(15);
 /// What it takes to read and hash a page of another process, on a fast machine.
@@ -106,8 +108,12 @@ impl Points {
         let space = thread.space();
         least
             + match self.costs.get(space.id) {
-                // Twins must not come faster than they can be hashed.
-                Some(cost) if !cost.has_paid && self.hashing.is_busy_with(&space) => {
+                // Twins must not come faster than they can be hashed. Tracked pages take longer to write.
+                Some(cost)
+                    if !cost.has_paid
+                        && self.hashing.is_busy_with(&space)
+                        && !self.tracking.tracks_writes(space.id) =>
+                {
                     cost.allowance(WAIT_PER_COST).max(cost.began.elapsed())
                 }
                 Some(cost) => cost.allowance(WAIT_PER_COST),
@@ -415,7 +421,8 @@ impl Points {
 impl Cost {
     /// `times` as long as the point took, unless the next may be worth more.
     fn allowance(self, times: u32) -> Duration {
-        (times * self.pause).min(if self.has_paid { HOPEFUL_WAIT } else { Duration::MAX })
+        let longest = if self.has_paid { HOPEFUL_WAIT } else { LONG_WAIT.max(self.pause) };
+        (times * self.pause).min(longest)
     }
 }
 

@@ -61,10 +61,14 @@ impl Tracking {
         result
     }
 
+    pub fn tracks_writes(&self, space: SpaceId) -> bool {
+        self.namers.get(space).is_some_and(|namer| namer.tracks_writes())
+    }
+
     /// For a thread whose written pages the kernel has just been asked for.
     pub fn note_asked(&self, thread: &Rc<Thread>) {
         let space = thread.space().id;
-        if self.namers.get(space).is_some_and(|namer| namer.tracks_writes()) {
+        if self.tracks_writes(space) {
             let (user, pages) = (Rc::downgrade(thread), resident_pages(thread));
             let least_growth = self.heaps.get(space).map_or(0, |heap| heap.least_growth);
             let (interval, next_look) = (SOONEST_LOOK, Instant::now());
