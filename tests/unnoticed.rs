@@ -52,6 +52,11 @@ fn scratch_space_changes_no_result() {
 }
 
 #[test]
+fn no_call_is_cut_short_by_a_signal_that_a_sibling_takes() {
+    undisturbed("SNATCHED=1 ./undisturbed").matches_native();
+}
+
+#[test]
 fn no_call_is_cut_short_after_the_trace_has_ended() {
     let (sandbox, command) = (Sandbox::new(), ["env", "ENDED=1", "./undisturbed"]);
     sandbox.add_guest("undisturbed", &[]);

@@ -19,6 +19,14 @@ static void *idle(void *unused) {
     return pause(), unused;
 }
 
+/* The kernel wakes the first thread for a signal, but one that changes its mask may take it. */
+static void *snatch(void *unused) {
+    sigset_t some = {0};
+    sigaddset(&some, SIGUSR1);
+    for (;;)
+        sigprocmask(SIG_BLOCK, &some, NULL), sigprocmask(SIG_UNBLOCK, &some, NULL);
+}
+
 static void nothing(int signal, siginfo_t *info, void *context) {}
 
 /* With a second thread, outputs go through scratch space. The trap flag ends the trace. */
@@ -26,6 +34,11 @@ static void begin(int type) {
     CHECK(socketpair(AF_UNIX, type, 0, ends) == 0);
     if (getenv("THREADED"))
         start_thread(idle, NULL);
+    if (getenv("SNATCHED")) {
+        start_thread(snatch, NULL);
+        /* It does not get the core as soon as it is woken. */
+        CHECK(sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0}) == 0);
+    }
     handle(SIGTRAP, nothing, 0);
     if (getenv("ENDED"))
         __asm__ volatile("lea -128(%%rsp), %%rsp; pushf; orw $0x100, (%%rsp); popf; nop;"

@@ -114,6 +114,8 @@ pub struct SpaceSlot {
     /// Its writes or its parent's have been tracked. That marks a mapping, which the kernel then no longer
     /// merges with new neighbours.
     pub may_be_split: AtomicBool,
+    /// How many signals its threads have stopped for, faults aside.
+    pub signals_taken: AtomicU64,
     /// It has rings of asynchronous I/O, and so a [`Board`].
     pub has_rings: AtomicBool,
     /// Where the supervisor has changed or added code.

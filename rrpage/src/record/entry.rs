@@ -251,13 +251,16 @@ pub(super) mod kernel {
 
     pub fn would_block(fd: u32, events: u32) -> bool {
         let mut poll = linux::pollfd { fd: fd as i32, events: events as i16, revents: 0 };
-        // SAFETY: `poll` writes within the one entry that it is given; `F_GETFL` writes nothing.
-        unsafe {
-            syscall(linux::__NR_poll, [&raw mut poll as u64, 1, 0, 0, 0, 0]) == 0
-                && syscall(linux::__NR_fcntl, [fd.into(), linux::F_GETFL.into(), 0, 0, 0, 0])
-                    & i64::from(linux::O_NONBLOCK)
-                    == 0
-        }
+        // SAFETY: `poll` writes within the one entry that it is given.
+        let ready = unsafe { syscall(linux::__NR_poll, [&raw mut poll as u64, 1, 0, 0, 0, 0]) };
+        ready == 0 && blocks(fd)
+    }
+
+    pub fn blocks(fd: u32) -> bool {
+        let args = [fd.into(), linux::F_GETFL.into(), 0, 0, 0, 0];
+        // SAFETY: `F_GETFL` writes nothing.
+        let flags = unsafe { syscall(linux::__NR_fcntl, args) };
+        flags & i64::from(linux::O_NONBLOCK) == 0
     }
 
     pub fn sleep(word: &AtomicU32, while_value: u32) {

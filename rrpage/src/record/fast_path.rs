@@ -179,6 +179,7 @@ impl FastCall<'_> {
         }
 
         self.invalidate_closed_descriptor();
+        thread.signals_before.store(self.arena.space().signals_taken.load(Relaxed), Relaxed);
         // With nobody waiting, a free baton spares a thread that wakes up any wait at all. A writer
         // of output keeps it, since that thread would only queue for the output lock.
         // Keeping it is also the cheaper move, and costs a newcomer to the group only one short wait.
@@ -230,7 +231,7 @@ impl FastCall<'_> {
             // Only the supervisor can find out which part of a bad buffer was written.
             return None;
         }
-        if result == -i64::from(EINTR) {
+        if result == -i64::from(EINTR) || self.may_have_been_cut_short(result) {
             // No signal has stopped this thread, so another took it. The supervisor resumes the wait.
             return None;
         }
@@ -301,6 +302,15 @@ impl FastCall<'_> {
         board.into_iter().for_each(rings::settle);
         thread.count_fast_call();
         Some(())
+    }
+
+    #[inline(always)]
+    fn may_have_been_cut_short(&self, result: i64) -> bool {
+        matches!(self.wait, Wait::UntilReadable | Wait::UntilWritable)
+            && result > 0
+            && self.group().members.load(Relaxed) > 1
+            && syscalls::is_short(self.row, &self.args, result as u64, &mut ProgramMemory)
+            && kernel::blocks(self.args[0] as u32)
     }
 
     #[inline(always)]

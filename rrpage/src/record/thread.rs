@@ -51,6 +51,8 @@ pub struct ThreadSlot {
     pub head_before: AtomicU32,
     /// On the monotonic clock, in nanoseconds, for a wait that may have to be resumed.
     pub wait_began: AtomicU64,
+    /// Its address space's count of signals when its last wait began.
+    pub signals_before: AtomicU64,
 
     pub id: AtomicU32,
     /// The indices of itself and its group in the commons, and of its address space's descriptor table.

@@ -12,7 +12,10 @@ pub use handler::{
     DescriptorCall, FileCall, FileChange, Handler, MemoryCall, SignalCall, SlowCall, TimerSetting,
     Wait,
 };
-pub use marshal::{Fault, Memory, Plan, Unprepared, data_buffer, finish, inputs, prepare, sent};
+pub use marshal::{
+    Fault, MSG_WAITFORONE, Memory, Plan, Unprepared, data_buffer, finish, inputs, is_short,
+    prepare, sent,
+};
 pub use param::{Output, Param};
 pub use row::{Case, Syscall, Timeout};
 pub use table::{command_name, describe, rows};

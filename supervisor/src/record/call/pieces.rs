@@ -11,7 +11,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use linux_raw_sys::general::*;
 use linux_raw_sys::net::{MSG_ERRQUEUE, MSG_NOSIGNAL, MSG_OOB, MSG_PEEK, MSG_WAITALL};
 use rustix::fs::{major, minor};
-use trace_format::syscalls::{Args, Param, Wait};
+use trace_format::syscalls::{Args, MSG_WAITFORONE, Param, Wait};
 use trace_format::{Addr, Span};
 use zerocopy::IntoBytes;
 
@@ -23,7 +23,6 @@ use crate::tracee::Task;
 
 /// The kernel moves no more than this in one call.
 const LONGEST: u64 = 0x7fff_f000;
-const MSG_WAITFORONE: u32 = 0x10000;
 /// The major and minor numbers of `/dev/zero`, `/dev/full`, `/dev/random` and `/dev/urandom`.
 const ENDLESS_DEVICES: [(u32, u32); 4] = [(1, 5), (1, 7), (1, 8), (1, 9)];
 

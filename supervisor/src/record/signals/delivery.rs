@@ -2,7 +2,7 @@
 
 use std::io;
 use std::rc::Rc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use linux_raw_sys::general::SA_RESETHAND;
@@ -39,8 +39,6 @@ pub struct Signals {
     doomed: Table<ThreadId, ()>,
     /// The threads that have been sent round once more with a fatal signal kept for them.
     reprieved: Table<ThreadId, ()>,
-    /// How many signals the threads of each process have stopped for, faults aside.
-    taken: Table<ProcessId, u64>,
     stopped_timers: Table<ProcessId, StoppedTimers>,
 }
 
@@ -51,8 +49,7 @@ impl Signals {
         journal: Rc<Journal>,
         points: Rc<Points>,
     ) -> Self {
-        let (deferrals, owed, arrived, doomed, reprieved, taken, stopped_timers) =
-            Default::default();
+        let (deferrals, owed, arrived, doomed, reprieved, stopped_timers) = Default::default();
         Self {
             threads,
             stops,
@@ -63,18 +60,17 @@ impl Signals {
             arrived,
             doomed,
             reprieved,
-            taken,
             stopped_timers,
         }
     }
 
     /// For each signal that a thread stops for.
     pub fn count(&self, thread: &Thread, info: &SignalInfo) {
-        *self.taken.row(thread.process.id) += u64::from(!info.is_fault());
+        thread.space().slot.signals_taken.fetch_add((!info.is_fault()).into(), Relaxed);
     }
 
     pub fn taken_by_process(&self, thread: &Thread) -> u64 {
-        *self.taken.row(thread.process.id)
+        thread.space().slot.signals_taken.load(Relaxed)
     }
 
     /// Whether its process has taken a signal since the count was `before`. The kernel wakes one
@@ -368,7 +364,6 @@ impl Owner for Signals {
     }
 
     fn forget_process(&self, process: Process) {
-        self.taken.remove(process.id);
         self.stopped_timers.remove(process.id);
     }
 }

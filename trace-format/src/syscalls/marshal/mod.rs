@@ -13,7 +13,7 @@ mod vectors;
 use core::mem::offset_of;
 
 use linux_raw_sys::errno::EFAULT;
-use linux_raw_sys::net::mmsghdr;
+use linux_raw_sys::net::{MSG_WAITALL, mmsghdr};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 pub use inputs::inputs;
@@ -21,8 +21,8 @@ use memory::{Delivery, load};
 pub use memory::{Fault, Memory};
 use scratch::Scratch;
 
-use super::param::Filled;
-use super::param::SENT_MESSAGES;
+use super::handler::Wait;
+use super::param::{Filled, SENT_MESSAGES};
 use super::{Args, Output, Param, Syscall};
 use crate::{Addr, Span};
 
@@ -240,6 +240,38 @@ pub fn sent(
         _ => return Ok(()),
     };
     gather((array, count), length, memory, piece)
+}
+
+pub const MSG_WAITFORONE: u32 = 0x10000;
+
+/// Whether a call that waits until it has moved all its data has returned with a part, `moved`.
+#[inline(always)]
+pub fn is_short(row: &Syscall, args: &Args, moved: u64, memory: &mut impl Memory) -> bool {
+    let has = |flags: usize, flag| args[flags] as u32 & flag != 0;
+    let vectors = match (row.wait(args), row.params()) {
+        (Wait::UntilWritable, [_, Param::Sent, ..]) => return moved < args[2],
+        (Wait::UntilWritable, [_, Param::Fd, ..]) => return moved < args[3],
+        (Wait::UntilWritable, [_, SENT_MESSAGES, ..]) => return moved < count_after(args, 1),
+        (Wait::UntilWritable, [_, Param::SentMessage, ..]) => {
+            message::vectors_of(Addr(args[1]), memory)
+        }
+        (Wait::UntilWritable, [_, Param::SentVectors | Param::Out(Output::SplicedVectors), ..]) => {
+            Ok((Addr(args[1]), count_after(args, 1)))
+        }
+        (Wait::UntilReadable, [_, Param::Out(Output::Messages), ..]) => {
+            return !has(3, MSG_WAITFORONE) && moved < count_after(args, 1);
+        }
+        (Wait::UntilReadable, [_, Param::Out(Output::Message), ..]) if has(2, MSG_WAITALL) => {
+            message::vectors_of(Addr(args[1]), memory)
+        }
+        (Wait::UntilReadable, [_, Param::Out(_), Param::Size, Param::Flags, ..]) => {
+            return has(3, MSG_WAITALL) && moved < args[2];
+        }
+        _ => return false,
+    };
+    let mut room = 0;
+    let found = vectors.and_then(|it| gather(it, moved + 1, memory, &mut |it| room += it.length));
+    found.is_ok() && moved < room
 }
 
 /// Gives the spans of the first `length` bytes in an array of `iovec`s.

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use linux_raw_sys::errno::EINTR;
 use trace_format::Registers;
+use trace_format::syscalls::Wait;
 
 use super::Syscalls;
 use crate::procfs::ProcDir;
@@ -68,7 +69,11 @@ impl Syscalls {
                 self.enter_kernel(halted, self.syscall(thread, call))
             }
             Abandoned::Returned(call, registers) => {
-                self.conclude(halted, self.syscall(thread, call), registers)
+                let mut syscall = self.syscall(thread, call);
+                if syscall.call.wait != Wait::Never {
+                    syscall.signals_before = thread.slot.signals_before.load(Relaxed);
+                }
+                self.conclude(halted, syscall, registers)
             }
             Abandoned::Yielded(registers) => {
                 Ok(Next::WithBaton(Continuation::AtRest(halted.rest_with(&registers)?)))
