@@ -76,6 +76,33 @@ fn reading_the_time_stamp_counter_is_fast() {
     assert_eq!(sandbox.replay().succeeds().stdout, recorded.stdout);
 }
 
+#[test]
+fn snapshots_agree_after_loops_around_rdtsc() {
+    let sandbox = with_guest("time_stamps");
+    let recorded = sandbox
+        .record(&["--snapshot-every=5ms"], &["./time_stamps", "3000", "contended"])
+        .succeeds();
+    assert_eq!(sandbox.replay().succeeds().stdout, recorded.stdout);
+}
+
+/// Replay takes such a loop through `rrpage` too, but not past a breakpoint.
+#[test]
+fn gdb_stops_in_a_loop_around_rdtsc() {
+    let sandbox = Sandbox::new();
+    sandbox.add_guest("time_stamps", &["-O0", "-g"]);
+    let recorded = sandbox.record(&[], &["./time_stamps", "2000"]).succeeds();
+    let session = sandbox.shell(
+        "backspin replay -- -batch -ex 'break with_core' -ex continue -ex delete \
+           -ex 'break time_stamps.c:24' -ex reverse-continue \
+           -ex 'print lap' -ex reverse-continue -ex 'print lap' -ex delete -ex 'watch lap' \
+           -ex continue -ex delete -ex continue",
+    );
+    for expected in ["$1 = 1999", "$2 = 1998", "New value = 1999", "SIGKILL"] {
+        assert!(session.stdout.contains(expected), "{session}");
+    }
+    assert!(session.stdout.contains(recorded.stdout.lines().last().unwrap()), "{session}");
+}
+
 /// A thread at a barrier must not need a point each time, and a loop that only seems to wait must not
 /// keep its trap.
 #[test]

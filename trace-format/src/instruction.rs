@@ -19,6 +19,9 @@ pub enum Instruction {
 /// One byte that faults in any program, and so makes a trap of the instruction that it starts.
 pub const HLT: u8 = 0xf4;
 
+/// The stub of an `rdtsc` or `rdtscp` ends with this many `int3`, which replay may use as it likes.
+pub const TIME_STAMP_ROOM: usize = 37;
+
 impl Instruction {
     /// What the recorder writes over the first byte of a `cpuid` or `xgetbv`.
     pub const CPUID_TRAP: u8 = HLT;

@@ -20,5 +20,5 @@ pub use digest::{digest_bytes, digest_wide, digest_words};
 pub use event::*;
 pub use header::{Cpu, CpuidLeaf, Header, Needs, XsaveComponent};
 pub use ids::{Addr, ObjectId, PAGE_SIZE, ProcessId, ThreadId};
-pub use instruction::{HLT, Instruction, condition_holds};
+pub use instruction::{HLT, Instruction, TIME_STAMP_ROOM, condition_holds};
 pub use registers::Registers;

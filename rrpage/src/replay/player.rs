@@ -8,9 +8,11 @@ use core::arch::global_asm;
 use core::sync::atomic::{Ordering, compiler_fence};
 use core::{ptr, slice};
 
-use trace_format::{Call, Event, Registers, digest_bytes, digest_wide};
+use trace_format::{Addr, Call, Event, Registers, digest_bytes, digest_wide};
 
-use super::shared::{CONTROL, Control, EVENTS, OUTPUT, Slot, enter_syscall, extended_area};
+use super::shared::{
+    AT_TIME_STAMP, CONTROL, Control, EVENTS, OUTPUT, Slot, enter_syscall, extended_area,
+};
 use super::tap::{self, Direction};
 use super::tapper::Tapper;
 use super::{mappings, switch};
@@ -82,6 +84,16 @@ impl Player {
                 unsafe { switch::run(registers) };
                 return accept(call, registers);
             }
+            Event::Instruction { kind, address, values } => {
+                self.load()?;
+                let registers = &mut self.slots.get_mut(self.current)?.registers;
+                // SAFETY: this is the player, and the thread was just loaded.
+                unsafe { switch::run(registers) };
+                let copy = time_stamp_reached(registers, address)?;
+                (registers.rip, registers.r11) = (copy + kind.length(), registers.rdx);
+                [registers.rax, registers.rbx, registers.rcx, registers.rdx] = values;
+                *registers = registers.normalized();
+            }
             Event::Return(result) => {
                 let registers = &mut self.slots.get_mut(self.current)?.registers;
                 if let Some(direction) = self.tap {
@@ -146,6 +158,18 @@ impl Player {
         }
         Some(())
     }
+}
+
+/// For a thread at `ENTRY`, the stub's copy of the instruction at `address`, if it has come from there.
+#[inline]
+fn time_stamp_reached(registers: &Registers, address: Addr) -> Option<u64> {
+    let copy = registers.rcx.checked_sub(AT_TIME_STAMP).filter(|copy| *copy < AT_TIME_STAMP)?;
+    // SAFETY: the stub is readable, and the supervisor has put the jump and the word there.
+    let site = unsafe {
+        let way = copy + 2 + u64::from(((copy + 1) as *const u8).read());
+        ((way - 8) as *const u64).read_unaligned()
+    };
+    (site == address.0).then_some(copy)
 }
 
 /// Lets a thread at `ENTRY` into `call`. One that came for another call stays where it is.

@@ -14,6 +14,10 @@ pub const MAX_THREADS: usize = 128;
 /// The room for one thread's `xsave` area.
 pub const EXTENDED_SIZE: u64 = 16 << 10;
 
+/// In `rcx` at `ENTRY`, with the address of a stub's `rdtsc`, in whose place there is a short jump. The word
+/// before that jump's target is the program's address for it. `rax` and `rdx` then hold `rcx` and `r11`.
+pub const AT_TIME_STAMP: u64 = 1 << 62;
+
 const fn after(previous: Span, length: u64) -> Span {
     Span { start: previous.end().page_up(), length }
 }

@@ -5,8 +5,9 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use trace_format::{Addr, Detour, Instruction, Span};
+use trace_format::{Addr, Detour, Instruction, Span, TIME_STAMP_ROOM};
 
+use crate::rewrite::INT3;
 use crate::tracee::Memory;
 
 #[derive(Clone, Default)]
@@ -22,6 +23,8 @@ struct Patch {
     original: Vec<u8>,
     replacement: Vec<u8>,
     stub: Option<Span>,
+    /// Where the stub's end has room for replay's own code.
+    room: Option<Addr>,
     /// Instructions in the stub, each with the one that it stands for.
     origins: Vec<(Addr, Addr)>,
 }
@@ -46,7 +49,9 @@ impl Patches {
     pub const MAX_LENGTH: usize = 128;
 
     pub fn add_detour(&mut self, detour: &Detour) {
+        let before_room = detour.code.0.strip_suffix(&[INT3; TIME_STAMP_ROOM]);
         let patch = Rc::new(Patch {
+            room: before_room.map(|code| detour.stub + code.len() as u64),
             address: detour.address,
             original: detour.original.0.into(),
             replacement: detour.jump.0.into(),
@@ -60,7 +65,8 @@ impl Patches {
     /// Notes a trap over the first byte of the opcode `original`.
     pub fn add_trap(&mut self, address: Addr, original: Vec<u8>) {
         let replacement = [&[Instruction::CPUID_TRAP], &original[1..]].concat();
-        let patch = Patch { address, original, replacement, stub: None, origins: Vec::new() };
+        let (stub, room, origins) = Default::default();
+        let patch = Patch { address, original, replacement, stub, room, origins };
         self.sites.insert(address, patch.into());
     }
 
@@ -98,6 +104,11 @@ impl Patches {
         let covering =
             self.near(address, 1).find(|it| it.covers_inside(address) && it.is_in(memory));
         covering.and_then(|patch| patch.copy_of(address)).unwrap_or(address)
+    }
+
+    /// The copy of the instruction at `address` in a stub that has room, and that room.
+    pub fn copy_and_room(&self, address: Addr) -> Option<(Addr, Addr)> {
+        self.near(address, 1).find_map(|patch| patch.copy_of(address).zip(patch.room))
     }
 
     /// Every address at which the instruction at `address` may run natively.

@@ -154,7 +154,7 @@ impl Replayer {
         let Some(entry) = self.peek()? else { return Ok(Played::Events) };
         let event = entry.event();
         effects::check_ranges(&event)?;
-        if batch::starts_with(&event) {
+        if batch::starts_with(&event, &self.processes) {
             self.play_batch(observer)
         } else if self.needs_executor(&event) {
             let outcome = self.run_counted(Request::default(), None)?;

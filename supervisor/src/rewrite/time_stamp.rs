@@ -3,14 +3,14 @@
 //! It often begins a loop or a function, so the jump replaces the instruction itself and its neighbours
 //! where it can, and else a long instruction shortly before. The stub repeats what was replaced, and
 //! jumps back. Only the recording's stub enters `rrpage`. The trace gets one with a plain copy of the
-//! instruction, which traps in replay as the original would.
+//! instruction, and with room for replay's own way into `rrpage`.
 
 use std::ops::Range;
 
 use iced_x86::{Instruction, Mnemonic, Register};
 use memchr::memmem;
 use rrpage::record::INSTRUCTION_DONE;
-use trace_format::{Addr, HLT, Span};
+use trace_format::{Addr, HLT, Span, TIME_STAMP_ROOM};
 
 use super::Code;
 use super::branches::SHORT_REACH;
@@ -126,6 +126,7 @@ fn assemble(
         }
     }
     plain.jump(end)?;
+    plain.emit(&[INT3; TIME_STAMP_ROOM]);
     fast.jump(end)?;
     (fast.bytes.len() as u64 <= MAX_STUB).then_some(())?;
     let tail = Span::between(tail, fast.here());

@@ -1,6 +1,6 @@
 //! Hands runs of plain events to `rrpage`, which replays them with no ptrace stop.
 //!
-//! A *batch* holds events of one process: syscalls, their results, switches between its threads,
+//! A *batch* holds events of one process: syscalls, their results, hot `rdtsc`s, switches between its threads,
 //! output, and changes to its mappings. Only `rrpage` can make those changes, so one of them always
 //! starts a batch, even a batch of one.
 //!
@@ -11,6 +11,7 @@
 
 mod plan;
 mod player;
+mod time_stamps;
 
 use std::io;
 
@@ -83,9 +84,16 @@ impl Batcher {
         }
         player::lay_out(processes, &plan, &events[..plan.bytes], output.tap.as_ref())?;
 
-        let (task, _) = processes.current_mut()?.1.host_to_change()?.parts();
+        let (task, memory) = processes.current_mut()?.1.host_to_change()?.parts();
+        let diverted = plan.time_stamps.iter().filter_map(|site| site.divert(memory).transpose());
+        let diverted = diverted.collect::<io::Result<Vec<_>>>()?;
         let (halt, registers) = player::run(task, observer)?;
+        diverted.iter().try_for_each(|site| site.undo(memory))?;
         let control = player::collect(processes, &plan, &registers)?;
+        for (id, _) in &plan.threads {
+            let registers = &mut processes.thread_mut(*id)?.0.registers;
+            diverted.iter().for_each(|site| site.correct(registers));
+        }
         if let Some(tap) = &output.tap {
             tap.after_batch(processes.current()?.1.host_to_read().task(), index, control.tapped)?;
         }

@@ -3,6 +3,7 @@
 use rrpage::replay::{MAX_THREADS, OUTPUT};
 use trace_format::{Backing, Event, ObjectId, Span, Stream, ThreadId};
 
+use super::time_stamps::Site;
 use crate::replay::channel::Channel;
 use crate::replay::effects;
 use crate::replay::host::KERNEL_SPACE;
@@ -14,12 +15,20 @@ use crate::replay::processes::Processes;
 /// time has passed.
 const OUTPUT_DELAY_NANOSECONDS: u64 = 50_000_000;
 
+/// Each event is compared with them all.
+const MOST_TIME_STAMP_SITES: usize = 32;
+
 /// Whether playing an event takes a run of the task, and `rrpage` can do it.
-pub fn starts_with(event: &Event) -> bool {
+pub fn starts_with(event: &Event, processes: &Processes) -> bool {
     match event {
         Event::Enter(call) => call.resume < KERNEL_SPACE,
+        Event::Instruction { .. } => site_of(event, processes).is_some(),
         _ => changes_mappings(event),
     }
+}
+
+fn site_of(event: &Event, processes: &Processes) -> Option<Site> {
+    Site::of(event, processes.current().ok()?.1.patches())
 }
 
 pub fn changes_mappings(event: &Event) -> bool {
@@ -49,6 +58,7 @@ pub struct Plan {
     pub objects: Vec<ObjectId>,
     /// Stores can now reach a file, and so any code that is mapped from it.
     pub exposes_file: bool,
+    pub time_stamps: Vec<Site>,
     pub remapped: Vec<Span>,
     pub vacated: Vec<Span>,
     /// Each piece of output, with its length and the number of the event that wrote it.
@@ -79,10 +89,13 @@ impl Plan {
     fn add(&mut self, start: Start, event: &Event) -> Option<()> {
         match *event {
             Event::Switch(id) => self.current = self.slot(start, id)?,
-            Event::Enter(_) if starts_with(event) => {
-                self.stops += 1;
-                self.threads[self.current].1 =
-                    Some((start.index + self.events, start.event_number + self.stops));
+            Event::Enter(_) if starts_with(event, start.processes) => self.add_stop(start),
+            Event::Instruction { .. } => {
+                if !self.time_stamps.iter().any(|site| site.is_for(event)) {
+                    (self.time_stamps.len() < MOST_TIME_STAMP_SITES).then_some(())?;
+                    self.time_stamps.push(site_of(event, start.processes)?);
+                }
+                self.add_stop(start);
             }
             Event::Return(_) | Event::Write { .. } | Event::Input { .. } | Event::Completion(_) => {
             }
@@ -118,6 +131,13 @@ impl Plan {
             _ => return None,
         }
         Some(())
+    }
+
+    #[inline(always)]
+    fn add_stop(&mut self, start: Start) {
+        self.stops += 1;
+        self.threads[self.current].1 =
+            Some((start.index + self.events, start.event_number + self.stops));
     }
 
     /// A batch keeps to one process, since a debugger's traps apply to only one.

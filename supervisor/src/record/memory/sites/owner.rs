@@ -250,7 +250,8 @@ impl Sites {
         };
         self.install(thread, &plan)?;
         if is_new {
-            sites.areas[area].1 = plan.stub() + plan.own_code().len().next_multiple_of(16) as u64;
+            let length = plan.own_code().len().max(plan.code.len());
+            sites.areas[area].1 = plan.stub() + length.next_multiple_of(16) as u64;
             sites.origins.extend(
                 plan.own_origins().iter().map(|[stub, origin]| (Addr(*stub), Addr(*origin))),
             );
