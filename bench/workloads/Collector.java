@@ -1,4 +1,9 @@
-/** Keeps trees alive, which four threads replace one by one, so that the collector stays busy. */
+import java.util.concurrent.atomic.AtomicInteger;
+
+/**
+ * Keeps trees alive, which four threads replace one by one, so that the collector stays busy. They take the trees
+ * in one order, or else long turns would let most die young.
+ */
 public final class Collector {
     private static final int WORKERS = 4;
     private static final int TREES = 64;
@@ -20,11 +25,11 @@ public final class Collector {
 
     public static void main(String[] arguments) throws InterruptedException {
         Node[] trees = new Node[TREES];
+        AtomicInteger next = new AtomicInteger();
         Thread[] workers = new Thread[WORKERS];
         for (int worker = 0; worker < WORKERS; worker++) {
-            int first = worker;
             workers[worker] = new Thread(() -> {
-                for (int index = first; index < ROUNDS * TREES; index += WORKERS) {
+                for (int index; (index = next.getAndIncrement()) < ROUNDS * TREES; ) {
                     trees[index % TREES] = grow(DEPTH);
                 }
             });
