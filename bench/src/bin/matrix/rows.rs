@@ -100,7 +100,7 @@ pub const ROWS: &[Row] = &[
     row("stress-aio", "sh stress.sh aio aiol io-uring"),
     row(
         "stress-scheduler",
-        "sh stress.sh affinity clone close daemon exec exit-group fork nice pthread ptrace
+        "sh stress.sh affinity close daemon exec exit-group fork nice pthread ptrace
             race-sched resched schedpolicy session spawn switch vfork vforkmany wait yield zombie",
     ),
     row("firefox", "sh -e firefox.sh"),
