@@ -18,6 +18,8 @@ use crate::tracee::unfiltered;
 
 /// Each try may have to read all of a file's code.
 const MOST_LAP_SITES_TRIED: usize = 3;
+/// Searching more code for the branches that lead under a jump would be a long pause itself.
+const MOST_CODE_SEARCHED: u64 = 16 << 20;
 /// No instructions that one jump replaces are longer together.
 const LONGEST_RUN: u64 = 19;
 
@@ -140,7 +142,7 @@ impl Sites {
                     window,
                     site,
                     stub,
-                    whole,
+                    || (view.range.length <= MOST_CODE_SEARCHED).then(whole)?,
                     function,
                     &[busy, &[ip]].concat(),
                     Laps::counter(index),
