@@ -10,8 +10,8 @@
 //! that has one is first given a moment to get there.
 //!
 //! The other owners ask here how patient to be: they wait nine times a point's cost for a syscall
-//! first, which keeps points to a tenth of the run. That wait is cut short where it would be a long pause
-//! for other threads, and while there is hope that the points which follow will be free, as they are inside
+//! first, which keeps points to a tenth of the run. That wait is cut short now and then, where it would be a
+//! long pause for other threads, and while there is hope that the points which follow will be free, as they are inside
 //! one long `rep` instruction.
 //!
 //! A few places cannot be named, such as a stub or the middle of a short `rep` instruction. A thread

@@ -30,8 +30,11 @@ use crate::rewrite::SYSCALL;
 use crate::tracee::{Stopped, is_gone};
 
 const WAIT_PER_COST: u32 = 9;
-/// Other threads wait as long, perhaps for several holders in a row. Beyond it, points may take more of the run.
+/// Other threads wait as long, perhaps for several holders in a row. So a dear point is *hurried*.
 const LONG_WAIT: Duration = Duration::from_millis(25);
+/// In the long run only one point in this time is hurried, but a burst may have more, as a collection needs.
+const TIME_PER_HURRY: Duration = Duration::from_secs(1);
+const MOST_HURRIES_IN_BURST: u32 = 12;
 /// The longest allowance for a point that may make the next ones free.
 const HOPEFUL_WAIT: Duration = Duration::from_millis(15);
 /// What it takes to read and hash a page of another process, on a fast machine.
@@ -68,6 +71,8 @@ struct Cost {
     pause: Duration,
     /// It has made the points that follow in the same place free.
     has_paid: bool,
+    /// When the points that needed hashes so far will have been made up for.
+    settled: Instant,
 }
 
 impl Points {
@@ -112,7 +117,7 @@ impl Points {
                 Some(cost)
                     if !cost.has_paid
                         && self.hashing.is_busy_with(&space)
-                        && !self.tracking.tracks_writes(space.id) =>
+                        && !(cost.may_hurry() && self.tracking.tracks_writes(space.id)) =>
                 {
                     cost.allowance(WAIT_PER_COST).max(cost.began.elapsed())
                 }
@@ -175,8 +180,18 @@ impl Points {
         let quiet = thread.group().quiet_for().as_nanos() as u64;
         name_by_count(turn, count, quiet, &mut |event| self.journal.log(thread, event))?;
         self.counters.count_point_by_count();
-        self.costs.set(thread.space().id, Cost { began, pause: began.elapsed(), has_paid: true });
+        self.note_cost(thread, began, true);
         Ok(())
+    }
+
+    fn note_cost(&self, thread: &Thread, began: Instant, has_paid: bool) {
+        let (space, pause) = (thread.space().id, began.elapsed());
+        let mut settled = self.costs.get(space).map_or(began, |cost| cost.settled.max(began));
+        if !has_paid {
+            settled = (settled + TIME_PER_HURRY)
+                .min(began + (MOST_HURRIES_IN_BURST + 1) * TIME_PER_HURRY);
+        }
+        self.costs.set(space, Cost { began, pause, has_paid, settled });
     }
 
     /// Whether a point of this thread's could be so dear that its loop gets a counted site.
@@ -261,8 +276,7 @@ impl Points {
             }
             pending = self.hashing.begin(&mut turn, draft)?;
             self.counters.count_point_by_state();
-            self.costs
-                .set(space.id, Cost { began, pause: began.elapsed(), has_paid: is_in_string });
+            self.note_cost(thread, began, is_in_string);
         }
         if is_in_string {
             self.strings.set(thread.id, ip);
@@ -421,8 +435,16 @@ impl Points {
 impl Cost {
     /// `times` as long as the point took, unless the next may be worth more.
     fn allowance(self, times: u32) -> Duration {
-        let longest = if self.has_paid { HOPEFUL_WAIT } else { LONG_WAIT.max(self.pause) };
+        let longest = match self.has_paid {
+            true => HOPEFUL_WAIT,
+            false if self.may_hurry() => LONG_WAIT.max(self.pause),
+            false => Duration::MAX,
+        };
         (times * self.pause).min(longest)
+    }
+
+    fn may_hurry(self) -> bool {
+        self.settled < Instant::now() + MOST_HURRIES_IN_BURST * TIME_PER_HURRY
     }
 }
 
