@@ -32,6 +32,9 @@ fn syscalls_are_caught_in_both_directions() {
                 &["reverse-continue", "call to syscall read"],
                 &["continue", "returned from syscall read"],
                 &["delete"],
+                // Until then, the other thread may make a call in the middle of one.
+                &["tbreak close"],
+                &["continue", "Temporary breakpoint"],
                 &["catch syscall"],
                 &["continue", "call to syscall"],
                 &["continue", "returned from syscall"],

@@ -21,6 +21,7 @@ const LONGEST_GATHERING: Duration = Duration::from_millis(500);
 pub const LONGEST_DYING: Duration = Duration::from_millis(1700);
 /// A run that is shorter than this replays to its end about as fast as gdb starts.
 const SHORT_RUN: Duration = Duration::from_secs(1);
+const LONGEST_DELAY: Duration = Duration::from_secs(5);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 
 /// What each thread, each process and each page is taken to cost. They are those of a modest machine.
@@ -154,12 +155,19 @@ impl Timing {
     /// For one that is due now. The later it is for `--keep-last`, the more it may take.
     pub fn limits(&self, now: Instant) -> Limits {
         match self.policy.keep.last.filter(|_| self.is_overdue(now)) {
+            None if self.is_long_awaited(now) => Limits { expected: USUAL_PAUSE, ..Limits::NONE },
             None => self.usual_limits(),
             Some(_) if self.policy.max_pause.is_some() => self.utmost_limits(),
             Some(window) if now < self.last + 2 * window => Limits::around(OVERDUE_PAUSE),
             // The machine is slower than expected.
             Some(_) => Limits { expected: OVERDUE_PAUSE, ..Limits::NONE },
         }
+    }
+
+    /// Whether the user has asked for snapshots, which a machine that is slower than expected has long gone without.
+    fn is_long_awaited(&self, now: Instant) -> bool {
+        self.policy.max_pause.is_none()
+            && self.policy.interval.is_some_and(|it| now >= self.last + it + LONGEST_DELAY)
     }
 
     /// How long to wait for a syscall before a point is named instead.
