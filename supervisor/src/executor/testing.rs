@@ -167,8 +167,18 @@ impl Guest {
 
     /// Runs natively for a while, and stops between two instructions.
     pub fn run_natively_for(&mut self, time: Duration) {
+        let path = format!("/proc/{}/schedstat", self.task.task().0);
+        let on_cpu = || {
+            let nanoseconds = std::fs::read_to_string(&path).ok()?.split(' ').next()?.parse().ok();
+            nanoseconds.filter(|it| *it != 0).map(Duration::from_nanos)
+        };
+        let enough = on_cpu().map(|before| before + time / 2);
         let stop = self.task.run_with_wait(Resume::Continue, |task| {
             std::thread::sleep(time);
+            // On a crowded machine it may not have had a core yet.
+            while on_cpu().zip(enough).is_some_and(|(now, enough)| now < enough) {
+                std::thread::sleep(time / 2);
+            }
             task.interrupt()?;
             task.wait()
         });
