@@ -37,7 +37,8 @@ int main(int argc, char **argv) {
         CHECK(count == 0 || syscall(SYS_io_submit, context, count + round % 2, batch) == count);
         struct io_event events[4];
         count = syscall(SYS_io_getevents, context, round % 3, 4, events, NULL);
-        CHECK(count >= 0 || (errno == EINTR && (count = 0) == 0));
+        /* Buffered requests are done once they are submitted, so there is no wait for a signal to end. */
+        CHECK(count > 0);
         for (long i = 0; i < count; i++, reaped++) {
             long slot = events[i].data;
             CHECK(events[i].obj == (uintptr_t)&requests[slot] && events[i].res == PAGE);
@@ -46,6 +47,12 @@ int main(int argc, char **argv) {
         }
     }
     CHECK(round - reaped == DEPTH);
-    FAILS_WITH(EFAULT, syscall(SYS_io_getevents, context, 1, 1, (void *)8, NULL));
+    /* These are left to the supervisor. The second timer's signal is ignored, so only a tracee wakes for it. */
+    timer_t ignored;
+    CHECK(timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_signo = SIGURG}, &ignored) == 0);
+    if (argc > 2) CHECK(timer_settime(ignored, 0, &(struct itimerspec){{0, 170000}, {0, 170000}}, NULL) == 0);
+    for (round = 0; round < (argc > 2 ? 300 : 2); round++) {
+        FAILS_WITH(EFAULT, syscall(round % 2 ? SYS_io_pgetevents : SYS_io_getevents, context, 1, 1, (void *)8, NULL, NULL));
+    }
     SAY("done");
 }

@@ -332,14 +332,16 @@ impl RingCall<'_> {
         let owed = self.progress.owed.filter(|(at, _)| *at == site(call)).map(|(_, result)| result);
         let is_resumed = call.has_ended_early || RESTART_CODES.contains(&result);
         match self.progress.call.take() {
+            // The kernel was asked for nothing more, so the call had no wait that a signal could end.
+            Some(Under::GetEvents { context, claimed, room, .. })
+                if claimed.len() as u64 >= second.max(1) && is_resumed =>
+            {
+                let context = &mut context.borrow_mut();
+                return Ok(self.return_events(context, claimed, room, result.max(0), false));
+            }
             Some(Under::GetEvents { context, claimed, room, .. }) => {
-                result = self.return_events(
-                    &mut context.borrow_mut(),
-                    claimed,
-                    room,
-                    result,
-                    is_resumed,
-                );
+                let context = &mut context.borrow_mut();
+                result = self.return_events(context, claimed, room, result, is_resumed);
             }
             Some(Under::Submit { context, tags, .. }) => {
                 context.borrow_mut().withdraw(&tags, result.max(0) as usize)
