@@ -29,10 +29,20 @@ impl Instruction {
     /// The instruction that `code` starts with, if it is one of these.
     pub fn decode(code: &[u8]) -> Option<Self> {
         match code {
-            [0x0f, 0x31, ..] => Some(Self::Rdtsc),
-            [0x0f, 0x01, 0xf9, ..] => Some(Self::Rdtscp),
             [0x0f | Self::CPUID_TRAP, 0xa2, ..] => Some(Self::Cpuid),
             [0x0f | Self::CPUID_TRAP, 0x01, 0xd0, ..] => Some(Self::Xgetbv),
+            [0x0f, ..] => Self::decode_time_stamp(code),
+            _ => None,
+        }
+    }
+
+    /// The `rdtsc` or `rdtscp` that `code` starts with, where that is known to be one's place. Its first
+    /// byte may be a trap.
+    #[inline]
+    pub fn decode_time_stamp(code: &[u8]) -> Option<Self> {
+        match code {
+            [0x0f | HLT, 0x31, ..] => Some(Self::Rdtsc),
+            [0x0f | HLT, 0x01, 0xf9, ..] => Some(Self::Rdtscp),
             _ => None,
         }
     }

@@ -55,9 +55,8 @@ pub(super) fn opens_shown_cores(arena: &Arena, number: u32, args: &Args) -> bool
 #[inline(always)]
 pub fn has_fast_path(handler: Handler, args: &Args) -> bool {
     match handler {
-        Handler::Plain | Handler::Wake | Handler::Wait4 | Handler::EnterRing | Handler::File(_) => {
-            true
-        }
+        Handler::Plain | Handler::Wake | Handler::Wait4 | Handler::File(_) => true,
+        Handler::EnterRing | Handler::SubmitAio | Handler::ReapAio => true,
         Handler::Descriptor(call) => {
             !matches!(call, DescriptorCall::CloseRange | DescriptorCall::Unshare)
         }
@@ -199,6 +198,8 @@ pub(super) fn admit(
         | Handler::Wake
         | Handler::Wait4
         | Handler::EnterRing
+        | Handler::SubmitAio
+        | Handler::ReapAio
         | Handler::Signal(_) => true,
         Handler::Slow(_) => false,
     };

@@ -122,10 +122,7 @@ pub(super) fn get_events(arena: &Arena, thread: &ThreadSlot) -> bool {
     };
     let Some(head) = entered() else { return false };
     thread.commit(log, head, Phase::Entered);
-    if arena.group_of(thread).baton.overdue.load(Relaxed) {
-        turns::release(arena, thread);
-        turns::acquire(arena, thread);
-    }
+    turns::pass_if_overdue(arena, thread);
     // The supervisor has the thread make the call again.
     if thread.needs_help.load(Relaxed) || reap(arena, board, thread, &args).is_none() {
         thread.needs_help.store(true, SeqCst);

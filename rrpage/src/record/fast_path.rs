@@ -4,7 +4,7 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use linux_raw_sys::errno::{EFAULT, EINTR, ENOMEM};
 use linux_raw_sys::general::{
-    __NR_io_submit, __NR_rt_sigpending, POLLIN, POLLOUT, SIG_BLOCK, SIG_SETMASK, SIG_UNBLOCK,
+    __NR_rt_sigpending, POLLIN, POLLOUT, SIG_BLOCK, SIG_SETMASK, SIG_UNBLOCK,
 };
 use trace_format::syscalls::{
     self, Args, DescriptorCall, Handler, Memory, MemoryCall, SignalCall, Syscall, Wait,
@@ -47,9 +47,9 @@ pub(super) fn record_call(arena: &Arena, thread: &ThreadSlot, number: u32) -> bo
         return false;
     }
     let enters_ring = matches!(row.handler(), Handler::EnterRing);
-    let is_aio = enters_ring && number == __NR_io_submit;
-    if (enters_ring || row.wait(&args) != Wait::Never && arena.board().is_some())
-        && rings::prepare(arena, thread, enters_ring && !is_aio).is_none()
+    let is_aio = matches!(row.handler(), Handler::SubmitAio);
+    if (enters_ring || is_aio || row.wait(&args) != Wait::Never && arena.board().is_some())
+        && rings::prepare(arena, thread, enters_ring).is_none()
     {
         return false;
     }
@@ -170,10 +170,7 @@ impl FastCall<'_> {
         let (thread, group) = (self.thread, self.group());
         let baton = &group.baton;
         if self.wait == Wait::Never {
-            if baton.overdue.load(Relaxed) {
-                self.release();
-                self.acquire();
-            }
+            turns::pass_if_overdue(self.arena, thread);
             let reading = self.clock.and_then(|it| it.answer(thread, number, &kernel_args));
             return reading.unwrap_or_else(|| self.run_holding(number, kernel_args));
         }
@@ -190,17 +187,17 @@ impl FastCall<'_> {
         if keeps_baton {
             baton.make_revocable(thread.index());
         } else {
-            self.release();
+            turns::release(self.arena, thread);
         }
         let result = kernel::program_call(thread, number, kernel_args);
         if matches!(self.row.handler(), Handler::Wake) && result > 0 && self.feels_like_yielding() {
             if self.group().baton.try_take(thread.index()) {
-                self.release();
+                turns::release(self.arena, thread);
             }
             kernel::yield_processor();
         }
         if !(keeps_baton && self.group().baton.try_keep(thread.index())) {
-            self.acquire();
+            turns::acquire(self.arena, thread);
         }
         self.invalidate_closed_descriptor();
         result
@@ -361,15 +358,5 @@ impl FastCall<'_> {
             SIG_SETMASK => Some(set),
             _ => None,
         }
-    }
-
-    #[inline(always)]
-    fn release(&self) {
-        turns::release(self.arena, self.thread);
-    }
-
-    #[inline(always)]
-    fn acquire(&self) {
-        turns::acquire(self.arena, self.thread);
     }
 }

@@ -108,10 +108,7 @@ fn try_record(arena: &Arena, thread: &ThreadSlot) -> Option<()> {
         [SHORT_JUMP, _, first, second, ..] => {
             spin::record_lap(arena, thread, (site, [first, second]), word(copy - 16))?
         }
-        // The first byte may be a trap.
-        [_, second, third, ..] => {
-            record_time_stamp(arena, thread, site, Instruction::decode(&[0x0f, second, third])?)?
-        }
+        code => record_time_stamp(arena, thread, site, Instruction::decode_time_stamp(&code)?)?,
     }
     arena.space().laps.begin_stretch();
     Some(())

@@ -26,6 +26,15 @@ pub(super) fn acquire(arena: &Arena, thread: &ThreadSlot) {
     arena.space().set_running(thread.address());
 }
 
+/// For a call that cannot block: lets the others have their turns first, if they have waited too long.
+#[inline(always)]
+pub(super) fn pass_if_overdue(arena: &Arena, thread: &ThreadSlot) {
+    if arena.group_of(thread).baton.overdue.load(Relaxed) {
+        release(arena, thread);
+        acquire(arena, thread);
+    }
+}
+
 #[cold]
 fn await_baton(arena: &Arena, thread: &ThreadSlot) {
     let wakeups = &arena.sleeper(thread.index()).wakeups;

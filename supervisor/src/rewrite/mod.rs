@@ -26,7 +26,7 @@ pub use inputs::{count_prefixes, untrapped};
 pub use laps::{lap_sites, likely_path, reroute_lap, way_out_of_lap_sites};
 pub use site::{Reroute, reroute_syscall};
 pub use spin::{SpinSite, reroute_spin};
-pub use stub::{INT3, MAX_STUB, SYSCALL, entries};
+pub use stub::{INT3, MAX_STUB, SYSCALL, entries, jump_to_entry};
 pub use time_stamp::reroute_time_stamp;
 use trace_format::Addr;
 pub use vdso::{Vdso, vdso, vdso_detours};

@@ -74,8 +74,9 @@ impl Reroute {
     /// If this is for an `rdtsc`, where that stub has its copy, and the first bytes of that.
     pub fn time_stamp(&self) -> Option<(Addr, [u8; 2])> {
         let [copy, _] = self.own_origins().iter().find(|[_, origin]| *origin == self.site.0)?;
-        let opcode = *self.own_code()[(copy - self.stub().0) as usize..].first_chunk()?;
-        matches!(opcode, [0x0f, 0x31 | 0x01]).then_some((Addr(*copy), opcode))
+        let code = &self.own_code()[(copy - self.stub().0) as usize..];
+        trace_format::Instruction::decode_time_stamp(code)?;
+        Some((Addr(*copy), *code.first_chunk()?))
     }
 
     /// The targets of the branches that the jump has replaced, which a later plan could not see.

@@ -46,9 +46,7 @@ impl Assembler {
     /// Stands in for a `syscall` that ends at `resume`. Like one, it clobbers only `rcx` and `r11`.
     pub fn enter_rrpage(&mut self, resume: Addr) -> Option<()> {
         self.relative(&[0x48, 0x8d, 0x0d], resume)?; // lea rcx, [resume]
-        self.emit(&[0x49, 0xbb]); // mov r11, ENTRY
-        self.emit(&ENTRY.0.to_le_bytes());
-        self.emit(&[0x41, 0xff, 0xe3]); // jmp r11
+        self.emit(&jump_to_entry());
         Some(())
     }
 
@@ -97,16 +95,20 @@ impl Assembler {
     }
 }
 
+/// `mov r11, ENTRY; jmp r11`.
+pub fn jump_to_entry() -> Vec<u8> {
+    [&[0x49, 0xbb][..], &ENTRY.0.to_le_bytes(), &[0x41, 0xff, 0xe3]].concat()
+}
+
 /// Finds what [`Assembler::enter_rrpage`] has emitted in the code at `start`. For each, it gives where
 /// the address of `rrpage`'s entry stands, and the address at which the program resumes.
 pub fn entries(start: Addr, code: &[u8]) -> Vec<(Addr, Addr)> {
-    let jump = [&[0x49, 0xbb][..], &ENTRY.0.to_le_bytes(), &[0x41, 0xff, 0xe3]].concat();
     let entry = |at: usize| {
         let [0x48, 0x8d, 0x0d, distance @ ..] = *code[..at].last_chunk::<7>()? else { return None };
         let here = start + at as u64;
         Some((here + 2, here + i64::from(i32::from_le_bytes(distance)) as u64))
     };
-    memchr::memmem::find_iter(code, &jump).filter_map(entry).collect()
+    memchr::memmem::find_iter(code, &jump_to_entry()).filter_map(entry).collect()
 }
 
 fn displacement(next_instruction: Addr, target: Addr) -> Option<[u8; 4]> {

@@ -27,11 +27,25 @@ pub enum Handler {
     Wait4,
     /// `io_uring_enter`.
     EnterRing,
+    /// `io_submit`.
+    SubmitAio,
+    /// `io_getevents`.
+    ReapAio,
     File(FileCall),
     Descriptor(DescriptorCall),
     Memory(MemoryCall),
     Signal(SignalCall),
     Slow(SlowCall),
+}
+
+impl Handler {
+    /// Whether the call is one of `io_uring` or of native AIO.
+    pub fn concerns_ring(self) -> bool {
+        matches!(
+            self,
+            Self::EnterRing | Self::SubmitAio | Self::ReapAio | Self::Slow(SlowCall::Ring)
+        )
+    }
 }
 
 /// Changes a file, which may be mapped, or may be the recorder's stdout or stderr.

@@ -132,7 +132,7 @@ impl Instructions {
         if thread.space().slot.generates_code.swap(true, Relaxed) {
             return;
         }
-        self.expect_unknown_time_stamps(thread);
+        self.threads.expect_unknown_time_stamps(thread);
         if *CPUID_CAN_FAULT {
             // The setting is a thread's own, so each has to pass through the supervisor's hands.
             return self.threads.recall_sharers(thread);
@@ -146,11 +146,6 @@ impl Instructions {
                 "cannot keep generated code on one core; if it runs cpuid, replay may diverge",
             ),
         }
-    }
-
-    /// The same, for code that is sure to have no `cpuid` without a trap.
-    pub fn expect_unknown_time_stamps(&self, thread: &Thread) {
-        self.threads.expect_unknown_time_stamps(thread);
     }
 
     /// For the child of a fork.

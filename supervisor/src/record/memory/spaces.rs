@@ -196,7 +196,7 @@ impl AddressSpaces {
             self.threads
                 .members(thread)
                 .iter()
-                .for_each(|it| self.instructions.expect_unknown_time_stamps(it));
+                .for_each(|it| self.threads.expect_unknown_time_stamps(it));
         }
     }
 
@@ -236,7 +236,7 @@ impl AddressSpaces {
             self.instructions.expect_generated_code(thread);
         }
         if object.is_mutable() || !hazards.has_all_time_stamps(&request.part) {
-            self.instructions.expect_unknown_time_stamps(thread);
+            self.threads.expect_unknown_time_stamps(thread);
         }
         self.patch(thread, hazards, range, offset)?;
         if !is_writable {

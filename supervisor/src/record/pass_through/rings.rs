@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use linux_raw_sys::general::{__NR_io_getevents, __NR_io_uring_register, __NR_mmap, __NR_munmap};
 use rrpage::record::Phase;
-use trace_format::syscalls::{Handler, SlowCall, Wait};
+use trace_format::syscalls::Wait;
 use trace_format::{Addr, Registers};
 
 use super::release::BELOW_RED_ZONE;
@@ -60,7 +60,7 @@ pub fn adopt(rings: &Rings, child: Task) {
 }
 
 pub fn concerns_ring(call: &Call) -> bool {
-    matches!(call.row.handler(), Handler::EnterRing | Handler::Slow(SlowCall::Ring))
+    call.row.handler().concerns_ring()
         || [__NR_io_uring_register, __NR_mmap, __NR_munmap].contains(&call.number)
 }
 

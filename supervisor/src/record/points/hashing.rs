@@ -11,7 +11,6 @@ use std::time::Duration;
 use rustix::time::{ClockId, clock_gettime};
 use trace_format::{Span, ThreadId};
 
-use super::tracking::resident_pages;
 use crate::points::Draft;
 use crate::record::journal::Journal;
 use crate::record::model::{Halted, Space, SpaceId, Thread};
@@ -52,12 +51,17 @@ impl Hashing {
 
     /// Logs the point of a thread that holds the baton. If something is pending, the thread keeps the
     /// baton until that is done, and [`Self::finish`] comes next.
-    pub fn begin(&self, halted: &mut Halted, mut draft: Draft) -> io::Result<Option<Pending>> {
+    pub fn begin(
+        &self,
+        halted: &mut Halted,
+        mut draft: Draft,
+        resident_pages: u64,
+    ) -> io::Result<Option<Pending>> {
         let (thread, task) = (&halted.thread(), halted.task());
         let (space, mut frozen) = (thread.space(), None);
         let pages = draft.unhashed_pages();
         if pages >= LEAST_PAGES_FOR_TWIN
-            && (LEAST_PAGES_FOR_TWIN..pages * FORKED_PER_HASHED).contains(&resident_pages(thread))
+            && (LEAST_PAGES_FOR_TWIN..pages * FORKED_PER_HASHED).contains(&resident_pages)
             && let Some(twin) = self.twins.make(thread, halted)?
         {
             frozen =

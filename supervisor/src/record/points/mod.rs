@@ -20,6 +20,7 @@
 mod hashing;
 mod laps;
 mod naming;
+mod patience;
 mod tracking;
 
 pub use naming::Points;

@@ -1,17 +1,16 @@
-//! Chooses how to name each point, and how long to put it off.
+//! Chooses how to name each point.
 
 use std::io;
 use std::rc::Rc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use trace_format::{Addr, Event, HLT, PAGE_SIZE, Registers, ThreadId};
+use trace_format::{Addr, Event, HLT, Registers, ThreadId};
 
 use super::hashing::Hashing;
 use super::laps::LapSites;
+use super::patience::{Cost, patience_with_first_point};
 use super::tracking::{Tracking, resident_pages};
 use crate::counter::{Counter, Stretch};
-use crate::faults;
 use crate::points::{
     Baseline, Draft, LongString, Unwritten, Written, checksum, count_is_unique_at, name_by_count,
     repeated_at,
@@ -29,16 +28,6 @@ use crate::record::twins::Twins;
 use crate::rewrite::SYSCALL;
 use crate::tracee::{Stopped, is_gone};
 
-const WAIT_PER_COST: u32 = 9;
-/// Other threads wait as long, perhaps for several holders in a row. So a dear point is *hurried*.
-const LONG_WAIT: Duration = Duration::from_millis(25);
-/// In the long run only one point in this time is hurried, but a burst may have more, as a collection needs.
-const TIME_PER_HURRY: Duration = Duration::from_secs(1);
-const MOST_HURRIES_IN_BURST: u32 = 12;
-/// The longest allowance for a point that may make the next ones free.
-const HOPEFUL_WAIT: Duration = Duration::from_millis(15);
-/// What it takes to read and hash a page of another process, on a fast machine.
-const LEAST_NANOSECONDS_PER_PAGE: u64 = 500;
 /// Hashing these takes some 10 ms. Counting laps slows a loop down, so fewer are not worth it.
 const LEAST_PAGES_FOR_SITE: u64 = 8 << 10;
 /// Merely asking which of these have been written takes some milliseconds.
@@ -62,17 +51,6 @@ pub struct Points {
     /// For each thread whose branches are counted, with how often its point has been put off.
     stretches: Table<ThreadId, (Stretch, u8)>,
     tries_in_32_bit_code: Table<ThreadId, u8>,
-}
-
-/// What the last point that needed hashes cost.
-#[derive(Clone, Copy)]
-struct Cost {
-    began: Instant,
-    pause: Duration,
-    /// It has made the points that follow in the same place free.
-    has_paid: bool,
-    /// When the points that needed hashes so far will have been made up for.
-    settled: Instant,
 }
 
 impl Points {
@@ -105,7 +83,7 @@ impl Points {
 
     /// How long a thread that seems to spin may go on before it is worth a point.
     pub fn patience_with_spin(&self, thread: &Thread) -> Duration {
-        self.costs.get(thread.space().id).map_or(Duration::ZERO, |cost| cost.allowance(1))
+        self.costs.get(thread.space().id).map_or(Duration::ZERO, |cost| cost.patience_with_spin())
     }
 
     /// How long to wait for a syscall before naming a point.
@@ -113,18 +91,12 @@ impl Points {
         let space = thread.space();
         least
             + match self.costs.get(space.id) {
-                // Twins must not come faster than they can be hashed. Tracked pages take longer to write.
-                Some(cost)
-                    if !cost.has_paid
-                        && self.hashing.is_busy_with(&space)
-                        && !(cost.may_hurry() && self.tracking.tracks_writes(space.id)) =>
-                {
-                    cost.allowance(WAIT_PER_COST).max(cost.began.elapsed())
+                Some(cost) if self.hashing.is_busy_with(&space) => {
+                    cost.patience_beside_twin(self.tracking.tracks_writes(space.id))
                 }
-                Some(cost) => cost.allowance(WAIT_PER_COST),
+                Some(cost) => cost.patience(),
                 None if self.stretches.get(thread.id).is_some() => Duration::ZERO,
-                // The first point hashes all memory.
-                None => faults::uncounted(|| patience_with_first_point(thread)).unwrap_or_default(),
+                None => patience_with_first_point(thread),
             }
     }
 
@@ -185,13 +157,8 @@ impl Points {
     }
 
     fn note_cost(&self, thread: &Thread, began: Instant, has_paid: bool) {
-        let (space, pause) = (thread.space().id, began.elapsed());
-        let mut settled = self.costs.get(space).map_or(began, |cost| cost.settled.max(began));
-        if !has_paid {
-            settled = (settled + TIME_PER_HURRY)
-                .min(began + (MOST_HURRIES_IN_BURST + 1) * TIME_PER_HURRY);
-        }
-        self.costs.set(space, Cost { began, pause, has_paid, settled });
+        let space = thread.space().id;
+        self.costs.set(space, Cost::after(self.costs.remove(space), began, has_paid));
     }
 
     /// Whether a point of this thread's could be so dear that its loop gets a counted site.
@@ -205,8 +172,11 @@ impl Points {
     }
 
     pub fn note_lap_site(&self, thread: &Thread, site: Addr) {
-        let is_hopeful = self.lap_sites.assign(thread, site);
-        self.costs.get(thread.space().id).iter_mut().for_each(|it| it.has_paid |= is_hopeful);
+        if self.lap_sites.assign(thread, site)
+            && let Some(mut cost) = self.costs.get(thread.space().id)
+        {
+            cost.note_paid();
+        }
     }
 
     /// For a thread that is due to rest, but is in 32-bit code, in which replay can find no point.
@@ -268,13 +238,14 @@ impl Points {
                 namer.choose_method(&mut turn)?;
                 namer.draft(&turn, &space.memory, space.slot.laps.stretch(), quiet)
             })?;
-            self.tracking.note_asked(thread);
+            let resident = resident_pages(thread);
+            self.tracking.note_asked(thread, resident);
             let is_dear = draft.unhashed_pages() >= LEAST_PAGES_FOR_SITE
-                || resident_pages(thread) >= LEAST_RESIDENT_PAGES_FOR_SITE;
+                || resident >= LEAST_RESIDENT_PAGES_FOR_SITE;
             if is_dear && !is_in_string && self.counter.is_none() {
                 self.lap_sites.note_dear_point(thread);
             }
-            pending = self.hashing.begin(&mut turn, draft)?;
+            pending = self.hashing.begin(&mut turn, draft, resident)?;
             self.counters.count_point_by_state();
             self.note_cost(thread, began, is_in_string);
         }
@@ -318,7 +289,7 @@ impl Points {
         if let Some(time) = self.hashing.finish(thread)?
             && let Some(mut cost) = self.costs.get(thread.space().id)
         {
-            cost.pause += time;
+            cost.add(time);
         }
         self.tries_in_32_bit_code.remove(thread.id);
         self.lap_sites.note_rest(thread);
@@ -430,32 +401,6 @@ impl Points {
         }
         result.ok()
     }
-}
-
-impl Cost {
-    /// `times` as long as the point took, unless the next may be worth more.
-    fn allowance(self, times: u32) -> Duration {
-        let longest = match self.has_paid {
-            true => HOPEFUL_WAIT,
-            false if self.may_hurry() => LONG_WAIT.max(self.pause),
-            false => Duration::MAX,
-        };
-        (times * self.pause).min(longest)
-    }
-
-    fn may_hurry(self) -> bool {
-        self.settled < Instant::now() + MOST_HURRIES_IN_BURST * TIME_PER_HURRY
-    }
-}
-
-/// No twin freezes shared memory, so the group would wait while that is hashed. It may as well wait as long
-/// for a syscall first.
-fn patience_with_first_point(thread: &Thread) -> io::Result<Duration> {
-    let (task, cost) =
-        (thread.task(), |pages| Duration::from_nanos(pages * LEAST_NANOSECONDS_PER_PAGE));
-    let maps_shared = thread.space().slot.maps_shared.load(Relaxed);
-    let shared = if maps_shared { task.proc().shared_resident_bytes()? / PAGE_SIZE } else { 0 };
-    Ok(HOPEFUL_WAIT.min(WAIT_PER_COST * cost(task.private_resident_pages()?)) + cost(shared))
 }
 
 /// Makes the thread trap at the end of the string instruction at `ip`, and says whether it could.

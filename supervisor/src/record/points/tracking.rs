@@ -65,11 +65,11 @@ impl Tracking {
         self.namers.get(space).is_some_and(|namer| namer.tracks_writes())
     }
 
-    /// For a thread whose written pages the kernel has just been asked for.
-    pub fn note_asked(&self, thread: &Rc<Thread>) {
+    /// For a thread whose written pages the kernel has just been asked for, with this many resident.
+    pub fn note_asked(&self, thread: &Rc<Thread>, pages: u64) {
         let space = thread.space().id;
         if self.tracks_writes(space) {
-            let (user, pages) = (Rc::downgrade(thread), resident_pages(thread));
+            let user = Rc::downgrade(thread);
             let least_growth = self.heaps.get(space).map_or(0, |heap| heap.least_growth);
             let (interval, next_look) = (SOONEST_LOOK, Instant::now());
             let heap = Heap { user, asked: pages, seen: pages, least_growth, interval, next_look };
@@ -140,7 +140,7 @@ impl Tracking {
         let stretch = || space.slot.laps.stretch();
         let ask = |namer: &mut Namer| namer.set_aside_written(thread.task(), stretch);
         let found = faults::uncounted(|| self.with_namer(&space, ask));
-        self.note_asked(thread);
+        self.note_asked(thread, resident_pages(thread));
         found
     }
 

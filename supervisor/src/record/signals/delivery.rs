@@ -69,7 +69,8 @@ impl Signals {
         thread.space().slot.signals_taken.fetch_add((!info.is_fault()).into(), Relaxed);
     }
 
-    pub fn taken_by_process(&self, thread: &Thread) -> u64 {
+    /// How many signals the threads of its address space have taken, faults aside.
+    pub fn taken_in_space(&self, thread: &Thread) -> u64 {
         thread.space().slot.signals_taken.load(Relaxed)
     }
 
@@ -78,7 +79,7 @@ impl Signals {
     pub fn sibling_took_one(&self, thread: &Thread, before: u64) -> io::Result<bool> {
         let is_sibling =
             |task| self.threads.get(task).is_some_and(|it| it.process == thread.process);
-        Ok(self.taken_by_process(thread) != before || self.stops.has_signal_for(is_sibling)?)
+        Ok(self.taken_in_space(thread) != before || self.stops.has_signal_for(is_sibling)?)
     }
 
     /// What a signal that has just reached a thread would do to it.
@@ -104,7 +105,7 @@ impl Signals {
     }
 
     pub fn has_any_kept(&self) -> bool {
-        !self.arrived.select(|_, _| Some(())).is_empty()
+        self.arrived.count() != 0
     }
 
     pub fn has_kept(&self, thread: &Thread) -> bool {

@@ -152,22 +152,17 @@ impl Timing {
         self.policy.max_pause.map_or(Limits::NONE, |limit| Limits::around(limit / 2))
     }
 
-    /// For one that is due now. The later it is for `--keep-last`, the more it may take.
+    /// For one that is due now. The later it is for what the user has asked for, the more it may take.
     pub fn limits(&self, now: Instant) -> Limits {
-        match self.policy.keep.last.filter(|_| self.is_overdue(now)) {
-            None if self.is_long_awaited(now) => Limits { expected: USUAL_PAUSE, ..Limits::NONE },
-            None => self.usual_limits(),
-            Some(_) if self.policy.max_pause.is_some() => self.utmost_limits(),
-            Some(window) if now < self.last + 2 * window => Limits::around(OVERDUE_PAUSE),
-            // The machine is slower than expected.
-            Some(_) => Limits { expected: OVERDUE_PAUSE, ..Limits::NONE },
-        }
-    }
-
-    /// Whether the user has asked for snapshots, which a machine that is slower than expected has long gone without.
-    fn is_long_awaited(&self, now: Instant) -> bool {
-        self.policy.max_pause.is_none()
-            && self.policy.interval.is_some_and(|it| now >= self.last + it + LONGEST_DELAY)
+        let Policy { interval, keep, max_pause } = self.policy;
+        let (limits, patience) = match keep.last.filter(|_| self.is_overdue(now)) {
+            Some(_) if max_pause.is_some() => return self.utmost_limits(),
+            Some(window) => (Limits::around(OVERDUE_PAUSE), Some(2 * window)),
+            None => (self.usual_limits(), interval.map(|it| it + LONGEST_DELAY)),
+        };
+        // On a machine that is slower than expected, no attempt would ever keep within them.
+        let is_slow = max_pause.is_none() && patience.is_some_and(|it| now >= self.last + it);
+        if is_slow { Limits { expected: limits.expected, ..Limits::NONE } } else { limits }
     }
 
     /// How long to wait for a syscall before a point is named instead.
@@ -216,5 +211,39 @@ impl Timing {
         let usual = if self.was_busy { usual } else { usual * IDLE_FACTOR };
         let wanted = self.policy.interval.unwrap_or(usual);
         self.policy.keep.last.map_or(wanted, |window| wanted.min(window / 2))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    /// What a snapshot may be expected to take and may really take, this long after the last.
+    fn limits_after(policy: Policy, seconds: u32) -> (Duration, Duration) {
+        let began = Instant::now();
+        let limits = Timing::new(policy, began).limits(began + seconds * SECOND);
+        (limits.expected, limits.pause)
+    }
+
+    #[test]
+    fn only_a_late_snapshot_that_was_asked_for_may_overrun_and_never_under_max_pause() {
+        let plain = Policy { interval: None, keep: Keep::default(), max_pause: None };
+        let usual = (USUAL_PAUSE, USUAL_PAUSE * 3 / 2);
+        assert_eq!(limits_after(plain, 1000), usual);
+
+        let periodic = Policy { interval: Some(SECOND), ..plain };
+        assert_eq!(limits_after(periodic, 5), usual);
+        assert_eq!(limits_after(periodic, 6), (USUAL_PAUSE, Duration::MAX));
+
+        let windowed = Policy { keep: Keep { last: Some(10 * SECOND), ..plain.keep }, ..plain };
+        assert_eq!(limits_after(windowed, 9), usual);
+        assert_eq!(limits_after(windowed, 10), (OVERDUE_PAUSE, OVERDUE_PAUSE * 3 / 2));
+        assert_eq!(limits_after(windowed, 20), (OVERDUE_PAUSE, Duration::MAX));
+
+        for policy in [periodic, windowed] {
+            assert!(limits_after(Policy { max_pause: Some(SECOND), ..policy }, 1000).1 < SECOND);
+        }
     }
 }

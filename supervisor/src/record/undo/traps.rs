@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::io;
 
-use trace_format::{Addr, HLT, Span};
+use trace_format::{Addr, HLT, Instruction, Span};
 
 use super::patches::Patches;
 use crate::tracee::Memory;
@@ -59,7 +59,8 @@ impl Traps {
         let noted = self.within(Span { start, length: code.len() as u64 }).into_iter();
         let hidden = noted.filter(|(address, [first, _])| {
             let code = &mut code[(*address - start) as usize..];
-            let is_trap = *first == 0x0f && matches!(code, [HLT, 0x31, ..] | [HLT, 0x01, 0xf9, ..]);
+            let is_trap =
+                [*first, code[0]] == [0x0f, HLT] && Instruction::decode_time_stamp(code).is_some();
             code[0] = if is_trap { *first } else { code[0] };
             is_trap
         });

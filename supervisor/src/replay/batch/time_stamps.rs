@@ -7,10 +7,10 @@ use std::io;
 
 use rrpage::layout::ENTRY;
 use rrpage::replay::AT_TIME_STAMP;
-use trace_format::{Addr, Event, HLT, Instruction, Registers, TIME_STAMP_ROOM};
+use trace_format::{Addr, Event, Instruction, Registers, TIME_STAMP_ROOM};
 
 use crate::replay::patches::Patches;
-use crate::rewrite::INT3;
+use crate::rewrite::{INT3, jump_to_entry};
 use crate::tracee::Memory;
 
 /// `mov rax, rcx; mov rdx, r11`. The instruction overwrites the first two, and `ENTRY` needs the others.
@@ -43,18 +43,15 @@ impl Site {
     pub fn divert(self, memory: &Memory) -> io::Result<Option<Diverted>> {
         let mut code = [0; 3];
         memory.peek(self.copy, &mut code);
-        let opcode = [if code[0] == HLT { 0x0f } else { code[0] }, code[1], code[2]];
-        if Instruction::decode(&opcode) != Some(self.kind) {
+        if Instruction::decode_time_stamp(&code) != Some(self.kind) {
             return Ok(None);
         }
-        let way: [&[u8]; 7] = [
+        let way: [&[u8]; 5] = [
             &self.address.0.to_le_bytes(),
             &SAVE,
             &[0x48, 0xb9], // mov rcx, ...
             &(self.copy.0 | AT_TIME_STAMP).to_le_bytes(),
-            &[0x49, 0xbb], // mov r11, ...
-            &ENTRY.0.to_le_bytes(),
-            &[0x41, 0xff, 0xe3], // jmp r11
+            &jump_to_entry(),
         ];
         debug_assert_eq!(way.concat().len(), TIME_STAMP_ROOM);
         memory.poke(self.room(), &way.concat())?;

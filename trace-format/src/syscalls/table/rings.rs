@@ -22,9 +22,9 @@ const fn register_editing(argument: Param) -> Syscall {
 pub const ROWS: &[Syscall] = &[
     ring(instant(io_setup, &[Unsigned, edit(8)])),
     ring(call(io_destroy, &[Pointer])),
-    call(io_submit, &[Pointer, Long, Pointer]).by(Handler::EnterRing),
+    call(io_submit, &[Pointer, Long, Pointer]).by(Handler::SubmitAio),
     ring(call(io_cancel, &[Pointer, Pointer, Pointer])),
-    blocking(io_getevents, &[Pointer, Long, Long, Pointer, Pointer]).by(Handler::EnterRing).unless_zero(1).within(Timespec(4)),
+    blocking(io_getevents, &[Pointer, Long, Long, Pointer, Pointer]).by(Handler::ReapAio).unless_zero(1).within(Timespec(4)),
     ring(blocking(io_pgetevents, &[Pointer, Long, Long, Pointer, Pointer, Pointer]).unless_zero(1).within(Timespec(4))),
 
     ring(instant(io_uring_setup, &[Unsigned, edit(size_of::<Params>())])),

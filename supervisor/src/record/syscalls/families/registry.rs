@@ -138,7 +138,10 @@ impl Families {
                 Box::new(Plain)
             }
             Handler::Wait4 => Box::new(Wait { journal: journal(), tracers: self.tracers.clone() }),
-            Handler::EnterRing | Handler::Slow(SlowCall::Ring) => {
+            Handler::EnterRing
+            | Handler::SubmitAio
+            | Handler::ReapAio
+            | Handler::Slow(SlowCall::Ring) => {
                 Box::new(UseRing::new(completions(), journal(), spaces(), self.outputs.clone()))
             }
             Handler::File(FileCall::Change { fd, change }) => {

@@ -12,7 +12,6 @@ use std::{fs, io};
 use linux_raw_sys::general::{__NR_io_uring_enter, __NR_io_uring_register, __NR_io_uring_setup};
 use rrpage::record::Class;
 use trace_format::Stream;
-use trace_format::syscalls::{Handler, SlowCall};
 
 use super::mapped_file::MappedFile;
 use super::remote_write::memory_file;
@@ -40,8 +39,7 @@ pub fn interface_of(call: &Call) -> Option<Interface> {
     if [__NR_io_uring_setup, __NR_io_uring_enter, __NR_io_uring_register].contains(&call.number) {
         return Some(Interface::IoUring);
     }
-    matches!(call.row.handler(), Handler::EnterRing | Handler::Slow(SlowCall::Ring))
-        .then_some(Interface::Aio)
+    call.row.handler().concerns_ring().then_some(Interface::Aio)
 }
 
 pub struct UseRing {

@@ -232,7 +232,7 @@ impl Syscalls {
         let thread = halted.thread();
         halted.resume_into(Resume::ToSyscallExit, Position::InCall(syscall.call.clone().into()))?;
         thread.undo.cancel_restart();
-        let signals_before = self.signals.taken_by_process(&thread);
+        let signals_before = self.signals.taken_in_space(&thread);
         self.stages.set(thread.id, Stage::InKernel(Syscall { signals_before, ..*syscall }.into()));
         Ok(Next::Resumed)
     }

@@ -95,7 +95,7 @@ impl Syscalls {
                 Resume::Continue,
                 Position::Remainder(call, remainder.clone().into()),
             )?;
-            syscall.signals_before = self.signals.taken_by_process(thread);
+            syscall.signals_before = self.signals.taken_in_space(thread);
             self.stages.set(thread.id, Stage::Remainder(syscall, remainder.into()));
             return Ok(Next::Resumed);
         }

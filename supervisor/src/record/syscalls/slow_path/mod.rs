@@ -125,7 +125,7 @@ impl Syscalls {
 
     fn syscall(&self, thread: &Thread, call: Call) -> Box<Syscall> {
         let (family, signals_before) =
-            (self.families.of(&call), self.signals.taken_by_process(thread));
+            (self.families.of(&call), self.signals.taken_in_space(thread));
         Box::new(Syscall { call, family, signals_before })
     }
 }
