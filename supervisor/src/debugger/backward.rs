@@ -28,10 +28,10 @@ enum Found {
 
 pub fn backward(run: &mut Run, traps: &Traps, motion: Motion) -> Result<Stop> {
     let reason = match motion {
-        Motion::Step(thread) if traps.catches == Catches::NONE => {
-            return step_back(run, traps, thread);
-        }
-        Motion::Step(thread) => {
+        Motion::Step(thread) | Motion::FinishStep(thread) => {
+            if traps.catches == Catches::NONE {
+                return step_back(run, traps, thread);
+            }
             let mut traps = traps.clone();
             traps.catches = Catches::NONE;
             return step_back(run, &traps, thread);

@@ -37,6 +37,7 @@ pub fn forward(
     let is_in_call = matches!(last, Some(StopReason::SyscallEntry(_) | StopReason::Fork { .. }));
     let mut step = match motion {
         Motion::Continue => None,
+        Motion::FinishStep(thread) => Some(Stepping { thread, from: Addr::NULL, is_done: true }),
         Motion::Step(thread) => run.replayer().processes().registers(thread).map(|registers| {
             // As natively, the step of a thread that waits in a syscall is the call's return.
             let is_current = thread == run.replayer().processes().current_id();

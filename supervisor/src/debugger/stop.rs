@@ -17,6 +17,9 @@ pub enum Motion {
     /// Until this thread has done, or undone, one instruction. Other threads run as recorded
     /// meanwhile, and may stop first.
     Step(ThreadId),
+    /// The rest of a step that another thread's stop has cut short. Going forward, this thread has
+    /// done its instruction, and has only to get its turn again.
+    FinishStep(ThreadId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use super::log::{Log, State};
 use super::{Addresses, WATCHED_BYTES};
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Command {
     pub backward: bool,
     pub step: Option<String>,

@@ -93,6 +93,17 @@ impl Log {
         lines.chain(["\n".into()]).collect()
     }
 
+    /// An instruction that is an event, after which its thread waits while another gets a signal.
+    pub fn trap_before_signal_to_another(&self) -> Option<usize> {
+        (1..self.entries.len()).find(|&at| {
+            let (role, State { thread, ip, .. }) = &self.entries[at];
+            let mut others = self.entries[at + 1..].iter().take_while(|it| it.1.thread != *thread);
+            matches!(role, Role::RunsEvent | Role::ResumesAtEvent)
+                && others.any(|it| it.0 == Role::GetsSignal)
+                && !self.is_in_c_library(*ip)
+        })
+    }
+
     fn runs(&self, at: usize) -> bool {
         !matches!(self.entries[at].0, Role::Preempted | Role::GetsSignal)
     }

@@ -159,6 +159,42 @@ impl Session {
     }
 }
 
+/// Carries out a command from the entry `at`, if the log can tell what it must do. Gives the entry at
+/// which it ends, and how many stops for syscalls it has made.
+fn check(session: &mut Session, log: &Log, at: usize, command: &Command) -> Option<(usize, usize)> {
+    let expected = log.expect(at, command)?;
+    let syscalls = log.syscalls_between(at, expected, command)?;
+    let traps = command.traps(log.addresses);
+    traps.iter().for_each(|(trap, conditions)| session.tell(&format!("Z{trap}{conditions}")));
+    session.tell(&format!("QPassSignals:{}", if command.passes_signals { SIGNALS } else { "" }));
+    session.tell(&command.catch_packet());
+    for syscall in &syscalls {
+        let state = session.go(if command.backward { "bc" } else { "vCont;c" });
+        assert_eq!(session.caught(&state).as_ref(), Some(*syscall), "{command:x?} from {at}");
+    }
+    let found = match (command.backward, &command.step) {
+        (false, None) => session.go("vCont;c"),
+        (false, Some(thread)) => session.go(&format!("vCont;s:{thread};c")),
+        (true, None) => session.go("bc"),
+        (true, Some(thread)) => {
+            session.tell(&format!("Hg{thread}"));
+            session.go("bs")
+        }
+    };
+    traps.iter().for_each(|(trap, _)| session.tell(&format!("z{trap}")));
+    let place = log.entries.iter().position(|(_, state)| Some(state) == found.as_ref());
+    assert!(
+        found.as_ref() == Some(log.state(expected)),
+        "{command:x?} from {at} gave {} at {place:?}, not at {expected}:\n{}",
+        session.latest_stop,
+        [at, expected].into_iter().chain(place).map(|at| log.excerpt(at)).collect::<String>()
+    );
+    let is_watched = log.is_watched(expected - usize::from(!command.backward), command);
+    let stop = &session.latest_stop;
+    assert_eq!(stop.contains("watch:"), is_watched, "{command:x?} from {at} gave {stop}");
+    Some((expected, syscalls.len()))
+}
+
 fn wander(options: &[&str], seed: u64) {
     let sandbox = Sandbox::new();
     for library in [1, 2] {
@@ -201,46 +237,23 @@ fn wander(options: &[&str], seed: u64) {
     assert_eq!(count(Role::GetsSignal), 5);
 
     let (mut random, mut at, mut caught) = (fastrand::Rng::with_seed(seed), 0, 0);
-    for _ in 0..COMMANDS {
-        let (command, expected, syscalls) = loop {
-            let command = Command::random(&mut random, &log, at);
-            if let Some(expected) = log.expect(at, &command)
-                && let Some(syscalls) = log.syscalls_between(at, expected, &command)
-            {
-                break (command, expected, syscalls);
-            }
-        };
-        let traps = command.traps(log.addresses);
-        traps.iter().for_each(|(trap, conditions)| session.tell(&format!("Z{trap}{conditions}")));
-        session
-            .tell(&format!("QPassSignals:{}", if command.passes_signals { SIGNALS } else { "" }));
-        session.tell(&command.catch_packet());
-        for syscall in &syscalls {
-            let state = session.go(if command.backward { "bc" } else { "vCont;c" });
-            assert_eq!(session.caught(&state).as_ref(), Some(*syscall), "{command:x?} from {at}");
+    // Chance seldom comes upon a step that a passed signal interrupts once it is done.
+    if let Some(trap) = log.trap_before_signal_to_another() {
+        let State { thread, ip, .. } = log.state(trap).clone();
+        let passing = || Command { passes_signals: true, ..Command::default() };
+        let approach = Command { breakpoints: [(ip, Vec::new())].into(), ..passing() };
+        while at < trap {
+            at = check(&mut session, &log, at, &approach).unwrap().0;
         }
-        caught += syscalls.len();
-        let found = match (command.backward, &command.step) {
-            (false, None) => session.go("vCont;c"),
-            (false, Some(thread)) => session.go(&format!("vCont;s:{thread};c")),
-            (true, None) => session.go("bc"),
-            (true, Some(thread)) => {
-                session.tell(&format!("Hg{thread}"));
-                session.go("bs")
-            }
-        };
-        traps.iter().for_each(|(trap, _)| session.tell(&format!("z{trap}")));
-        let place = log.entries.iter().position(|(_, state)| Some(state) == found.as_ref());
-        assert!(
-            found.as_ref() == Some(log.state(expected)),
-            "{command:x?} from {at} gave {} at {place:?}, not at {expected}:\n{}",
-            session.latest_stop,
-            [at, expected].into_iter().chain(place).map(|at| log.excerpt(at)).collect::<String>()
-        );
-        let is_watched = log.is_watched(expected - usize::from(!command.backward), &command);
-        let stop = &session.latest_stop;
-        assert_eq!(stop.contains("watch:"), is_watched, "{command:x?} from {at} gave {stop}");
-        at = expected;
+        let step = Command { step: Some(thread), ..passing() };
+        at = check(&mut session, &log, at, &step).map_or(at, |(end, _)| end);
+    }
+    let mut checked = 0;
+    while checked < COMMANDS {
+        let command = Command::random(&mut random, &log, at);
+        if let Some((end, syscalls)) = check(&mut session, &log, at, &command) {
+            (at, caught, checked) = (end, caught + syscalls, checked + 1);
+        }
     }
     assert!(caught > 0);
 }

@@ -11,7 +11,7 @@ use anyhow::Result;
 use trace_format::{Addr, ThreadId};
 
 use super::Session;
-use crate::debugger::{Catches, Direction, Signal, Stop, StopReason};
+use crate::debugger::{Catches, Direction, Motion, Signal, Stop, StopReason};
 use crate::gdb::plan::{Catching, Report, Request};
 use crate::gdb::threads::KnownThreads;
 
@@ -138,9 +138,10 @@ impl Session {
         request: &Request,
         interrupted: &mut dyn FnMut() -> bool,
     ) -> Result<Report> {
-        let step_over = self.step_over(request);
+        let (step_over, origin) = (self.step_over(request), self.place_of_step(request));
+        let mut motion = request.motion();
         let mut stop = loop {
-            let stop = self.debugger.resume(request.direction, request.motion(), interrupted)?;
+            let stop = self.debugger.resume(request.direction, motion, interrupted)?;
             match stop.reason {
                 StopReason::Signal(info) if self.is_passed(info.signal(), stop.thread) => {}
                 reason
@@ -161,6 +162,10 @@ impl Session {
             if interrupted() {
                 break Stop { reason: StopReason::Interrupted, ..stop };
             }
+            if let Some((thread, _)) = self.place_of_step(request).filter(|it| Some(*it) != origin)
+            {
+                motion = Motion::FinishStep(thread);
+            }
         };
         if request.holds(stop.thread) {
             stop.thread = self.expected_thread().unwrap_or(stop.thread);
@@ -168,10 +173,15 @@ impl Session {
         Ok(Report::Stop(stop))
     }
 
+    /// The thread that the request steps, and where that is now.
+    fn place_of_step(&mut self, request: &Request) -> Option<(ThreadId, Addr)> {
+        let thread = request.step?;
+        Some((thread, self.debugger.registers(thread).ok()?.ip()))
+    }
+
     /// If the request is gdb's step over a breakpoint, this gives the thread and the address.
     fn step_over(&mut self, request: &Request) -> Option<(ThreadId, Addr)> {
-        let thread = request.step.filter(|_| self.client.is_gdb)?;
-        let position = self.debugger.registers(thread).ok()?.ip();
+        let (thread, position) = self.place_of_step(request).filter(|_| self.client.is_gdb)?;
         self.inferior.breakpoints.was_removed(position).then_some((thread, position))
     }
 
