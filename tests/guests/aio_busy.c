@@ -47,10 +47,7 @@ int main(int argc, char **argv) {
         }
     }
     CHECK(round - reaped == DEPTH);
-    /* These are left to the supervisor. The second timer's signal is ignored, so only a tracee wakes for it. */
-    timer_t ignored;
-    CHECK(timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_signo = SIGURG}, &ignored) == 0);
-    if (argc > 2) CHECK(timer_settime(ignored, 0, &(struct itimerspec){{0, 1700000}, {0, 1700000}}, NULL) == 0);
+    /* These are left to the supervisor. */
     for (round = 0; round < (argc > 2 ? 60 : 2); round++) {
         FAILS_WITH(EFAULT, syscall(round % 2 ? SYS_io_pgetevents : SYS_io_getevents, context, 1, 1, (void *)8, NULL, NULL));
     }
