@@ -109,6 +109,27 @@ impl<'a> Event<'a> {
         };
         Some(event)
     }
+
+    /// Moves past whole calls, several times faster than they could be decoded. Each has changed
+    /// nothing but memory, has a number that is not `wanted`, and is followed at once by another `Enter`.
+    #[inline]
+    pub fn skip_calls(bytes: &mut &'a [u8], wanted: impl Fn(u32) -> bool) -> Skipped {
+        let (mut decoder, mut skipped) = (Decoder(bytes), Skipped::default());
+        while let Some((number, events)) = decoder.skip_call()
+            && decoder.0.first() == Some(&ENTER)
+            && !wanted(number)
+        {
+            skipped = Skipped { calls: skipped.calls + 1, events: skipped.events + events };
+            *bytes = decoder.0;
+        }
+        skipped
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Skipped {
+    pub calls: u64,
+    pub events: u64,
 }
 
 /// It gives up on anything unusual, such as a number of more than 56 bits.
@@ -125,17 +146,14 @@ impl<'a> Decoder<'a> {
                     args.push(self.varint()?).ok()?;
                 }
                 let resume = Addr(self.varint()?);
-                let digest = u32::from_le_bytes(*self.0.split_off(..4)?.first_chunk()?);
+                let digest = self.digest()?;
                 Some(Event::Enter(Call { number, args, resume, digest }))
             }
             RETURN => Some(Event::Return(self.signed()?)),
-            WRITE => {
-                let (address, length) = (Addr(self.varint()?), self.varint()? as usize);
-                Some(Event::Write { address, bytes: Bytes(self.0.split_off(..length)?) })
-            }
+            WRITE => Some(Event::Write { address: Addr(self.varint()?), bytes: self.bytes()? }),
             INPUT => {
                 let (address, length) = (Addr(self.varint()?), self.short_varint()?);
-                let digest = u32::from_le_bytes(*self.0.split_off(..4)?.first_chunk()?);
+                let digest = self.digest()?;
                 Some(Event::Input { address, length, digest })
             }
             INSTRUCTION => {
@@ -149,12 +167,52 @@ impl<'a> Decoder<'a> {
             }
             COMPLETION => {
                 let (number, args, result) = (self.short_varint()?, self.four()?, self.signed()?);
-                let length = self.varint()? as usize;
-                let name = Bytes(self.0.split_off(..length)?);
-                Some(Event::Completion(Completion { number, args, result, name }))
+                Some(Event::Completion(Completion { number, args, result, name: self.bytes()? }))
             }
             _ => None,
         }
+    }
+
+    /// Gives the number of the call, and how many events it has from its `Enter` to its `Return`.
+    #[inline(always)]
+    fn skip_call(&mut self) -> Option<(u32, u64)> {
+        let (&ENTER, rest) = self.0.split_first()? else { return None };
+        self.0 = rest;
+        let (number, arity, mut events) = (self.short_varint()?, self.short_varint()?, 2);
+        (arity <= 6).then_some(())?;
+        for _ in 0..arity + 1 {
+            self.varint()?;
+        }
+        self.digest()?;
+        loop {
+            let kind;
+            (kind, self.0) = self.0.split_first()?;
+            match *kind {
+                RETURN => return self.varint().and(Some((number, events))),
+                WRITE => _ = (self.varint()?, self.bytes()?),
+                INPUT => _ = (self.varint()?, self.short_varint()?, self.digest()?),
+                COMPLETION => {
+                    _ = (self.short_varint()?, self.four()?, self.varint()?, self.bytes()?)
+                }
+                _ => return None,
+            }
+            events += 1;
+        }
+    }
+
+    #[inline(always)]
+    fn bytes(&mut self) -> Option<Bytes<'a>> {
+        let length = self.varint()? as usize;
+        let bytes;
+        (bytes, self.0) = self.0.split_at_checked(length)?;
+        Some(Bytes(bytes))
+    }
+
+    #[inline(always)]
+    fn digest(&mut self) -> Option<u32> {
+        let bytes;
+        (bytes, self.0) = self.0.split_first_chunk()?;
+        Some(u32::from_le_bytes(*bytes))
     }
 
     #[inline(always)]
@@ -213,6 +271,38 @@ mod tests {
             let taken = Event::take(&mut rest).map(|event| (event, rest));
             assert_eq!(taken, postcard::take_from_bytes(&bytes).ok());
         }
+    }
+
+    #[test]
+    fn only_whole_calls_before_another_are_skipped() {
+        let registers = Registers { rip: 1 << 46, rsi: 300, ..Registers::default() };
+        let enter = |number| Event::Enter(Call::new(number, 3, &registers));
+        let (address, name) = (Addr(1 << 40), Bytes(&[ENTER; 200]));
+        let events = [
+            enter(0),
+            Event::Write { address, bytes: name },
+            Event::Input { address, length: 9, digest: !0 },
+            Event::Completion(Completion { number: 17, args: [500; 4], result: -1, name }),
+            Event::Return(-200),
+            enter(1),
+            Event::Return(0),
+            enter(2),
+            Event::Return(0),
+            Event::Clock(u64::MAX),
+        ];
+        let (mut buffer, mut starts) = ([0; 1024], [0; 11]);
+        for (index, event) in events.iter().enumerate() {
+            let room = &mut buffer[starts[index]..];
+            starts[index + 1] = starts[index] + postcard::to_slice(event, room).unwrap().len();
+        }
+        let skip = |end: usize, wanted: u32| {
+            let mut rest = &buffer[..end];
+            let Skipped { calls, events } = Event::skip_calls(&mut rest, |it| it == wanted);
+            assert_eq!(end - rest.len(), starts[events as usize]);
+            (calls, events)
+        };
+        assert_eq!([9, 1, 0].map(|wanted| skip(starts[10], wanted)), [(2, 7), (1, 5), (0, 0)]);
+        (0..=starts[5]).for_each(|end| assert_eq!(skip(end, 9), (0, 0)));
     }
 
     #[test]

@@ -15,7 +15,7 @@ mod registers;
 pub mod syscalls;
 
 #[doc(hidden)]
-pub use codec::Encoder;
+pub use codec::{Encoder, Skipped};
 pub use digest::{digest_bytes, digest_wide, digest_words};
 pub use event::*;
 pub use header::{Cpu, CpuidLeaf, Header, Needs, XsaveComponent};

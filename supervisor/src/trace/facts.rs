@@ -57,9 +57,11 @@ impl ProcessFacts {
     #[inline]
     pub fn cares_for(number: u32) -> bool {
         use Sysno::*;
-        [brk, madvise, getuid, geteuid, getgid, getegid, getppid, getpgrp]
-            .iter()
-            .any(|call| call.id() as u32 == number)
+        let call = Sysno::new(number as usize);
+        matches!(
+            call,
+            Some(brk | madvise | getuid | geteuid | getgid | getegid | getppid | getpgrp)
+        )
     }
 
     pub fn note_call(&mut self, call: &Call, result: i64) {

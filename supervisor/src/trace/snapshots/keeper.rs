@@ -108,6 +108,7 @@ impl Keeper {
             if let (Event::ObjectRetire(id), true) = (event, is_bounded) {
                 self.retired.push_back((id, offset));
             }
+            outline.skim(&mut events);
         }
         self.outline.take_if(|_| !events.is_empty());
     }

@@ -109,6 +109,13 @@ impl Outline {
         self.index += 1;
     }
 
+    /// Takes the calls at the start of `events` that leave nothing here but their count, as most do.
+    #[inline]
+    pub fn skim(&mut self, events: &mut &[u8]) {
+        let skipped = Event::skip_calls(events, ProcessFacts::cares_for);
+        (self.index, self.stops) = (self.index + skipped.events, self.stops + skipped.calls);
+    }
+
     /// Gives up on an event that makes no sense, which replay will refuse too.
     #[inline]
     fn apply(&mut self, event: &Event) -> Option<()> {
