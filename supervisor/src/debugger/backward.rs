@@ -26,6 +26,12 @@ enum Found {
     Effect(u64, StopReason),
 }
 
+/// What a scan has shown of the run from the checkpoint at `start` on.
+struct Scanned {
+    start: Moment,
+    found: Option<Found>,
+}
+
 pub fn backward(run: &mut Run, traps: &Traps, motion: Motion) -> Result<Stop> {
     let reason = match motion {
         Motion::Step(thread) | Motion::FinishStep(thread) => {
@@ -91,27 +97,22 @@ fn undo_instruction(run: &mut Run, traps: &Traps) -> Result<Option<StopReason>> 
 fn search(run: &mut Run, traps: &Traps, floor: Moment) -> Result<Option<StopReason>> {
     let (from, mut scouts) = (run.now(), Scouts::new(run, traps, floor));
     loop {
-        match travel::measure_with(run, traps)? {
-            Seen::Unknown => {}
-            Seen::NothingSince(moment) => {
-                run.rewind(moment)?;
-                continue;
+        let Scanned { start, found } = match measure_and_scan(run, traps, floor, from)? {
+            Some(scanned) => scanned,
+            None => {
+                let end = scouts.skip_clear(run)?;
+                if end <= floor {
+                    return Ok(None);
+                }
+                run.rewind(run.timeline().checkpoint_before(end))?;
+                if run.now() < floor {
+                    travel::go_to(run, floor)?;
+                }
+                scan(run, traps, end, from)?
             }
-            Seen::LastHit(moment, reason) => {
-                return travel::go_to(run, moment).map(|()| Some(reason));
-            }
-        }
-        let end = scouts.skip_clear(run)?;
-        if end <= floor {
-            return Ok(None);
-        }
-        run.rewind(run.timeline().checkpoint_before(end))?;
-        if run.now() < floor {
-            travel::go_to(run, floor)?;
-        }
-        let mut scanned_from = run.timeline().checkpoint_before(end);
-        match scan(run, traps, (&mut scanned_from, end), from)? {
-            None => run.rewind(scanned_from)?,
+        };
+        match found {
+            None => run.rewind(start)?,
             Some(Found::At(moment, reason)) => {
                 return travel::go_to(run, moment).map(|()| Some(reason));
             }
@@ -126,6 +127,33 @@ fn search(run: &mut Run, traps: &Traps, floor: Moment) -> Result<Option<StopReas
             }
         }
     }
+}
+
+/// Gives the present a count. If that takes a re-run, that is a scan too.
+fn measure_and_scan(
+    run: &mut Run,
+    traps: &Traps,
+    floor: Moment,
+    from: Moment,
+) -> Result<Option<Scanned>> {
+    let mut earlier = None;
+    let seen = travel::measure_with(run, traps, &mut |run, index| {
+        if run.now() < floor || run.now().index == index {
+            return travel::approach_event(run, index);
+        }
+        earlier = Some(scan_events(run, traps, (run.now(), index), from)?);
+        run.checkpoint()
+    })?;
+    Ok(match seen {
+        Seen::Unknown => None,
+        Seen::LastHit(start, reason) => {
+            Some(Scanned { start, found: Some(Found::At(start, reason)) })
+        }
+        // The last stretch may have been long enough to cost the scan its checkpoint.
+        Seen::NothingSince(start) => earlier
+            .filter(|it| it.found.is_some() || run.timeline().has_checkpoint_at(it.start))
+            .or(Some(Scanned { start, found: None })),
+    })
 }
 
 fn is_at_breakpoint(run: &mut Run, traps: &Traps) -> Result<bool> {
@@ -151,22 +179,12 @@ fn go_before_effect(run: &mut Run, index: u64) -> Result<()> {
     }
 }
 
-/// Runs from the checkpoint at `start` to `end`. Returns the last hit since `start`, which it may have
-/// moved up to another checkpoint. A catch at `from`, where the search began, is no hit.
-fn scan(
-    run: &mut Run,
-    traps: &Traps,
-    (start, end): (&mut Moment, Moment),
-    from: Moment,
-) -> Result<Option<Found>> {
-    run.keep_checkpoint_for(*start);
-    let events = |run: &mut Run| scan_events(run, traps, (start, end.index), from);
-    // What lies between two snapshots is long, so the way back to a hit needs checkpoints in it.
-    let found = match run.timeline().has_snapshots() {
-        true => run.with_sparse_checkpoints(events)?,
-        false => run.without_timed_checkpoints(events)?,
-    };
-    run.without_timed_checkpoints(|run| scan_instructions(run, traps, (start, end.count), found))
+/// Runs from the checkpoint before `end` to there. The result may start at a later checkpoint. A catch at
+/// `from`, where the search began, is no hit.
+fn scan(run: &mut Run, traps: &Traps, end: Moment, from: Moment) -> Result<Scanned> {
+    let start = run.timeline().checkpoint_before(end);
+    let scanned = scan_events(run, traps, (start, end.index), from)?;
+    run.without_timed_checkpoints(|run| scan_instructions(run, traps, end.count, scanned))
 }
 
 /// Takes a checkpoint at which a scan starts afresh, and returns its moment.
@@ -176,12 +194,21 @@ fn start_afresh(run: &mut Run) -> Result<Moment> {
     Ok(run.now())
 }
 
-fn scan_events(
+/// The checkpoints that it leaves shorten the way back to a hit, and any search that goes on from there.
+fn scan_events(run: &mut Run, traps: &Traps, way: (Moment, u64), from: Moment) -> Result<Scanned> {
+    run.keep_checkpoint_for(way.0);
+    match run.timeline().has_snapshots() {
+        true => run.with_sparse_checkpoints(|run| note_hits(run, traps, way, from)),
+        false => note_hits(run, traps, way, from),
+    }
+}
+
+fn note_hits(
     run: &mut Run,
     traps: &Traps,
-    (start, end): (&mut Moment, u64),
+    (mut start, end): (Moment, u64),
     from: Moment,
-) -> Result<Option<Found>> {
+) -> Result<Scanned> {
     let (mut found, mut hits) = (None, 0);
     while run.now().index < end {
         let (before, entry, is_ours) = (run.now().index, run.next_event()?, run.is_ours());
@@ -199,23 +226,27 @@ fn scan_events(
             }
             (Some(reason), _) => Some(Found::Effect(before, reason)),
         };
-        found = hit.or(found);
+        if hit.is_some() {
+            found = hit;
+            // The scan's start is no longer needed.
+            run.keep_checkpoint_for(Moment::at(before).max(start));
+        }
         hits += 1;
         let middle = run.now().index.midpoint(end);
         if hits >= PATIENCE && middle > run.now().index {
             travel::run_to_event(run, middle)?;
-            (*start, found, hits) = (start_afresh(run)?, None, 0);
+            (start, found, hits) = (start_afresh(run)?, None, 0);
         }
     }
-    Ok(found)
+    Ok(Scanned { start, found })
 }
 
 fn scan_instructions(
     run: &mut Run,
     traps: &Traps,
-    (start, end): (&mut Moment, u64),
-    mut found: Option<Found>,
-) -> Result<Option<Found>> {
+    end: u64,
+    Scanned { mut start, mut found }: Scanned,
+) -> Result<Scanned> {
     let mut hits = 0;
     while run.now().count < end && run.is_ours() {
         let budget = Some(end - run.now().count);
@@ -227,8 +258,8 @@ fn scan_instructions(
         let middle = run.now().count.midpoint(end);
         if hits >= PATIENCE && middle > run.now().count {
             travel::run_to_count(run, middle)?;
-            (*start, found, hits) = (start_afresh(run)?, None, 0);
+            (start, found, hits) = (start_afresh(run)?, None, 0);
         }
     }
-    Ok(found)
+    Ok(Scanned { start, found })
 }

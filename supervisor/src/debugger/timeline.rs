@@ -30,6 +30,9 @@ const SPARSE_INTERVAL: Duration = Duration::from_millis(750);
 /// the `fork`; the page faults that follow it come to several times as much.
 const INTERVAL_PER_COST: u32 = 40;
 
+/// A search runs a whole gap between checkpoints again, however late in it the hit comes.
+const DISTANCE_PER_GAP: u32 = 2;
+
 /// In less time than this, no program fills enough fresh memory to slow a `fork` down.
 const TIME_TO_FILL_MEMORY: Duration = Duration::from_millis(10);
 
@@ -187,6 +190,10 @@ impl Timeline {
         snapshots.rfind(|earlier| *earlier < moment).map_or(live, |snapshot| snapshot.max(live))
     }
 
+    pub fn has_checkpoint_at(&self, moment: Moment) -> bool {
+        self.checkpoints.iter().any(|checkpoint| checkpoint.moment == moment)
+    }
+
     /// Their indices, in order.
     pub fn snapshots(&self) -> &[u64] {
         &self.snapshots
@@ -299,12 +306,12 @@ impl Timeline {
         self.kept == Some(self.checkpoints[index].moment)
     }
 
-    /// Drops checkpoints while no gap grows longer than its distance from the present. That leaves
+    /// Drops checkpoints while no gap grows longer than a part of its distance from the present. That leaves
     /// a logarithmic number, and going back some way costs a small multiple of running that far.
     fn thin(&mut self) {
         for middle in (1..self.checkpoints.len() - 1).rev() {
             let [before, after] = [middle - 1, middle + 1].map(|at| self.checkpoints[at].clock);
-            if after - before < self.clock - after && !self.is_kept(middle) {
+            if DISTANCE_PER_GAP * (after - before) < self.clock - after && !self.is_kept(middle) {
                 self.checkpoints.remove(middle);
             }
         }

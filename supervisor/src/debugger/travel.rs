@@ -74,12 +74,17 @@ pub fn go_back_one(run: &mut Run) -> Result<()> {
 /// Gives the present moment a count from the checkpoint before it. Where native running has lost
 /// that, a re-run finds the moment by its state.
 pub fn measure(run: &mut Run) -> Result<Moment> {
-    measure_with(run, Traps::NONE)?;
+    measure_with(run, Traps::NONE, &mut approach_event)?;
     Ok(run.now())
 }
 
-/// Like [`measure`], and if that takes a re-run, it looks out for `traps` on the way.
-pub fn measure_with(run: &mut Run, mut traps: &Traps) -> Result<Seen> {
+/// Like [`measure`], and if that takes a re-run, it looks out for `traps` in the present stretch.
+/// `approach` does as [`approach_event`] does.
+pub fn measure_with(
+    run: &mut Run,
+    mut traps: &Traps,
+    approach: &mut dyn FnMut(&mut Run, u64) -> Result<()>,
+) -> Result<Seen> {
     let now = run.now();
     let earlier = run.timeline().checkpoint_before(now);
     if now.is_measured_from(earlier) {
@@ -87,7 +92,7 @@ pub fn measure_with(run: &mut Run, mut traps: &Traps) -> Result<Seen> {
     }
     let mut search = run.search_for_present()?;
     run.rewind(earlier)?;
-    approach_event(run, now.index)?;
+    approach(run, now.index)?;
     let from = run.now();
     run.keep_checkpoint_for(from);
     let (mut seen, mut stops) = (Seen::NothingSince(from), 0);
@@ -109,12 +114,13 @@ pub fn measure_with(run: &mut Run, mut traps: &Traps) -> Result<Seen> {
     }
     if run.now() == from {
         // The present is that checkpoint's own moment, which may in turn lack a count.
-        return measure_with(run, traps);
+        return measure_with(run, traps, approach);
     }
     Ok(seen)
 }
 
-fn approach_event(run: &mut Run, index: u64) -> Result<()> {
+/// Runs until the event at `index` is the next, and leaves a checkpoint there.
+pub fn approach_event(run: &mut Run, index: u64) -> Result<()> {
     if run.now().index == index {
         return Ok(());
     }

@@ -86,11 +86,11 @@ impl Pauses {
         .for_own_work(work)
     }
 
+    /// Counts work for which the whole program was stopped.
     pub fn note_work(&self, length: Duration, work: &'static str) {
         self.note(length, Cause::Work(work));
     }
 
-    /// Counts work for which the whole program was stopped.
     /// Fails once a pause has passed the limit, even if it is not over.
     pub fn check(&self) -> Result<()> {
         match self.longest() {
