@@ -205,3 +205,12 @@ fn the_recorder_does_not_grow_with_the_run() {
     let (short, long) = (peak_after(50), peak_after(500));
     assert!(long < short + 32, "the recorder grew from {short} MiB to {long} MiB");
 }
+
+#[test]
+fn a_thread_that_makes_its_calls_under_a_lock_starves_no_other() {
+    let sandbox = with_guest("lock_hog");
+    for options in [&[][..], &["-n"]] {
+        assert_eq!(sandbox.record(options, &["./lock_hog"]).succeeds().stdout, "done\n");
+        sandbox.replay().succeeds();
+    }
+}

@@ -187,10 +187,13 @@ impl FastCall<'_> {
         if keeps_baton {
             baton.make_revocable(thread.index());
         } else {
+            if baton.overdue.load(Relaxed) {
+                thread.was_preempted.store(true, Relaxed);
+            }
             turns::release(self.arena, thread);
         }
         let result = kernel::program_call(thread, number, kernel_args);
-        if matches!(self.row.handler(), Handler::Wake) && result > 0 && self.feels_like_yielding() {
+        if matches!(self.row.handler(), Handler::Wake) && self.yields_after_wake(result) {
             if self.group().baton.try_take(thread.index()) {
                 turns::release(self.arena, thread);
             }
@@ -323,10 +326,12 @@ impl FastCall<'_> {
         }
     }
 
-    /// Irregular, so that it falls into step with no loop in the program.
+    /// A thread that was preempted may have held a lock, for which another has spent its whole turn
+    /// waiting. The other yields are irregular, so that they fall into step with no loop in the program.
     #[inline(always)]
-    fn feels_like_yielding(&self) -> bool {
-        digest_words(&[self.thread.fast_calls.load(Relaxed)]).is_multiple_of(WAKES_PER_YIELD)
+    fn yields_after_wake(&self, woken: i64) -> bool {
+        let luck = || digest_words(&[self.thread.fast_calls.load(Relaxed)]);
+        self.thread.take_preemption() || woken > 0 && luck().is_multiple_of(WAKES_PER_YIELD)
     }
 
     #[inline(always)]

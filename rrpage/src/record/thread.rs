@@ -62,6 +62,8 @@ pub struct ThreadSlot {
 
     /// It is waiting for the baton in `rrpage`. Unlike the commons, only its own process can change this.
     pub awaits_baton: AtomicBool,
+    /// A turn of its has been ended for being too long, and it has woken nobody since.
+    pub was_preempted: AtomicBool,
     /// Every call is to take the slow path.
     pub declines: AtomicBool,
     /// A timer's tick waits for it with that signal blocked, which its fast calls must not show.
@@ -123,6 +125,12 @@ impl ThreadSlot {
         self.is_yielding.store(false, Relaxed);
         self.is_reaping.store(false, Relaxed);
         self.staged[1].store(0, Relaxed);
+    }
+
+    /// For a call that wakes others. Says whether the thread's turn is to end with it.
+    #[inline(always)]
+    pub fn take_preemption(&self) -> bool {
+        self.was_preempted.load(Relaxed) && self.was_preempted.swap(false, Relaxed)
     }
 
     #[inline(always)]

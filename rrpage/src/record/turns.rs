@@ -30,6 +30,7 @@ pub(super) fn acquire(arena: &Arena, thread: &ThreadSlot) {
 #[inline(always)]
 pub(super) fn pass_if_overdue(arena: &Arena, thread: &ThreadSlot) {
     if arena.group_of(thread).baton.overdue.load(Relaxed) {
+        thread.was_preempted.store(true, Relaxed);
         release(arena, thread);
         acquire(arena, thread);
     }

@@ -169,6 +169,7 @@ impl Thread {
             &slot.needs_help,
             &slot.is_recalled,
             &slot.awaits_baton,
+            &slot.was_preempted,
             &slot.holds_tick,
             &slot.runs_instruction,
             &slot.is_yielding,

@@ -10,6 +10,9 @@
 //!   it only spins. It is brought to rest there. A loop in which it spins then gets a trap, at
 //!   which the next thread to wait there passes the baton on at once.
 //!
+//! A thread may hold a lock whenever it loses the baton so, if that is where it makes its calls. So it
+//! also gives the baton up at its next `futex` wake, when it has let such a lock go.
+//!
 //! A thread at rest also gives the baton up for job control, for a thread that has attached to it,
 //! and for a delay that chaos or a retry has asked for.
 //!

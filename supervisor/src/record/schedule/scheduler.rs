@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use trace_format::syscalls::Wait;
+use trace_format::syscalls::{Handler, Wait};
 use trace_format::{Addr, Event, ThreadId};
 
 use super::groups::Groups;
@@ -159,6 +159,7 @@ impl Scheduler {
             }
             Pending::until_time(Instant::now() + delay)
         } else if baton.overdue.load(Relaxed) && baton.has_waiters() {
+            thread.slot.was_preempted.store(true, Relaxed);
             return Ok(Break(Next::WithBaton(Continuation::AtRest(turn.release()))));
         } else {
             self.chaos_calls.iter().try_for_each(|calls| calls.prepare_to_run(&thread))?;
@@ -175,9 +176,14 @@ impl Scheduler {
             self.delay(thread, delay);
         }
         let baton = &thread.group().baton;
-        let is_wanted = baton.has_waiters() && !baton.overdue.load(Relaxed);
+        let is_overdue = baton.overdue.load(Relaxed);
+        let is_wanted = baton.has_waiters() && !is_overdue;
+        thread.slot.was_preempted.fetch_or(is_overdue, Relaxed);
         match wait {
             Wait::Never => turn.keep(),
+            _ if call.row.handler() == Handler::Wake && thread.slot.take_preemption() => {
+                turn.release()
+            }
             Wait::Rarely if is_wanted => turn.make_revocable(),
             // The next thread might only queue for the lock on the output.
             Wait::UntilWritable if is_wanted && is_output => turn.make_revocable(),
