@@ -11,7 +11,7 @@ use crate::record::model::Thread;
 
 const WAIT_PER_COST: u32 = 9;
 /// Other threads wait as long, perhaps for several holders in a row. So a dear point is *hurried*.
-const LONG_WAIT: Duration = Duration::from_millis(25);
+const LONG_WAIT: Duration = Duration::from_millis(10);
 /// In the long run only one point in this time is hurried, but a burst may have more, as a collection needs.
 const TIME_PER_HURRY: Duration = Duration::from_secs(1);
 const MOST_HURRIES_IN_BURST: u32 = 12;
@@ -71,7 +71,7 @@ impl Cost {
     fn allowance(self, times: u32) -> Duration {
         let longest = match self.has_paid {
             true => HOPEFUL_WAIT,
-            false if self.may_hurry() => LONG_WAIT.max(self.pause),
+            false if self.may_hurry() => LONG_WAIT.max(self.pause / 2),
             false => Duration::MAX,
         };
         (times * self.pause).min(longest)
