@@ -29,7 +29,7 @@ const LONGEST_DIRECT_READ: u64 = MAX_PAYLOAD as u64;
 const EARLY_DRAIN: usize = 128 << 10;
 
 /// The logs that the recorder reads count towards its resident memory, and there may be many.
-const MOST_RESIDENT: usize = 16 << 20;
+const MOST_RESIDENT: usize = 8 << 20;
 
 pub struct Journal {
     threads: Rc<Threads>,

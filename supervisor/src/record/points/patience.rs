@@ -17,6 +17,8 @@ const TIME_PER_HURRY: Duration = Duration::from_secs(1);
 const MOST_HURRIES_IN_BURST: u32 = 12;
 /// The longest allowance for a point that may make the next ones free.
 const HOPEFUL_WAIT: Duration = Duration::from_millis(15);
+/// The same for the first point, with its own pause. It makes the program's later writes fault, so it is worth avoiding.
+const FIRST_WAIT: Duration = Duration::from_millis(65);
 /// What it takes to read and hash a page of another process, on a fast machine.
 const LEAST_NANOSECONDS_PER_PAGE: u64 = 500;
 
@@ -90,7 +92,9 @@ pub fn patience_with_first_point(thread: &Thread) -> Duration {
     let maps_shared = thread.space().slot.maps_shared.load(Relaxed);
     let patience = || -> io::Result<_> {
         let shared = if maps_shared { task.proc().shared_resident_bytes()? / PAGE_SIZE } else { 0 };
-        Ok(HOPEFUL_WAIT.min(WAIT_PER_COST * cost(task.private_resident_pages()?)) + cost(shared))
+        let private = cost(task.private_resident_pages()?);
+        let longest = FIRST_WAIT.saturating_sub(private / 2).max(HOPEFUL_WAIT);
+        Ok(longest.min(WAIT_PER_COST * private) + cost(shared))
     };
     faults::uncounted(patience).unwrap_or_default()
 }
