@@ -115,11 +115,11 @@ impl Scheduler {
         let thread = turn.thread();
         let baton = &thread.group().baton;
         let spins = baton.has_waiters() && spins_at(&thread.space().memory, ip);
-        if spins && self.chaos.is_none() && !thread.is_traced() {
+        let preempts = self.slices.is_spin_worth_point(&thread, spins)
+            || baton.has_waiters() && self.slices.is_over(&thread, self.slice_scale());
+        if preempts && spins && self.chaos.is_none() && !thread.is_traced() {
             self.spinners.set(thread.id, ());
         }
-        let preempts =
-            spins || baton.has_waiters() && self.slices.is_over(&thread, self.slice_scale());
         baton.overdue.fetch_or(preempts, Relaxed);
         preempts || self.chaos_calls.as_ref().is_some_and(|calls| calls.catches(&thread))
     }

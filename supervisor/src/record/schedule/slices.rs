@@ -22,6 +22,8 @@ pub struct Slices {
     points: Rc<Points>,
     /// By the index of the group.
     contests: Table<u32, Contest>,
+    /// For how long each group's holders have been seen to spin, since that last led to a point.
+    spun: Table<u32, Duration>,
 }
 
 /// A turn that keeps another thread waiting.
@@ -31,11 +33,13 @@ struct Contest {
     since: Instant,
     /// How old it is to be at the next look at whether its thread spins.
     next_look: Duration,
+    /// Its age at the last look, if that found it spinning.
+    last_spin: Option<Duration>,
 }
 
 impl Slices {
     pub fn new(threads: Rc<Threads>, points: Rc<Points>) -> Self {
-        Self { threads, points, contests: Table::default() }
+        Self { threads, points, contests: Table::default(), spun: Table::default() }
     }
 
     /// For the holder of the baton, while it makes no syscall. Slices are multiplied by `scale`.
@@ -44,6 +48,22 @@ impl Slices {
             contest.since.elapsed()
                 >= self.points.patience(holder, SLICE_WITHOUT_SYSCALLS.mul_f64(scale))
         })
+    }
+
+    /// Takes what a look at the holder has found, and says whether spinning has now cost as much as a point.
+    /// Spins that each end sooner add up, as those do that give up and sleep.
+    pub fn is_spin_worth_point(&self, holder: &Thread, spins: bool) -> bool {
+        let group = holder.group();
+        let Some(contest) = self.contest_in(&group) else { return spins };
+        let (age, patience) = (contest.since.elapsed(), self.points.patience_with_spin(holder));
+        self.contests.set(group.index(), Contest { last_spin: spins.then_some(age), ..contest });
+        let mut spun = self.spun.row(group.index());
+        *spun += contest.last_spin.filter(|_| spins).map_or(Duration::ZERO, |last| age - last);
+        let is_worth_it = spins && age.max(*spun) >= patience;
+        if is_worth_it {
+            *spun = Duration::ZERO;
+        }
+        is_worth_it
     }
 
     /// Returns whether a thread is waiting for the baton.
@@ -55,7 +75,8 @@ impl Slices {
             return false;
         }
         let Some(contest) = self.contest_in(group) else {
-            let contest = Contest { turn: baton.turn(), since: now, next_look: FIRST_LOOK };
+            let contest =
+                Contest { turn: baton.turn(), since: now, next_look: FIRST_LOOK, last_spin: None };
             self.contests.set(group.index(), contest);
             return true;
         };
@@ -72,8 +93,7 @@ impl Slices {
                     group.wake(baton.release(slot));
                     return true;
                 };
-                let may_spin =
-                    age >= contest.next_look.max(self.points.patience_with_spin(&holder));
+                let may_spin = age >= contest.next_look;
                 if holder.state() == State::Running && (may_spin || self.is_over(&holder, scale)) {
                     self.contests.set(group.index(), Contest { next_look: 2 * age, ..contest });
                     holder.interrupt();

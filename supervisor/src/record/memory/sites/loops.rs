@@ -25,7 +25,12 @@ const LONGEST_RUN: u64 = 19;
 
 impl Sites {
     pub fn trap_spin_loop(&self, turn: &Turn<AtRest>, spin: SpinLoop) -> io::Result<()> {
-        let (thread, space) = (&turn.thread(), turn.thread().space());
+        self.set_spin_trap(&turn.thread(), spin)
+    }
+
+    /// The thread must not have passed the place since its last stop.
+    pub(super) fn set_spin_trap(&self, thread: &Thread, spin: SpinLoop) -> io::Result<()> {
+        let space = thread.space();
         let sites = &mut *self.spaces.row(space.id);
         let is_moved = sites.detours.values().any(|it| it.moved().contains(spin.address()));
         if let Some(view) = self.views.at(&space, spin.address()).filter(|it| it.is_code)

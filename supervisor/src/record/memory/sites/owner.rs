@@ -174,7 +174,7 @@ impl Sites {
         view.object.function_around(view.offset + (site - view.range.start))
     }
 
-    /// Reroutes a site that has not been tried yet, after lifting the traps around it.
+    /// Reroutes a site that has not been tried yet, with the traps around it lifted meanwhile.
     pub(super) fn patch(
         &self,
         turn: &mut Halted,
@@ -186,12 +186,17 @@ impl Sites {
         if self.spaces.row(space.id).tried.contains(&site) {
             return Ok(None);
         }
+        let mut spins = Vec::new();
         if let Some(view) = self.views.at(&space, site).filter(|it| it.is_code) {
-            let near = window(view.range, site);
+            let (near, sites) = (window(view.range, site), &mut *self.spaces.row(space.id));
+            spins = sites.spin_traps.loops_in(near);
             self.chaos_traps.remove(thread, near)?;
-            self.lift_spin_traps(thread, &mut self.spaces.row(space.id), near)?;
+            self.lift_spin_traps(thread, sites, near)?;
         }
-        self.detour(turn, site, planner, busy)
+        let plan = self.detour(turn, site, planner, busy)?;
+        // A loop that spins usually lies beside the call in which it sleeps.
+        spins.into_iter().try_for_each(|spin| self.set_spin_trap(thread, spin))?;
+        Ok(plan)
     }
 
     /// `busy` gives the places that the jump must not cover.

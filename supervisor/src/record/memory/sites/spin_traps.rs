@@ -142,6 +142,12 @@ impl SpinTraps {
         self.0.iter().find(|it| code[1..] == it.code[1..]).map(|it| it.code[0])
     }
 
+    /// The loops whose traps [`Self::lift`] would lift.
+    pub fn loops_in(&self, range: Span) -> Vec<SpinLoop> {
+        let set = self.0.iter().filter(|it| it.is_set).map(|it| it.spin);
+        set.filter(|spin| range.overlaps(spin.instruction())).collect()
+    }
+
     pub fn has_one_in(&self, range: Span) -> bool {
         self.0.iter().any(|it| it.is_set && range.contains(it.spin.address()))
     }
