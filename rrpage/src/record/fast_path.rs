@@ -193,11 +193,12 @@ impl FastCall<'_> {
             turns::release(self.arena, thread);
         }
         let result = kernel::program_call(thread, number, kernel_args);
-        if matches!(self.row.handler(), Handler::Wake) && self.yields_after_wake(result) {
-            if self.group().baton.try_take(thread.index()) {
-                turns::release(self.arena, thread);
+        if matches!(self.row.handler(), Handler::Wake) {
+            // It may have been preempted with a lock, for which another has spent its whole turn waiting.
+            let is_owed = thread.take_preemption();
+            if is_owed || result > 0 && self.feels_like_yielding() {
+                turns::give_way(self.arena, thread, is_owed);
             }
-            kernel::yield_processor();
         }
         if !(keeps_baton && self.group().baton.try_keep(thread.index())) {
             turns::acquire(self.arena, thread);
@@ -326,12 +327,10 @@ impl FastCall<'_> {
         }
     }
 
-    /// A thread that was preempted may have held a lock, for which another has spent its whole turn
-    /// waiting. The other yields are irregular, so that they fall into step with no loop in the program.
+    /// Irregular, so that it falls into step with no loop in the program.
     #[inline(always)]
-    fn yields_after_wake(&self, woken: i64) -> bool {
-        let luck = || digest_words(&[self.thread.fast_calls.load(Relaxed)]);
-        self.thread.take_preemption() || woken > 0 && luck().is_multiple_of(WAKES_PER_YIELD)
+    fn feels_like_yielding(&self) -> bool {
+        digest_words(&[self.thread.fast_calls.load(Relaxed)]).is_multiple_of(WAKES_PER_YIELD)
     }
 
     #[inline(always)]

@@ -3,8 +3,11 @@
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::entry::kernel;
-use super::{Arena, Baton, ThreadSlot};
+use super::{Arena, Baton, Holder, ThreadSlot};
 use crate::gate::ring_doorbell;
+
+/// Enough for the supervisor to queue a thread that a signal has woken.
+const OFFER_NANOSECONDS: u64 = 200_000;
 
 pub(super) fn release(arena: &Arena, thread: &ThreadSlot) {
     if let Some(next) = arena.group_of(thread).baton.release(thread.index()) {
@@ -33,6 +36,23 @@ pub(super) fn pass_if_overdue(arena: &Arena, thread: &ThreadSlot) {
         thread.was_preempted.store(true, Relaxed);
         release(arena, thread);
         acquire(arena, thread);
+    }
+}
+
+/// Offers the baton to a thread that has just been woken. If that `is_owed` a turn, the offer stands for a moment.
+#[cold]
+pub(super) fn give_way(arena: &Arena, thread: &ThreadSlot, is_owed: bool) {
+    let (began, head) = (is_owed.then(kernel::now), arena.space().log.head());
+    if arena.group_of(thread).baton.try_take(thread.index()) {
+        release(arena, thread);
+    }
+    kernel::yield_processor();
+    // A clock that cannot be read stands still.
+    while began.is_some_and(|it| (1..OFFER_NANOSECONDS).contains(&kernel::now().wrapping_sub(it)))
+        && arena.group_of(thread).baton.holder() == Holder::Nobody
+        && arena.space().log.head() == head
+    {
+        kernel::yield_processor();
     }
 }
 
