@@ -118,8 +118,9 @@ static void signalled_from_outside(void) {
     while (!terminations)
         usleep(1000);
     usleep(200000);
-    SAY("%d SIGINT, %d SIGTERM", interrupts, terminations);
+    /* The next one comes as soon as the counts are out. */
     signal(SIGTERM, SIG_DFL);
+    SAY("%d SIGINT, %d SIGTERM", interrupts, terminations);
     spin(NULL);
 }
 
