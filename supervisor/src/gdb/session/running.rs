@@ -138,7 +138,8 @@ impl Session {
         request: &Request,
         interrupted: &mut dyn FnMut() -> bool,
     ) -> Result<Report> {
-        let (step_over, origin) = (self.step_over(request), self.place_of_step(request));
+        let origin = self.place_of_step(request);
+        let step_over = origin.filter(|(_, position)| self.is_step_over(*position));
         let mut motion = request.motion();
         let mut stop = loop {
             let stop = self.debugger.resume(request.direction, motion, interrupted)?;
@@ -179,10 +180,9 @@ impl Session {
         Some((thread, self.debugger.registers(thread).ok()?.ip()))
     }
 
-    /// If the request is gdb's step over a breakpoint, this gives the thread and the address.
-    fn step_over(&mut self, request: &Request) -> Option<(ThreadId, Addr)> {
-        let (thread, position) = self.place_of_step(request).filter(|_| self.client.is_gdb)?;
-        self.inferior.breakpoints.was_removed(position).then_some((thread, position))
+    /// Whether a step from `position` is gdb's step over a breakpoint.
+    fn is_step_over(&mut self, position: Addr) -> bool {
+        self.client.is_gdb && self.inferior.breakpoints.was_removed(position)
     }
 
     /// A report that makes gdb end its step over a breakpoint, and so let every thread run.

@@ -52,22 +52,24 @@ impl Sites {
         let thread = &turn.thread();
         let sites = &mut *self.spaces.row(thread.space().id);
         let idle = sites.spin_traps.give_up_idle(thread.group().members.load(Relaxed));
-        idle.into_iter().try_for_each(|trap| self.lift_spin_traps(thread, sites, trap))
+        idle.into_iter().try_for_each(|trap| self.lift_spin_traps(thread, sites, trap).map(drop))
     }
 
-    /// A stub that stands in for a trap goes with it.
+    /// A stub that stands in for a trap goes with it. Returns the loops that had traps.
     pub(super) fn lift_spin_traps(
         &self,
         thread: &Thread,
         sites: &mut Patches,
         range: Span,
-    ) -> io::Result<()> {
+    ) -> io::Result<Vec<SpinLoop>> {
         let lifted = sites.spin_traps.lift(&self.journal, thread, range)?;
-        if lifted.is_empty() {
-            return Ok(());
+        if !lifted.is_empty() {
+            let was_lifted = |site| lifted.iter().any(|spin| spin.address() == site);
+            for (_, detour) in sites.detours.extract_if(.., |_, it| was_lifted(it.site)) {
+                self.take_back(thread, &mut sites.tried, &detour)?;
+            }
         }
-        let mut detours = sites.detours.extract_if(.., |_, it| lifted.contains(&it.site));
-        detours.try_for_each(|(_, detour)| self.take_back(thread, &mut sites.tried, &detour))
+        Ok(lifted)
     }
 
     /// Gives a loop that has a trap a stub too, if there is room for the jump.

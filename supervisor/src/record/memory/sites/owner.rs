@@ -188,10 +188,9 @@ impl Sites {
         }
         let mut spins = Vec::new();
         if let Some(view) = self.views.at(&space, site).filter(|it| it.is_code) {
-            let (near, sites) = (window(view.range, site), &mut *self.spaces.row(space.id));
-            spins = sites.spin_traps.loops_in(near);
+            let near = window(view.range, site);
             self.chaos_traps.remove(thread, near)?;
-            self.lift_spin_traps(thread, sites, near)?;
+            spins = self.lift_spin_traps(thread, &mut self.spaces.row(space.id), near)?;
         }
         let plan = self.detour(turn, site, planner, busy)?;
         // A loop that spins usually lies beside the call in which it sleeps.

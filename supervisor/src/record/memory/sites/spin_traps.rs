@@ -116,17 +116,17 @@ impl SpinTraps {
         idle.collect()
     }
 
-    /// For code that is about to be read or changed, or that has just been written to. Returns where
-    /// there were traps.
+    /// For code that is about to be read or changed, or that has just been written to. Returns the
+    /// loops that had traps.
     pub fn lift(
         &mut self,
         journal: &Journal,
         thread: &Thread,
         range: Span,
-    ) -> io::Result<Vec<Addr>> {
+    ) -> io::Result<Vec<SpinLoop>> {
         let is_there = |it: &&mut SpinTrap| it.is_set && range.overlaps(it.spin.instruction());
         let there = self.0.iter_mut().filter(is_there);
-        there.map(|trap| trap.lift(journal, thread).map(|()| trap.spin.address())).collect()
+        there.map(|trap| trap.lift(journal, thread).map(|()| trap.spin)).collect()
     }
 
     /// Puts the program's own bytes back in some code that was read at `start`.
@@ -140,12 +140,6 @@ impl SpinTraps {
     /// If the code at `ip` is a copy of a trapped instruction, the byte that belongs there.
     pub fn original_of_copy(&self, code: &[u8; CONTEXT]) -> Option<u8> {
         self.0.iter().find(|it| code[1..] == it.code[1..]).map(|it| it.code[0])
-    }
-
-    /// The loops whose traps [`Self::lift`] would lift.
-    pub fn loops_in(&self, range: Span) -> Vec<SpinLoop> {
-        let set = self.0.iter().filter(|it| it.is_set).map(|it| it.spin);
-        set.filter(|spin| range.overlaps(spin.instruction())).collect()
     }
 
     pub fn has_one_in(&self, range: Span) -> bool {
