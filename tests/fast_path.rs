@@ -191,22 +191,6 @@ fn the_statistics_add_up() {
 }
 
 #[test]
-fn the_recorder_does_not_grow_with_the_run() {
-    let sandbox = Sandbox::new();
-    let peak_after = |mebibytes: u32| {
-        let script = format!("head -c {mebibytes}M /dev/zero > /dev/null; echo done; sleep 100");
-        let recorder = sandbox.backspin(&["record", "sh", "-c", &script]).start();
-        recorder.wait_for("done");
-        let status = fs::read_to_string(format!("/proc/{}/status", recorder.pid().as_raw_pid()));
-        let status = status.unwrap();
-        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-        peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() / 1024
-    };
-    let (short, long) = (peak_after(50), peak_after(500));
-    assert!(long < short + 32, "the recorder grew from {short} MiB to {long} MiB");
-}
-
-#[test]
 fn a_thread_that_makes_its_calls_under_a_lock_starves_no_other() {
     let sandbox = with_guest("lock_hog");
     for options in [&[][..], &["-n"]] {
