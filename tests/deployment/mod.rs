@@ -1,5 +1,6 @@
 //! Recording on a production host, and debugging somewhere else.
 
+mod afterwards;
 pub mod container;
 mod cpus;
 mod faults;

@@ -11,6 +11,8 @@ use crate::faults;
 
 pub const PTRACE_GETREGS: u32 = 12;
 pub const PTRACE_SETREGS: u32 = 13;
+pub const PTRACE_GETFPREGS: u32 = 14;
+pub const PTRACE_SETFPREGS: u32 = 15;
 
 /// A request that takes only numbers.
 #[derive(Clone, Copy)]

@@ -9,6 +9,7 @@ use crate::faults;
 use crate::sys::process;
 use crate::sys::ptrace::{self, Command};
 
+use super::extended::ExtendedState;
 use super::signal::Signal;
 
 /// A thread that this thread traces. It is only an id: a ptrace request takes a `Stopped`, which
@@ -20,6 +21,14 @@ impl Task {
     /// Asks for a `Stop::Interrupted`. Another stop may come first, or in its place.
     pub fn interrupt(self) -> io::Result<()> {
         ptrace::command(Command::Interrupt, self.0, 0, 0)
+    }
+
+    /// One of the sets of `PTRACE_GETREGSET`, for a task that is stopped and that another owner holds.
+    pub fn register_set(self, set: u32) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; ExtendedState::MAX_SIZE];
+        let length = ptrace::get_register_set(set, self.0, &mut bytes)?;
+        bytes.truncate(length);
+        Ok(bytes)
     }
 
     /// A pidfd through which its descriptors can be reached.

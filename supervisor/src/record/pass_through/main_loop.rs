@@ -12,9 +12,11 @@ use trace_format::syscalls::{Handler, SlowCall};
 use trace_format::{Addr, Instruction, Registers};
 
 use super::filters;
+use super::inspections::Inspections;
 use super::release::Release;
 use super::rings;
 use super::shortcuts::{self, Shortcuts};
+use super::ticks::{self, Ticks};
 use crate::cpu::Shown;
 use crate::record::call::{Call, CloneRequest, is_in_syscall, restart};
 use crate::record::instructions::{emulate, emulate_other};
@@ -38,6 +40,8 @@ pub struct PassThrough<'a> {
     /// The tasks that have called `exec` since the trace ended.
     left_their_spaces: HashSet<Task>,
     shortcuts: Shortcuts,
+    ticks: Ticks,
+    inspections: Inspections<'a>,
 }
 
 impl<'a> PassThrough<'a> {
@@ -52,7 +56,16 @@ impl<'a> PassThrough<'a> {
         // Syscall User Dispatch looks at where a call comes from.
         let dispatching = threads.iter().filter(|it| it.undo.user_dispatch().is_some());
         let shortcuts = Shortcuts::except(dispatching.map(|it| it.space().id));
-        Self { base, undo, cpu, calls_began, left_their_spaces: HashSet::new(), shortcuts }
+        Self {
+            base,
+            undo,
+            cpu,
+            calls_began,
+            left_their_spaces: HashSet::new(),
+            shortcuts,
+            ticks: Ticks::default(),
+            inspections: Inspections::new(&base.stops),
+        }
     }
 
     /// Runs until the last task has ended. `when_outlived` is as for the recorder.
@@ -66,13 +79,17 @@ impl<'a> PassThrough<'a> {
             self.claim_orphans();
             let with_rings = self.base.rings.tasks();
             with_rings.iter().for_each(|task| self.base.rings.exchange(*task));
+            let has_muted = self.ticks.keep_time(Instant::now());
             if !stops.is_empty() {
                 while let Some((task, waited)) = stops.pop() {
                     self.take(task, waited);
                 }
+                self.inspections.summon();
                 polling.expect_more(Instant::now());
             } else if !polling.goes_on(Instant::now()) {
-                parent.sleep(if with_rings.is_empty() {
+                parent.sleep(if has_muted {
+                    ticks::LONGEST_MUTE
+                } else if with_rings.is_empty() {
                     LONGEST_SLEEP
                 } else {
                     rings::POLLING_INTERVAL
@@ -169,12 +186,18 @@ impl<'a> PassThrough<'a> {
     fn forget(&mut self, task: Task) {
         self.undo.close(task);
         self.base.rings.forget(task);
+        self.ticks.forget(task);
+        self.inspections.forget(task);
         self.calls_began.remove(&task);
         self.left_their_spaces.remove(&task);
         self.base.threads.get(task).inspect(|thread| self.base.threads.remove(thread));
     }
 
-    fn on_stop(&mut self, mut stopped: Stopped, stop: Stop) -> io::Result<()> {
+    fn on_stop(&mut self, stopped: Stopped, stop: Stop) -> io::Result<()> {
+        if self.ticks.unmute(&stopped, stop)? {
+            return stopped.resume(Resume::Continue);
+        }
+        let Some(mut stopped) = self.inspections.hold(stopped, stop)? else { return Ok(()) };
         let (task, parent) = (stopped.task(), &self.base.parent);
         if stop == Stop::Exec
             && let former = Task(stopped.event_message()? as i32)
@@ -223,6 +246,7 @@ impl<'a> PassThrough<'a> {
             Stop::GroupStop(_) => stopped.resume(Resume::Listen),
             Stop::Seccomp => {
                 self.calls_began.insert(task, restart::now());
+                let Some(stopped) = self.inspections.serve(stopped)? else { return Ok(()) };
                 keep_child_traced(&stopped)?;
                 // A filter of the program's may look at where a call comes from.
                 let is_unfiltered = |it: &Rc<Thread>| !it.slot.allowed.has_filters();
@@ -274,7 +298,7 @@ impl<'a> PassThrough<'a> {
     fn deliver(&mut self, stopped: Stopped) -> io::Result<()> {
         let (task, info) = (stopped.task(), stopped.signal_info()?);
         if !init::survives(task, &info)? || Disposition::of(&info, task)? != Disposition::Kill {
-            return stopped.resume_with(Resume::Continue, info.signal());
+            return self.ticks.deliver(stopped, &info);
         }
         if !stopped.is_32_bit()? {
             stopped.set_registers(&init::raising_again(&stopped, &info)?)?;

@@ -13,12 +13,14 @@
 
 mod detach;
 mod filters;
+mod inspections;
 mod main_loop;
 mod release;
 mod rings;
 mod settle;
 mod shortcuts;
 pub mod standby;
+mod ticks;
 
 pub use detach::Detach;
 pub use main_loop::PassThrough;

@@ -59,6 +59,11 @@ impl<'a> Release<'a> {
         if self.thread.is_none() && !entry.is_restored() {
             self.restore_surroundings();
         }
+        if let Stop::Signal(signal) = stop
+            && forced::is_handed_over(&stopped, signal)?
+        {
+            return stopped.resume_with(Resume::Continue, signal).map(|()| false);
+        }
         let live = stopped.registers()?;
         let is_entry = backend_of(self.entry).is_entry(&stopped, stop)?
             && is_in_syscall(&live)

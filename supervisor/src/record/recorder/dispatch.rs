@@ -40,14 +40,10 @@ impl<'a> Dispatch<'a> {
         if matches!(stop, Stop::Interrupted | Stop::GroupStop(_)) {
             return self.on_pause(halted, stop, before);
         }
-        // A trap makes the kernel hand over a pending signal that looks like a fault, even one that is
-        // blocked. It queues that again, and the trap's own signal comes next.
         if let Stop::Signal(signal) = stop
-            && signal.bit() & Signal::FAULTS != 0
             && forced::is_blocked(thread, signal)
-            && halted.signal_mask()? & signal.bit() != 0
-            && halted.signal_info()?.is_fault()
             && !matches!(before, State::EnteringHandler(_))
+            && forced::is_handed_over(&halted, signal)?
         {
             halted.resume_with(signal)?;
             return Ok(Next::Resumed);

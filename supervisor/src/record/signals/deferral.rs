@@ -109,7 +109,7 @@ impl Deferral {
     }
 }
 
-fn is_tick(info: &SignalInfo) -> bool {
+pub fn is_tick(info: &SignalInfo) -> bool {
     info.code() == SI_TIMER
         || (info.code() == SI_KERNEL as i32 && info.signal().bit() & TIMERS != 0)
 }

@@ -23,5 +23,6 @@ mod disposition;
 pub mod init;
 mod stopped_timers;
 
+pub use deferral::is_tick;
 pub use delivery::Signals;
 pub use disposition::{Disposition, STOPPING};

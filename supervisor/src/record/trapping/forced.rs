@@ -48,6 +48,15 @@ pub fn install_action(
     stopped.inject(Sysno::rt_sigaction, &[signal.0.into(), address.0, 0, 8]).map(drop)
 }
 
+/// A trap makes the kernel hand over a pending signal that looks like a fault, even one that is
+/// blocked. Resumed with it, the kernel queues that again, and the trap's own signal comes next.
+pub fn is_handed_over(stopped: &Stopped, signal: Signal) -> io::Result<bool> {
+    if signal.bit() & Signal::FAULTS == 0 || stopped.signal_mask()? & signal.bit() == 0 {
+        return Ok(false);
+    }
+    stopped.signal_info().map(|info| info.is_fault() && !info.is_handler_entry())
+}
+
 /// Whether one of `signals` is about to stop the task. An interrupt is reported ahead of a trap that
 /// came first, and that trap would pass for the program's own if the thread were moved meanwhile.
 pub fn is_pending(task: &Task, signals: u64) -> io::Result<bool> {

@@ -22,11 +22,12 @@ use crate::record::journal::Journal;
 use crate::record::model::{Thread, Threads, Turn};
 use crate::record::ptrace::{Cause, Mode, Stop, Tracee, Tracers};
 use crate::record::syscalls::family::{Family, Verdict};
-use crate::sys::ptrace::{self as kernel, Command, Item, PTRACE_GETREGS, PTRACE_SETREGS};
+use crate::sys::ptrace::{
+    self as kernel, Command, Item, PTRACE_GETFPREGS, PTRACE_GETREGS, PTRACE_SETFPREGS,
+    PTRACE_SETREGS,
+};
 use crate::tracee::{ExtendedState, Signal, SignalInfo, Task};
 
-const PTRACE_GETFPREGS: u32 = 14;
-const PTRACE_SETFPREGS: u32 = 15;
 const FXSAVE_SIZE: usize = 512;
 /// Where `struct user` has the debug registers, which end it.
 const DEBUG_REGISTERS: std::ops::Range<u64> = 848..912;
@@ -302,24 +303,17 @@ fn registers(stop: &Stop, target: &Thread, set: u32) -> io::Result<Vec<u8>> {
         (NT_PRSTATUS, _) => Ok(stop.registers.as_bytes().into()),
         (NT_PRFPREG, Some(state)) => Ok(state.area()[..FXSAVE_SIZE].into()),
         (NT_X86_XSTATE, Some(state)) => Ok(state.area().into()),
-        _ => real_registers(target, set),
+        _ => target.task().register_set(set),
     }
-}
-
-fn real_registers(target: &Thread, set: u32) -> io::Result<Vec<u8>> {
-    let mut bytes = vec![0; ExtendedState::MAX_SIZE];
-    let length = kernel::get_register_set(set, target.task().0, &mut bytes)?;
-    bytes.truncate(length);
-    Ok(bytes)
 }
 
 /// The kernel checks them and merges them with the rest, and then gets the thread's own back.
 fn set_vectors(stop: &mut Stop, target: &Thread, set: u32, bytes: &[u8]) -> io::Result<()> {
     let write = |set, bytes: &[u8]| kernel::set_register_set(set, target.task().0, bytes);
-    let own = real_registers(target, NT_X86_XSTATE)?;
+    let own = target.task().register_set(NT_X86_XSTATE)?;
     let merged = write(NT_X86_XSTATE, &registers(stop, target, NT_X86_XSTATE)?)
         .and_then(|()| write(set, bytes))
-        .and_then(|()| real_registers(target, NT_X86_XSTATE));
+        .and_then(|()| target.task().register_set(NT_X86_XSTATE));
     write(NT_X86_XSTATE, &own)?;
     stop.vectors = Some(ExtendedState::from_area(merged?));
     Ok(())
