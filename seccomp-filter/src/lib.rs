@@ -51,10 +51,26 @@ const REPLAY_CALLS: [u32; 12] = [
     kernel::__NR_getpid,
 ];
 
+/// How much of the RR page is `rrpage`'s. The rest serves the program once its trace has ended.
+pub const OWN_BYTES: u32 = 256;
+/// Even then the supervisor has to see these, as it may have to play the kernel's part in them.
+pub const TRACING_CALLS: [u32; 3] = [kernel::__NR_ptrace, kernel::__NR_wait4, kernel::__NR_waitid];
+
 /// Allows x86-64 syscalls made from the page at `rr_page`, and traces all others.
 pub fn record(rr_page: u64) -> Program {
     let mut code = trace_unless_from(rr_page);
+    let [allow, trace] = [code.label(), code.label()];
+    code.load(Field::AddressLow);
+    code.and(!PAGE_MASK & !(OWN_BYTES - 1));
+    code.jump_if_equal(0, allow);
+    code.load(Field::Number);
+    for number in TRACING_CALLS {
+        code.jump_if_equal(number, trace);
+    }
+    code.bind(allow);
     code.give(SECCOMP_RET_ALLOW);
+    code.bind(trace);
+    code.give(SECCOMP_RET_TRACE | NATIVE_ABI);
     code.finish()
 }
 

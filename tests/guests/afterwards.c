@@ -86,10 +86,15 @@ static void inspected_without_the_right(void) {
     CHECK(0 == status_of(IN_CHILD(if (unshare(CLONE_NEWUSER) == 0) FAILS_WITH(EPERM, ptrace(PTRACE_ATTACH, parent, 0, 0)))));
 }
 
+/* It has waited before, so that site would make no stop any more. */
 static void target_dies(void) {
+    siginfo_t info;
+    for (int twice = 0; twice < 2; twice++) status_of(IN_CHILD());
     end_the_trace();
     pid_t child = IN_CHILD(for (;;) pause());
     attach(child);
+    DO(PTRACE_DETACH, child, 0, 0), DO(PTRACE_ATTACH, child, 0, 0);
+    CHECK(waitid(P_PID, child, &info, WSTOPPED) == 0 && info.si_code == CLD_TRAPPED && info.si_status == SIGSTOP);
     CHECK(kill(child, SIGKILL) == 0 && status_of(child) == 128 + SIGKILL);
 }
 

@@ -10,11 +10,12 @@ use std::mem::offset_of;
 
 use linux_raw_sys::elf_uapi::{NT_PRFPREG, NT_PRSTATUS};
 use linux_raw_sys::errno::EFAULT;
-use linux_raw_sys::general::{__NR_ptrace, __NR_wait4};
+use linux_raw_sys::general::{__NR_ptrace, WNOWAIT};
 use linux_raw_sys::ptrace::{
     PTRACE_ATTACH, PTRACE_DETACH, PTRACE_GETREGSET, PTRACE_PEEKDATA, PTRACE_PEEKTEXT,
 };
 use rustix::io::Errno;
+use seccomp_filter::TRACING_CALLS;
 use syscalls::Sysno;
 use trace_format::syscalls::Args;
 use trace_format::{Addr, Registers};
@@ -23,6 +24,7 @@ use zerocopy::IntoBytes;
 use super::release::BELOW_RED_ZONE;
 use super::shortcuts;
 use crate::record::call::is_in_rrpage;
+use crate::record::ptrace::WaitRequest;
 use crate::record::stops::Stops;
 use crate::sys::ptrace::{PTRACE_GETFPREGS, PTRACE_GETREGS};
 use crate::tracee::{Resume, Signal, Stop, Stopped, Task, Waited};
@@ -59,7 +61,7 @@ impl<'a> Inspections<'a> {
     /// For a seccomp stop. Gives the caller back if its call is the kernel's to make.
     pub fn serve(&mut self, mut caller: Stopped) -> io::Result<Option<Stopped>> {
         let number = caller.user_word(offset_of!(Registers, orig_rax))? as u32;
-        if ![__NR_ptrace, __NR_wait4].contains(&number) || caller.is_32_bit()? {
+        if !TRACING_CALLS.contains(&number) || caller.is_32_bit()? {
             return Ok(Some(caller));
         }
         let (inspector, registers) = (caller.task(), caller.registers()?);
@@ -68,7 +70,7 @@ impl<'a> Inspections<'a> {
         let result = match args[0] as u32 {
             // `int 0x80` has other calls by these numbers.
             _ if registers.rcx != registers.rip => None,
-            _ if number == __NR_wait4 => self.wait(inspector, args),
+            _ if number != __NR_ptrace => self.wait(inspector, &WaitRequest::of(number, args)),
             PTRACE_ATTACH => match self.free_target(inspector, tid) {
                 Some(target) if may_attach(&mut caller, tid)? => {
                     let stage = Stage::Attaching(caller);
@@ -144,22 +146,22 @@ impl<'a> Inspections<'a> {
         (is_other && !self.by_target.contains_key(&target)).then_some(target)
     }
 
-    fn wait(&mut self, inspector: Task, [wanted, status, ..]: Args) -> Option<io::Result<u64>> {
-        let is_wanted = |it: &&mut Inspection| {
-            it.inspector == inspector && [-1, it.tid].contains(&(wanted as i32))
-        };
-        let tid = self.by_target.values_mut().filter(is_wanted).find_map(|it| {
-            let Stage::Held { is_reported, .. } = &mut it.stage else { return None };
-            (!std::mem::replace(is_reported, true)).then_some(it.tid)
-        })?;
-        let given = match Addr(status) {
-            Addr::NULL => Ok(()),
-            status => inspector.write(status, STOPPED_BY_ATTACH.as_bytes()),
-        };
-        Some(given.map(|()| tid as u64))
+    /// Any thread of the inspector's process may wait for the stop.
+    fn wait(&mut self, caller: Task, request: &WaitRequest) -> Option<io::Result<i64>> {
+        let process_of = |task: Task| task.proc().thread_group().ok();
+        self.by_target.iter_mut().find_map(|(target, it)| match &mut it.stage {
+            Stage::Held { is_reported: is_reported @ false, .. }
+                if request.wants(caller, it.tid, Some(*target))
+                    && process_of(caller) == process_of(it.inspector) =>
+            {
+                *is_reported = request.options & WNOWAIT == 0;
+                Some(request.answer(it.tid, STOPPED_BY_ATTACH, |at, bytes| caller.write(at, bytes)))
+            }
+            _ => None,
+        })
     }
 
-    fn request(&mut self, inspector: Task, args: Args) -> Option<io::Result<u64>> {
+    fn request(&mut self, inspector: Task, args: Args) -> Option<io::Result<i64>> {
         let (request, [_, tid, address, data, ..]) = (args[0] as u32, args);
         let is_named = |it: &Inspection| (it.inspector, it.tid) == (inspector, tid as i32);
         let (&target, _) = self.by_target.iter().find(|(_, it)| is_named(it))?;
@@ -210,9 +212,9 @@ fn give_register_set(inspector: Task, target: Task, set: u32, iovec: Addr) -> io
 }
 
 /// Ends the caller's call with this result.
-fn answer(caller: Stopped, result: io::Result<u64>) -> io::Result<()> {
+fn answer(caller: Stopped, result: io::Result<i64>) -> io::Result<()> {
     let errno = |error| Errno::from_io_error(&error).unwrap_or(Errno::FAULT).raw_os_error();
-    let rax = result.unwrap_or_else(|error| -errno(error) as u64);
+    let rax = result.unwrap_or_else(|error| -i64::from(errno(error))) as u64;
     caller.set_registers(&Registers { rax, ..caller.registers()?.normalized() })?;
     caller.resume(Resume::Continue)
 }

@@ -1,7 +1,7 @@
 //! Spares the calls at rerouted sites their stop, once the trace has ended.
 //!
-//! The filter lets through any call from the RR page. So each stub is pointed at a *shortcut* there, which
-//! makes the call and jumps back to the stub's site. A signal that finds a thread in a shortcut first
+//! The filter lets through nearly any call from the RR page. So each stub is pointed at a *shortcut* there,
+//! which makes the call and jumps back to the stub's site. A signal that finds a thread in a shortcut first
 //! moves it to that site, so that handlers and unwinders see only the program's code.
 
 use std::collections::HashSet;
@@ -18,7 +18,7 @@ use crate::tracee::{Memory, Stopped};
 /// Other threads may be running a stub as it is changed, so its target changes one byte at a time. The
 /// higher byte comes first, and leads to the start of a block, where the call traps as before. The first
 /// block is `rrpage`'s own.
-const BLOCK: u64 = 256;
+const BLOCK: u64 = seccomp_filter::OWN_BYTES as u64;
 const SHORTCUT: u64 = 16;
 const ALL: Span = Span { start: RR_PAGE.start.offset(BLOCK), length: RR_PAGE.length - BLOCK };
 /// `lea r11, [rcx - 2]; jmp r11`

@@ -16,7 +16,9 @@
 mod stop;
 mod tracee;
 mod tracers;
+mod waiting;
 
 pub use stop::{Cause, Stop};
 pub use tracee::{Mode, Tracee};
 pub use tracers::{Report, Tracers};
+pub use waiting::WaitRequest;
