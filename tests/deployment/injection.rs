@@ -114,6 +114,12 @@ fn at_every_operation_on_processes() {
     Trial::new("processes", Way::Slow).survives_all();
 }
 
+/// Each trap of the recorder's makes the kernel take that signal off its queue.
+#[test]
+fn a_blocked_signal_that_looks_like_a_fault_stays_pending() {
+    Trial::new("forged", Way::Fast).survives_all();
+}
+
 #[test]
 fn at_seeded_operations_of_a_threaded_server() {
     [Way::Fast, Way::Slow, Way::Dispatched]

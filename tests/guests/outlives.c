@@ -71,6 +71,16 @@ static void signals(void) {
     SAY("handled %d, blocked %d and %d", handled, is_blocked(SIGALRM), is_blocked(SIGTERM));
 }
 
+static void forged(void) {
+    siginfo_t info = {.si_signo = SIGFPE, .si_code = FPE_INTDIV};
+    sigset_t pending;
+    block(SIG_BLOCK, SIGFPE);
+    CHECK(syscall(SYS_rt_tgsigqueueinfo, getpid(), syscall(SYS_gettid), SIGFPE, &info) == 0);
+    run_trapped_instructions();
+    CHECK(sigpending(&pending) == 0);
+    SAY("pending %d", sigismember(&pending, SIGFPE));
+}
+
 static void processes(char *self) {
     int ends[2], *shared = map(PAGE, MAP_SHARED | MAP_ANONYMOUS, -1);
     char text[16] = "";
@@ -189,6 +199,8 @@ int main(int count, char **words) {
         files();
     else if (strcmp(part, "signals") == 0)
         signals();
+    else if (strcmp(part, "forged") == 0)
+        forged();
     else if (strcmp(part, "processes") == 0)
         processes(words[0]);
     else if (strcmp(part, "server") == 0)

@@ -60,6 +60,7 @@ impl<'a> Release<'a> {
             self.restore_surroundings();
         }
         if let Stop::Signal(signal) = stop
+            && !entry.signals().is_at_trap()
             && forced::is_handed_over(&stopped, signal)?
         {
             return stopped.resume_with(Resume::Continue, signal).map(|()| false);
