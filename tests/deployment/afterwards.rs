@@ -33,6 +33,11 @@ fn leak_sanitizer_makes_its_check() {
 }
 
 #[test]
+fn a_sandbox_that_is_set_up_later_sees_the_programs_own_sites() {
+    runs_as_natively("late_sandbox");
+}
+
+#[test]
 fn a_fast_timer_lets_the_program_finish() {
     let sandbox = Sandbox::new();
     sandbox.add_guest("afterwards", &[]);

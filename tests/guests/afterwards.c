@@ -1,10 +1,11 @@
 /* Ends the trace with `modify_ldt`, and then does what the tracer that stays could get in the way of. */
 #include "cases.h"
+#include "filter.h"
 
 #include <elf.h>
 #include <sched.h>
-#include <sys/prctl.h>
 #include <sys/ptrace.h>
+#include <sys/stat.h>
 #include <sys/time.h>
 #include <sys/uio.h>
 #include <sys/user.h>
@@ -98,6 +99,21 @@ static void target_dies(void) {
     CHECK(kill(child, SIGKILL) == 0 && status_of(child) == 128 + SIGKILL);
 }
 
+static void emulate(int signal, siginfo_t *info, void *context) {
+    greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
+    CHECK(info->si_call_addr == (void *)registers[REG_RIP] && registers[REG_RAX] == SYS_umask);
+    registers[REG_RAX] = 5;
+}
+
+/* As a browser's child does, whose sites were rerouted in the process that it was forked from. */
+static void late_sandbox(void) {
+    handle(SIGSYS, emulate, 0);
+    umask(0), umask(0);
+    end_the_trace();
+    CHECK(0 == status_of(IN_CHILD(
+        CHECK(INSTALL(0, LOAD(NUMBER), IF(SYS_umask, 1), GIVE(SECCOMP_RET_TRAP), ALLOW) == 0 && umask(0) == 5))));
+}
+
 static void count(int signal, siginfo_t *info, void *context) { ticks++; }
 
 /* The ticks come faster than any tracer can pass them on. */
@@ -119,5 +135,6 @@ int main(int argc, char **argv) {
     CASE(inspected_in_a_namespace);
     CASE(inspected_without_the_right);
     CASE(target_dies);
+    CASE(late_sandbox);
     CASE(fast_timer);
 }

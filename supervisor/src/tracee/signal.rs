@@ -3,6 +3,7 @@
 use std::fmt;
 
 use linux_raw_sys::general as kernel;
+use trace_format::Addr;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Signal(pub u8);
@@ -89,6 +90,16 @@ impl SignalInfo {
         i32::from_ne_bytes(self.field(16))
     }
 
+    /// Where the call ends for which a filter or Syscall User Dispatch has raised it.
+    pub fn call_address(&self) -> Option<Addr> {
+        let is_for_call = self.signal() == Signal::SIGSYS && self.code() > 0;
+        is_for_call.then(|| Addr(u64::from_ne_bytes(self.field(16))))
+    }
+
+    pub fn set_call_address(&mut self, address: Addr) {
+        self.0[16..24].copy_from_slice(&address.0.to_ne_bytes());
+    }
+
     /// Whether it only reports that a single step has entered a signal handler.
     pub fn is_handler_entry(&self) -> bool {
         self.signal() == Signal::SIGTRAP && self.code() == i32::from(Signal::SIGTRAP.0)
@@ -96,7 +107,7 @@ impl SignalInfo {
 
     /// Whether a fault or a seccomp filter raised it.
     pub fn is_forced(&self) -> bool {
-        self.is_fault() || (self.signal() == Signal::SIGSYS && self.code() > 0)
+        self.is_fault() || self.call_address().is_some()
     }
 
     /// Whether the thread's own instruction raised it.

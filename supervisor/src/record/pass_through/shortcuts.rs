@@ -89,5 +89,12 @@ pub fn leave(stopped: &Stopped) -> io::Result<bool> {
         return Ok(false);
     };
     (registers.rip, registers.rcx) = (if within == 0 { resume - 2 } else { resume }, resume);
-    stopped.set_registers(&registers).map(|()| true)
+    stopped.set_registers(&registers)?;
+    // A sandbox's handler checks that the address of a trapped call is where the thread stands.
+    let mut info = stopped.signal_info()?;
+    if info.call_address() == Some(ip) {
+        info.set_call_address(Addr(resume));
+        stopped.set_signal_info(&info)?;
+    }
+    Ok(true)
 }

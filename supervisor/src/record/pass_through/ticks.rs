@@ -36,7 +36,7 @@ impl Ticks {
             return stopped.resume_with(Resume::Continue, info.signal());
         }
         let (own_mask, until) = (stopped.signal_mask()?, Some(Instant::now() + LONGEST_MUTE));
-        stopped.set_signal_mask(own_mask | !Signal::FAULTS)?;
+        stopped.set_signal_mask(own_mask | !(Signal::FAULTS | Signal::SIGSYS.bit()))?;
         self.muted.insert(stopped.task(), Muted { own_mask, until });
         // The kernel queues a blocked signal again. Even a call through a shortcut now stops.
         stopped.resume_with(Resume::ToSyscallExit, info.signal())
