@@ -53,8 +53,17 @@ const REPLAY_CALLS: [u32; 12] = [
 
 /// How much of the RR page is `rrpage`'s. The rest serves the program once its trace has ended.
 pub const OWN_BYTES: u32 = 256;
-/// Even then the supervisor has to see these, as it may have to play the kernel's part in them.
-pub const TRACING_CALLS: [u32; 3] = [kernel::__NR_ptrace, kernel::__NR_wait4, kernel::__NR_waitid];
+/// Even then the supervisor has to see the calls that trace a thread, install a filter, or could make a
+/// child that nobody traces.
+const WATCHED_CALLS: [u32; 7] = [
+    kernel::__NR_ptrace,
+    kernel::__NR_wait4,
+    kernel::__NR_waitid,
+    kernel::__NR_seccomp,
+    kernel::__NR_prctl,
+    kernel::__NR_clone,
+    kernel::__NR_clone3,
+];
 
 /// Allows x86-64 syscalls made from the page at `rr_page`, and traces all others.
 pub fn record(rr_page: u64) -> Program {
@@ -64,7 +73,7 @@ pub fn record(rr_page: u64) -> Program {
     code.and(!PAGE_MASK & !(OWN_BYTES - 1));
     code.jump_if_equal(0, allow);
     code.load(Field::Number);
-    for number in TRACING_CALLS {
+    for number in WATCHED_CALLS {
         code.jump_if_equal(number, trace);
     }
     code.bind(allow);

@@ -38,6 +38,16 @@ fn a_sandbox_that_is_set_up_later_sees_the_programs_own_sites() {
 }
 
 #[test]
+fn a_later_filter_spares_the_release_of_a_sleeping_thread() {
+    runs_as_natively("late_filter_for_all");
+}
+
+#[test]
+fn a_child_that_asks_for_no_tracer_can_make_calls() {
+    runs_as_natively("untraced_child");
+}
+
+#[test]
 fn a_fast_timer_lets_the_program_finish() {
     let sandbox = Sandbox::new();
     sandbox.add_guest("afterwards", &[]);

@@ -114,6 +114,34 @@ static void late_sandbox(void) {
         CHECK(INSTALL(0, LOAD(NUMBER), IF(SYS_umask, 1), GIVE(SECCOMP_RET_TRAP), ALLOW) == 0 && umask(0) == 5))));
 }
 
+static void *await_byte(void *unused) {
+    CHECK(read(ends[0], &(char){0}, 1) == 1);
+    return NULL;
+}
+
+/* The filter also reaches a thread that has been asleep since the trace ended, and has yet to be released. */
+static void late_filter_for_all(void) {
+    CHECK(pipe(ends) == 0);
+    pthread_t sleeper = start_thread(await_byte, NULL);
+    usleep(20000);
+    syscall(SYS_getpid), syscall(SYS_getpid);
+    end_the_trace();
+    usleep(20000), getsid(0);
+    CHECK(INSTALL(SECCOMP_FILTER_FLAG_TSYNC, LOAD(NUMBER), IF(SYS_prctl, 1), GIVE(SECCOMP_RET_KILL_PROCESS), ALLOW) == 0);
+    CHECK(write(ends[1], "", 1) == 1);
+    join_thread(sleeper);
+}
+
+/* With no tracer, the recorder's filter would fail every call of that child's. */
+static void untraced_child(void) {
+    syscall(SYS_getpid), syscall(SYS_getpid);
+    end_the_trace();
+    getsid(0);
+    pid_t child = syscall(SYS_clone, CLONE_UNTRACED | SIGCHLD, 0, 0, 0, 0);
+    if (child == 0) syscall(SYS_exit_group, getpgid(0) < 0);
+    CHECK(status_of(child) == 0);
+}
+
 static void count(int signal, siginfo_t *info, void *context) { ticks++; }
 
 /* The ticks come faster than any tracer can pass them on. */
@@ -136,5 +164,7 @@ int main(int argc, char **argv) {
     CASE(inspected_without_the_right);
     CASE(target_dies);
     CASE(late_sandbox);
+    CASE(late_filter_for_all);
+    CASE(untraced_child);
     CASE(fast_timer);
 }

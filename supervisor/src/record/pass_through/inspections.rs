@@ -10,12 +10,11 @@ use std::mem::offset_of;
 
 use linux_raw_sys::elf_uapi::{NT_PRFPREG, NT_PRSTATUS};
 use linux_raw_sys::errno::EFAULT;
-use linux_raw_sys::general::{__NR_ptrace, WNOWAIT};
+use linux_raw_sys::general::{__NR_ptrace, __NR_wait4, __NR_waitid, WNOWAIT};
 use linux_raw_sys::ptrace::{
     PTRACE_ATTACH, PTRACE_DETACH, PTRACE_GETREGSET, PTRACE_PEEKDATA, PTRACE_PEEKTEXT,
 };
 use rustix::io::Errno;
-use seccomp_filter::TRACING_CALLS;
 use syscalls::Sysno;
 use trace_format::syscalls::Args;
 use trace_format::{Addr, Registers};
@@ -61,7 +60,7 @@ impl<'a> Inspections<'a> {
     /// For a seccomp stop. Gives the caller back if its call is the kernel's to make.
     pub fn serve(&mut self, mut caller: Stopped) -> io::Result<Option<Stopped>> {
         let number = caller.user_word(offset_of!(Registers, orig_rax))? as u32;
-        if !TRACING_CALLS.contains(&number) || caller.is_32_bit()? {
+        if ![__NR_ptrace, __NR_wait4, __NR_waitid].contains(&number) || caller.is_32_bit()? {
             return Ok(Some(caller));
         }
         let (inspector, registers) = (caller.task(), caller.registers()?);
