@@ -6,7 +6,7 @@ use trace_format::{Addr, Span};
 
 use super::Code;
 use super::branches::call_targets;
-use super::decode::{Reader, is_implausible, leading_to};
+use super::decode::{LONGEST_INSTRUCTION, Reader, is_implausible, leading_to};
 use super::elf::Elf;
 
 pub const CPUID: &[u8] = &[0x0f, 0xa2];
@@ -18,6 +18,9 @@ const ORDINARY_RUN: usize = 40;
 
 /// One in a run of this many is left alone, but the CPU is asked to trap it.
 const DOUBTFUL_RUN: usize = 24;
+
+/// After this many ordinary instructions, decoding has as good as certainly fallen into step.
+const LEADING_RUN: usize = 8;
 
 /// How far back decoding starts. Data just before a function defeats the longer distances.
 const LOOKBACKS: [u64; 3] = [192, 64, 32];
@@ -60,7 +63,8 @@ pub fn looks_like_code(segment: Code, address: Addr, selector: Register) -> bool
 
 /// The same judgement, for an encoding so long that data rarely has it.
 pub fn is_among_code(segment: Code, address: Addr) -> bool {
-    is_in_ordinary_run(segment, address, ORDINARY_RUN, None) || is_called(segment, address)
+    is_in_ordinary_run(segment, address, ORDINARY_RUN, None) && !is_inside_another(segment, address)
+        || is_called(segment, address)
 }
 
 /// Whether it would be rash to take what is at `address` for data.
@@ -83,7 +87,21 @@ fn is_called(segment: Code, address: Addr) -> bool {
     };
     let first = segment.around(address, LOOKBACKS[2], 0).start;
     is_in_ordinary_run(segment, address, DOUBTFUL_RUN, None)
+        && !is_inside_another(segment, address)
         && call_targets(segment, first..=address).iter().any(leads_there)
+}
+
+/// Whether ordinary code runs up to an instruction that has `address` in its middle. The end of a
+/// displacement can read as an instruction of its own, and the code after it is then ordinary too.
+fn is_inside_another(segment: Code, address: Addr) -> bool {
+    // In code, one of any 15 consecutive addresses starts an instruction.
+    let distances = LOOKBACKS.into_iter().flat_map(|it| it..it + LONGEST_INSTRUCTION);
+    distances.map(|distance| segment.around(address, distance, 0).start).any(|start| {
+        let before: Vec<_> =
+            Reader::new(segment).sweep(start).take_while(|it| it.ip() < address.0).collect();
+        before.last().is_some_and(|last| last.next_ip() > address.0)
+            && before.iter().rev().take_while(|it| !is_implausible(it)).count() >= LEADING_RUN
+    })
 }
 
 /// With a `selector`, the run must also set that register shortly before `address`.

@@ -55,6 +55,25 @@ fn cpuid_is_found_in_code_that_nothing_describes() {
     assert_eq!(trapped(&fs::read(&path).unwrap()), [first, after_data]);
 }
 
+/// Chromium has no unwind entries, and some fifty displacements that end like an `rdseed`.
+#[test]
+fn the_end_of_a_displacement_is_not_taken_for_an_instruction() {
+    if !is_x86_feature_detected!("rdrand") {
+        skip!("this CPU lacks rdrand");
+    }
+    let source = r#"asm(".macro work; .rept 30; mov -0x1c8(%rbp), %rax; add %rax, %rbx; .endr; .endm;"
+        ".globl _start; _start: work; .byte 0xe8, 0x67, 0x0f, 0xc7, 0xf7;"
+        "work; lea -0x838f04e(%rip), %rsi; work; rdrand %eax; work; ret");"#;
+    let folder = tempfile::tempdir().unwrap();
+    let path = compile(folder.path(), "bare", source, &["-static", "-nostdlib", "-s"]);
+    let file = fs::read(&path).unwrap();
+    assert_eq!(memchr::memmem::find_iter(&file, &[0x0f, 0xc7]).count(), 3);
+    let (offset, text) = Elf::parse(&file).unwrap().executable_segments().next().unwrap();
+    let patches = scan(&file).patches(Span::between(text.start, text.end()), offset);
+    let trapped: Vec<_> = patches.into_iter().map(|(address, _)| address).collect();
+    assert_eq!(trapped, addresses_of(&disassemble(&path), "rdrand %eax"));
+}
+
 #[test]
 fn random_data_does_not_look_like_code() {
     let mut random = fastrand::Rng::with_seed(1);
