@@ -96,6 +96,11 @@ fn a_program_does_as_it_likes_with_its_code() {
 }
 
 #[test]
+fn a_cryptographic_module_finds_its_code_unchanged() {
+    Scenario::guest("fips").matches_native();
+}
+
+#[test]
 fn rdrand_that_nobody_asked_cpuid_about() {
     if !is_x86_feature_detected!("rdrand") {
         skip!("this machine lacks rdrand");

@@ -1,7 +1,9 @@
 //! The instructions in a file that would make two runs differ, and their replacements.
 
+use std::cell::LazyCell;
 use std::ops::Range;
 
+use memchr::memmem;
 use trace_format::{Addr, Instruction, Span};
 
 use super::cpuid::{self, CPUID, XGETBV};
@@ -32,6 +34,7 @@ pub fn scan(file: &[u8], cpu: Shown, pause: impl Fn()) -> Hazards {
     let Some(elf) = Elf::parse(file) else { return Hazards::default() };
     let (mut edits, mut late_edits, mut is_complete) = (Vec::new(), Vec::new(), true);
     let (mut time_stamps, mut known_pages) = (Vec::new(), Vec::new());
+    let hashes_its_code = LazyCell::new(|| has_fips_module(&elf, &pause));
     for (offset, segment) in elf.executable_segments() {
         let place = |address: Addr| offset + (address - segment.start);
         let parts = (0..segment.bytes.len() as u64).step_by(PART as usize).map(|at| {
@@ -47,8 +50,10 @@ pub fn scan(file: &[u8], cpu: Shown, pause: impl Fn()) -> Hazards {
             has_cpuid |= !sites.is_empty();
             edits
                 .extend(sites.into_iter().map(|site| (place(site), vec![Instruction::CPUID_TRAP])));
-            let others = inputs::find(&elf, segment, part);
-            edits.extend(others.into_iter().map(|(site, trap)| (place(site), trap)));
+            for (site, trap) in inputs::find(&elf, segment, part) {
+                let is_spared = inputs::is_hidden_by_cpuid(&trap) && *hashes_its_code;
+                if is_spared { &mut late_edits } else { &mut edits }.push((place(site), trap));
+            }
             let found = is_known.then(|| time_stamp::find(&elf, segment, part)).flatten();
             is_known = found.is_some();
             time_stamps.extend(found.into_iter().flatten().map(|(site, trap)| (place(site), trap)));
@@ -70,6 +75,20 @@ pub fn scan(file: &[u8], cpu: Shown, pause: impl Fn()) -> Hazards {
         }
     }
     Hazards { edits, late_edits, time_stamps, known_pages, is_complete }
+}
+
+/// The FIPS builds of BoringSSL and AWS-LC hash their code as they start, and abort if a byte has changed.
+/// They ask `cpuid` before they use `rdrand`, so it needs no trap there.
+fn has_fips_module(elf: &Elf, pause: impl Fn()) -> bool {
+    const COMPLAINT: &[u8] = b"FIPS integrity test";
+    let Some(data) = elf.section(".rodata") else { return false };
+    (0..data.bytes.len() as u64).step_by(PART as usize).any(|at| {
+        if at > 0 {
+            pause();
+        }
+        let part = data.around(data.start + at, COMPLAINT.len() as u64, PART);
+        memmem::find(part.bytes, COMPLAINT).is_some()
+    })
 }
 
 impl Hazards {

@@ -31,6 +31,11 @@ pub fn find(elf: &Elf, segment: Code, part: Span) -> Vec<(Addr, Vec<u8>)> {
     found
 }
 
+/// Whether a trap of [`find`]'s is for an instruction that the answers of `cpuid` deny.
+pub fn is_hidden_by_cpuid(trap: &[u8]) -> bool {
+    trap.ends_with(&RANDOM[1..])
+}
+
 fn is_real(elf: &Elf, segment: Code, opcode: Addr) -> bool {
     let before = segment.around(opcode, LONGEST_INSTRUCTION, 0).bytes;
     let prefixes = before.iter().rev().take_while(|it| is_prefix(it)).count() as u64;

@@ -104,4 +104,5 @@ pub const ROWS: &[Row] = &[
             race-sched resched schedpolicy session spawn switch vfork vforkmany wait yield zombie",
     ),
     row("firefox", "sh -e firefox.sh"),
+    row("chromium", "sh -e chromium.sh"),
 ];

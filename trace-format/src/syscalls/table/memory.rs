@@ -10,6 +10,8 @@ use linux_raw_sys::general::{
 
 use super::vocabulary::*;
 
+const MINUS_ONE: u32 = u32::MAX;
+
 const ADVISE: Syscall = instant(madvise, &[Pointer, Size, Command]);
 const ADVISE_PROCESS: Syscall = instant(process_madvise, &[Fd, Pointer, Size, Command, Flags]);
 
@@ -62,4 +64,5 @@ const ADVICE: Choice = choice!(2 {
     MADV_POPULATE_WRITE => ADVISE.slow(SlowCall::Populate),
     MADV_HUGEPAGE | MADV_NOHUGEPAGE | MADV_COLLAPSE | MADV_MERGEABLE | MADV_UNMERGEABLE | MADV_DONTDUMP | MADV_DODUMP => ADVISE,
     MADV_HWPOISON | MADV_SOFT_OFFLINE => ADVISE.refused(EPERM, "replay cannot imitate broken memory"),
+    MINUS_ONE => ADVISE.hidden(EINVAL, "it is no advice, and BoringSSL checks that the kernel says so"),
 });
