@@ -4,7 +4,7 @@ use std::cell::LazyCell;
 use std::ops::Range;
 
 use memchr::memmem;
-use trace_format::{Addr, Instruction, Span};
+use trace_format::{Addr, Instruction, PAGE_SIZE, Span};
 
 use super::cpuid::{self, CPUID, XGETBV};
 use super::elf::Elf;
@@ -34,15 +34,16 @@ pub fn scan(file: &[u8], cpu: Shown, pause: impl Fn()) -> Hazards {
     let Some(elf) = Elf::parse(file) else { return Hazards::default() };
     let (mut edits, mut late_edits, mut is_complete) = (Vec::new(), Vec::new(), true);
     let (mut time_stamps, mut known_pages) = (Vec::new(), Vec::new());
-    let hashes_its_code = LazyCell::new(|| has_fips_module(&elf, &pause));
+    let has_fips_data = LazyCell::new(|| {
+        let data = elf.section(".rodata");
+        data.is_some_and(|data| {
+            parts(data, &pause)
+                .any(|part| is_in_fips_module(data.around(part.start, PAGE_SIZE, PART)))
+        })
+    });
     for (offset, segment) in elf.executable_segments() {
         let place = |address: Addr| offset + (address - segment.start);
-        let parts = (0..segment.bytes.len() as u64).step_by(PART as usize).map(|at| {
-            if at > 0 {
-                pause();
-            }
-            Span { start: segment.start + at, length: PART }
-        });
+        let parts = parts(segment, &pause);
         let (mut has_cpuid, mut is_known) = (false, true);
         for part in parts.clone() {
             let (sites, has_doubts) = cpuid::find(&elf, segment, part, CPUID);
@@ -51,7 +52,9 @@ pub fn scan(file: &[u8], cpu: Shown, pause: impl Fn()) -> Hazards {
             edits
                 .extend(sites.into_iter().map(|site| (place(site), vec![Instruction::CPUID_TRAP])));
             for (site, trap) in inputs::find(&elf, segment, part) {
-                let is_spared = inputs::is_hidden_by_cpuid(&trap) && *hashes_its_code;
+                let is_spared = inputs::is_hidden_by_cpuid(&trap)
+                    && (is_in_fips_module(segment.around(site, PART / 2, PART / 2))
+                        || *has_fips_data);
                 if is_spared { &mut late_edits } else { &mut edits }.push((place(site), trap));
             }
             let found = is_known.then(|| time_stamp::find(&elf, segment, part)).flatten();
@@ -79,15 +82,17 @@ pub fn scan(file: &[u8], cpu: Shown, pause: impl Fn()) -> Hazards {
 
 /// The FIPS builds of BoringSSL and AWS-LC hash their code as they start, and abort if a byte has changed.
 /// They ask `cpuid` before they use `rdrand`, so it needs no trap there.
-fn has_fips_module(elf: &Elf, pause: impl Fn()) -> bool {
-    const COMPLAINT: &[u8] = b"FIPS integrity test";
-    let Some(data) = elf.section(".rodata") else { return false };
-    (0..data.bytes.len() as u64).step_by(PART as usize).any(|at| {
+/// A static build keeps this message among that code, and a shared one with other data.
+fn is_in_fips_module(surroundings: Code) -> bool {
+    memmem::find(surroundings.bytes, b"FIPS integrity test").is_some()
+}
+
+fn parts(all: Code, pause: &impl Fn()) -> impl Iterator<Item = Span> + Clone {
+    (0..all.bytes.len() as u64).step_by(PART as usize).map(move |at| {
         if at > 0 {
             pause();
         }
-        let part = data.around(data.start + at, COMPLAINT.len() as u64, PART);
-        memmem::find(part.bytes, COMPLAINT).is_some()
+        Span { start: all.start + at, length: PART }
     })
 }
 
