@@ -22,6 +22,7 @@ use zerocopy::IntoBytes;
 
 use super::release::BELOW_RED_ZONE;
 use super::shortcuts;
+use crate::procfs::ProcDir;
 use crate::record::call::is_in_rrpage;
 use crate::record::ptrace::WaitRequest;
 use crate::record::stops::Stops;
@@ -129,20 +130,23 @@ impl<'a> Inspections<'a> {
 
     /// The traced task that the inspector knows as `tid`, if that is another process's and has no inspector.
     fn free_target(&self, inspector: Task, tid: i32) -> Option<Task> {
-        let (viewer, tasks) = (inspector.proc(), self.stops.tasks());
+        let viewer = inspector.proc();
         let target = match viewer.namespace_depth().ok()? {
-            ..=1 => *tasks.get(&Task(tid))?,
+            ..=1 => Task(tid),
             depth => {
                 let namespace = viewer.namespace("pid")?;
-                let has_id = |task: &&Task| {
+                let has_id = |task: &Task| {
                     task.proc().id_at_depth(depth).is_ok_and(|id| id == tid)
                         && task.proc().has_id_in(namespace, depth, tid).unwrap_or(false)
                 };
-                *tasks.iter().find(has_id)?
+                // A new child may not have been heard of yet.
+                let children = viewer.children().unwrap_or_default().into_iter().map(Task);
+                children.chain(self.stops.tasks().iter().copied()).find(has_id)?
             }
         };
+        let is_ours = target.proc().tracer().ok()? == ProcDir::own().0;
         let is_other = target.proc().thread_group().ok()? != viewer.thread_group().ok()?;
-        (is_other && !self.by_target.contains_key(&target)).then_some(target)
+        (is_ours && is_other && !self.by_target.contains_key(&target)).then_some(target)
     }
 
     /// Any thread of the inspector's process may wait for the stop.
