@@ -18,8 +18,8 @@ enum { PAGE = 4096 };
 
 #define CHECK(condition) check(condition, #condition, __LINE__)
 #define FAILS_WITH(error, call) CHECK((long)(call) == -1 && errno == (error))
-/* Prints at once, so that a fork or a crash neither repeats nor loses the line. */
-#define SAY(...) (printf(__VA_ARGS__), putchar('\n'), fflush(stdout))
+/* Prints at once, so that a fork or a crash neither repeats nor loses the line. No other thread's gets into it. */
+#define SAY(...) (flockfile(stdout), printf(__VA_ARGS__), putchar('\n'), funlockfile(stdout), fflush(stdout))
 
 static inline void check(_Bool holds, const char *condition, int line) {
     if (!holds) {
