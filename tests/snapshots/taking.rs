@@ -16,10 +16,11 @@ fn a_service_replays_from_every_snapshot_and_reaches_the_next() {
         assert!(recorded.statistic("snapshots") >= 4, "{recorded}");
         assert_eq!(replay(&sandbox, "trace").succeeds().stdout, recorded.stdout);
 
-        // The heap's 2 MiB do not compress, and few of their pages change.
+        // The heap's 2 MiB do not compress, and few of their pages change. A slow run takes more snapshots.
+        let most = (5 << 20) + recorded.statistic("snapshots") * (128 << 10);
         let pages =
             sandbox.shell("cat trace/pages-* | wc -c").stdout.trim().parse::<u64>().unwrap();
-        assert!(figure(&sandbox, "trace", "snapshots") >= 2 && pages < 6 << 20, "{pages}");
+        assert!(figure(&sandbox, "trace", "snapshots") >= 2 && pages < most, "{pages} of {most}");
         sandbox.shell("backspin rm trace; test ! -e trace");
     }
 }
